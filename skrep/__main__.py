@@ -1,0 +1,44 @@
+"""``python -m skrep``: the main job, on scikit-learn's digits."""
+
+import argparse
+from collections.abc import Sequence
+
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier
+
+from . import extract_layers, probe_layers, random_twin
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Train a small network, probe its layers and print the report."""
+    argparse.ArgumentParser(
+        prog="python -m skrep",
+        description="Train a small MLP on half of scikit-learn's digits, then probe its "
+        "layers on the other half against the pixels, untrained twins and shuffled "
+        "labels.",
+    ).parse_args(argv)
+
+    pixels, digit = load_digits(return_X_y=True)
+    X_train, X, y_train, y = train_test_split(
+        pixels / 16, digit, test_size=0.5, stratify=digit, random_state=0
+    )
+    net = MLPClassifier(
+        (64, 32, 16), learning_rate_init=0.005, tol=1e-3, random_state=0
+    ).fit(X_train, y_train)
+    layers = extract_layers(net, X)
+    twins = [extract_layers(random_twin(net, random_state=i), X) for i in range(5)]
+
+    print(
+        f"An MLP (64, 32, 16), trained on {len(y_train)} digits and probed on "
+        f"{len(y)} others.\n"
+    )
+    print(
+        probe_layers(
+            layers, {"digit": y}, inputs=X, random_layers=twins, random_state=0
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

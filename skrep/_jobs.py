@@ -1,0 +1,29 @@
+"""Run the steps of a long job, in parallel and with a progress bar on request."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from sklearn.utils.parallel import Parallel, delayed
+
+from ._optional import require
+
+T = TypeVar("T")
+
+
+def progress(
+    steps: Iterable[T], verbose: bool, label: str, total: int | None = None
+) -> Iterable[T]:
+    """Return `steps`, behind a progress bar if `verbose`."""
+    if not verbose:
+        return steps
+    return require("tqdm.auto", "progress").tqdm(steps, desc=label, total=total)
+
+
+def run_jobs(
+    function: Callable[..., T], arguments: Iterable[tuple[Any, ...]], n_jobs: int | None
+) -> Iterable[T]:
+    """Yield ``function(*a)`` in order, drawing arguments only as workers come free."""
+    parallel = Parallel(
+        n_jobs=n_jobs, return_as="generator", pre_dispatch="n_jobs", batch_size=1
+    )
+    return parallel(delayed(function)(*item) for item in arguments)

@@ -1,0 +1,1 @@
+"""Mathematics on validated arrays, with NumPy and SciPy only."""

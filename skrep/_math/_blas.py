@@ -1,0 +1,37 @@
+"""Matrix products on SciPy's BLAS.
+
+NumPy and SciPy each ship a BLAS with its own threads, and the idle threads of one
+spin while the other works. Code that alternates products with SciPy's factorisations
+therefore multiplies here rather than with ``@``.
+"""
+
+import numpy as np
+from scipy.linalg import get_blas_funcs
+
+from ._types import Array
+
+
+def _column_major(a: Array) -> tuple[Array, bool]:
+    """Return `a` or its transpose, whichever BLAS reads without a copy."""
+    return (a, False) if a.flags.f_contiguous else (a.T, True)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """Return ``a @ b`` for 2-D float arrays."""
+    (left, flip_left), (right, flip_right) = _column_major(b.T), _column_major(a.T)
+    gemm = get_blas_funcs("gemm", (a, b))
+    return gemm(1.0, left, right, trans_a=flip_left, trans_b=flip_right).T
+
+
+def lower_gram(a: Array) -> Array:
+    """Return the lower triangle of ``a.T @ a``, with zeros above it."""
+    operand, flip = _column_major(a.T)
+    return get_blas_funcs("syrk", (a,))(1.0, operand, trans=flip).T
+
+
+def mirror(lower: Array) -> Array:
+    """Complete in place a symmetric matrix that is zero above its diagonal."""
+    diagonal = lower.diagonal().copy()
+    lower += lower.T
+    np.fill_diagonal(lower, diagonal)
+    return lower

@@ -1,0 +1,201 @@
+"""Counts, means and centred cross-products that merge."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ._blas import lower_gram, matmul, mirror
+from ._memory import memory_limit
+from ._rows import reduce_rows, row_blocks, split_into_cells, work_dtype
+from ._types import Array, Rows
+
+Pair = tuple[int, int]
+
+# Merging one more cell costs about as much as multiplying this many rows.
+ROWS_PER_MERGE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The first and second moments of several views of the same rows, in float64.
+
+    Attributes
+    ----------
+    count : int
+        The number of rows with a positive weight.
+    weight : float
+        Their total weight.
+    means : tuple of ndarray of shape (d_i,)
+        The column means of each view.
+    squares : tuple of ndarray of shape (d_i,)
+        The sums of squares about those means; exactly 0 for a constant column.
+    products : dict of (i, j) to ndarray of shape (d_i, d_j)
+        The centred cross-products of the pairs of views that were asked for.
+    """
+
+    count: int
+    weight: float
+    means: tuple[Array, ...]
+    squares: tuple[Array, ...]
+    products: dict[Pair, Array]
+
+    def inverse_scale(self, view: int, *, standardize: bool = True) -> Array:
+        """Return 1 / deviation for each column (or just 1), and 0 for dead ones."""
+        deviation = np.sqrt(self.squares[view] / self.weight)
+        # Variation in the last few bits of a float64 is rounding, not signal.
+        live = deviation > 16 * np.finfo(float).eps * np.abs(self.means[view])
+        return live / np.where(live & standardize, deviation, 1.0)
+
+
+def merge_moments(parts: Sequence[Moments]) -> Moments:
+    """Return the moments of all the rows of `parts` together."""
+    parts = [part for part in parts if part.count] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    weights = np.array([part.weight for part in parts])[:, None]
+    means, squares, gaps = [], [], []
+    for i, origin in enumerate(parts[0].means):
+        # Offsets from one part's mean keep a constant column exactly constant.
+        offsets = np.array([part.means[i] - origin for part in parts])
+        centre = (weights * offsets).sum(axis=0) / weights.sum()
+        gaps.append(np.sqrt(weights) * (offsets - centre))
+        means.append(origin + centre)
+        squares.append(sum(p.squares[i] for p in parts) + (gaps[i] ** 2).sum(axis=0))
+    products = {}
+    for i, j in parts[0].products:
+        products[i, j] = matmul(gaps[i].T, gaps[j])
+        for part in parts:
+            products[i, j] += part.products[i, j]
+    count = sum(part.count for part in parts)
+    return Moments(count, float(weights.sum()), tuple(means), tuple(squares), products)
+
+
+def moments_of_sets(
+    views: Sequence[Rows],
+    pairs: Sequence[Pair],
+    sets: Sequence[Array | None],
+    *,
+    weights: Array | None = None,
+    dtype: Any = None,
+) -> Iterator[Moments]:
+    """Yield the moments of each set of rows, None standing for all rows.
+
+    Sets that overlap in a simple way, as the training sets of K folds do, are merged
+    from cells that are read once. Others are read one after another. Blocks are
+    multiplied in `dtype`, which by default follows the views.
+    """
+    n_rows = views[0].shape[0]
+    measure = partial(_measure, pairs=pairs, dtype=dtype or work_dtype(*views))
+
+    def read(row_sets: Sequence[Array | None]) -> list[Moments]:
+        jobs = [(measure, rows) for rows in row_sets]
+        return reduce_rows([*views, weights], jobs, merge_moments)
+
+    plan = None
+    if len(sets) > 1:
+        size = 8 * sum(views[i].shape[1] * views[j].shape[1] for i, j in pairs) + 1
+        max_cells = int(min(n_rows / ROWS_PER_MERGE, memory_limit() / 4 / size, 256))
+        explicit = [np.arange(n_rows) if rows is None else rows for rows in sets]
+        plan = split_into_cells(n_rows, explicit, max_cells)
+    if plan is None:
+        for rows in sets:
+            yield from read([rows])
+    else:
+        cells = read(plan[0])
+        for times in plan[1]:
+            yield merge_moments([cells[i] for i in np.repeat(range(len(cells)), times)])
+
+
+def moments_of(
+    views: Sequence[Rows],
+    pairs: Sequence[Pair],
+    rows: Array | None = None,
+    *,
+    weights: Array | None = None,
+    dtype: Any = None,
+) -> Moments:
+    """Return the moments of one set of rows."""
+    return next(moments_of_sets(views, pairs, [rows], weights=weights, dtype=dtype))
+
+
+def find_origin(sample: Array) -> tuple[Array, bool]:
+    """Return a point near the mean of `sample`, and whether float32 can square it.
+
+    The point is in the sample's working precision, so that subtracting it is exact
+    under a large offset, and it equals the value of a constant column.
+    """
+    gaps = np.subtract(sample, sample[0], dtype=float)
+    spread = np.abs(gaps).max(axis=0)
+    in_range = (spread == 0) | ((spread > 1e-14) & (spread < 1e14))
+    origin = (sample[0] + gaps.mean(axis=0)).astype(work_dtype(sample))
+    return origin, bool(in_range.all())
+
+
+def subtract(block: Rows, origin: Array, dtype: Any) -> Array:
+    """Return ``block - origin`` as `dtype`, rounding only after the subtraction."""
+    wide = np.promote_types(origin.dtype, dtype)
+    return np.subtract(np.asarray(block), origin, dtype=wide).astype(dtype, copy=False)
+
+
+def _measure(
+    *chunks: Rows, rows: Array | None, pairs: Sequence[Pair], dtype: Any
+) -> Moments:
+    """Compute the moments of some rows; the last of `chunks` is their weights."""
+    *views, weights = chunks
+    n_rows, widths = views[0].shape[0], [view.shape[1] for view in views]
+    pool = np.arange(n_rows) if rows is None else rows
+    total, chances = float(len(pool)), None
+    if weights is not None:
+        rows = pool = pool[weights[pool] > 0]
+        total = float(weights[pool].sum())
+        chances = weights[pool] / total
+    if not len(pool):
+        zeros = tuple(np.zeros(width) for width in widths)
+        empty = {(i, j): np.zeros((widths[i], widths[j])) for i, j in pairs}
+        return Moments(0, 0.0, zeros, zeros, empty)
+
+    # Products are taken about an origin near the mean and corrected at the end, which
+    # is as accurate as centring and needs one pass instead of two.
+    sample = np.sort(np.random.default_rng(0).choice(pool, 64, p=chances))
+    origins, in_range = zip(
+        *(find_origin(np.asarray(view[sample])) for view in views), strict=True
+    )
+    dtype = dtype if all(in_range) else np.float64
+    unit = total / len(pool)  # the mean weight, kept out of the float32 products
+
+    sums = [np.zeros(width) for width in widths]
+    squares = [np.zeros(width) for width in widths]
+    products = {(i, j): np.zeros((widths[i], widths[j])) for i, j in pairs}
+    at_least = 2048 if pairs else 1
+    for block in row_blocks(n_rows, sum(widths), rows, at_least=at_least):
+        parts = [
+            subtract(v[block], o, dtype) for v, o in zip(views, origins, strict=True)
+        ]
+        roots = np.ones((len(parts[0]), 1), dtype)
+        if weights is not None:
+            roots[:, 0] = np.sqrt(weights[block] / unit)
+        for i, part in enumerate(parts):
+            if weights is not None:
+                part *= roots
+            sums[i] += matmul(roots.T, part)[0]
+            if (i, i) not in products:
+                squares[i] += np.einsum("ij,ij->j", part, part, dtype=float)
+        for (i, j), product in products.items():
+            product += lower_gram(parts[i]) if i == j else matmul(parts[i].T, parts[j])
+        del parts, part  # or two blocks are alive while the next is read
+
+    offsets = [column_sums / len(pool) for column_sums in sums]
+    for (i, j), product in products.items():
+        if i == j:
+            squares[i] = mirror(product).diagonal().copy()
+        product -= np.outer(sums[i], offsets[j])
+        product *= unit
+    for i in range(len(views)):
+        squares[i] = unit * np.maximum(squares[i] - sums[i] * offsets[i], 0)
+        if not np.isfinite(squares[i]).all():
+            raise ValueError("Values are too large to be squared; rescale the data.")
+    means = [origin + offset for origin, offset in zip(origins, offsets, strict=True)]
+    return Moments(len(pool), total, tuple(means), tuple(squares), products)

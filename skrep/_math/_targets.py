@@ -1,0 +1,81 @@
+"""Quantities and classes as the right-hand sides of one linear system."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._types import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """Targets that become columns only when a block of rows is read.
+
+    A quantity is one column. A class target is a column of ±1 for each class, or a
+    single column if it has two classes.
+
+    Attributes
+    ----------
+    parts : tuple of ndarray of shape (n_samples, m_i)
+        Floats or class codes; the m_i targets of a part are of one kind.
+    n_classes : tuple of int
+        The number of classes of each part, 0 for quantities.
+    """
+
+    parts: tuple[Array, ...]
+    n_classes: tuple[int, ...]
+
+    @property
+    def widths(self) -> Array:
+        """The number of columns of each target."""
+        return np.repeat(
+            [n_columns(k) for k in self.n_classes], [p.shape[1] for p in self.parts]
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of the matrix of columns."""
+        return len(self.parts[0]), int(self.widths.sum())
+
+    def __getitem__(self, rows: Any) -> "Targets":
+        return Targets(tuple(part[rows] for part in self.parts), self.n_classes)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        columns = [
+            _signs(part, k) if k else part
+            for part, k in zip(self.parts, self.n_classes, strict=True)
+        ]
+        return np.hstack(columns, dtype=dtype or np.result_type(np.float32, *columns))
+
+    def pool(self, values: Array) -> Array:
+        """Add up the last axis, one entry for each column, within each target."""
+        widths = self.widths
+        return np.add.reduceat(values, np.cumsum(widths) - widths, axis=-1)
+
+    def decode(self, outputs: Array) -> list[Array]:
+        """Turn predicted columns into values or class codes, shaped like `parts`."""
+        decoded, stop = [], 0
+        for part, k in zip(self.parts, self.n_classes, strict=True):
+            start, stop = stop, stop + part.shape[1] * n_columns(k)
+            own = outputs[:, start:stop].reshape(len(outputs), part.shape[1], -1)
+            decoded.append(pick_class(own, k) if k else own[..., 0])
+        return decoded
+
+
+def n_columns(n_classes: int) -> int:
+    """Return the number of columns that one target takes."""
+    return n_classes if n_classes > 2 else 1
+
+
+def pick_class(scores: Array, n_classes: int) -> Array:
+    """Return the class codes that scores of shape (..., n_columns) predict."""
+    if n_classes == 2:
+        return (scores[..., 0] > 0).astype(np.intp)
+    return scores.argmax(axis=-1)
+
+
+def _signs(codes: Array, n_classes: int) -> Array:
+    classes = np.arange(n_classes)[-n_columns(n_classes) :]
+    hits = (codes[:, :, None] == classes).reshape(len(codes), -1)
+    return 2 * hits.astype(np.int8) - 1

@@ -1,0 +1,17 @@
+"""Type names shared across the package."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+# Anything with a ``shape`` whose rows can be selected by a slice or an index array
+# and then handed to ``np.asarray``.
+Rows: TypeAlias = Any
+
+# The training rows and the held-out rows of one fold.
+Split: TypeAlias = tuple[Array, Array]
+
+Seed: TypeAlias = int | np.random.Generator | np.random.RandomState | None

@@ -1,0 +1,98 @@
+"""How results print: as a line, as a text table, or as HTML."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from html import escape
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+
+
+class Result:
+    """A base for result dataclasses, whose repr rounds numbers and shortens arrays."""
+
+    def __repr__(self) -> str:
+        names = [field.name for field in fields(self)]  # type: ignore[arg-type]
+        listed = ", ".join(f"{name}={_brief(getattr(self, name))}" for name in names)
+        return f"{type(self).__name__}({listed})"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        small = value.ndim == 1 and len(value) <= 6
+        if small:
+            return f"[{', '.join(_brief(item) for item in value.tolist())}]"
+        return f"<array of shape {value.shape}>"
+    if isinstance(value, Mapping):
+        return f"<{', '.join(value)}>"
+    return f"{value:.4g}" if isinstance(value, float) else repr(value)
+
+
+def number(value: float) -> str:
+    """Format a score, with a dash for one that is missing."""
+    return "-" if np.isnan(value) else f"{value:z.3f}"
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would break a line or steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text under a title and a header."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    words: Sequence[int] = (0,)  # the columns that are aligned to the left
+
+    def text(self) -> str:
+        """Return the table in aligned columns."""
+        lines = [[printable(c) for c in row] for row in [self.header, *self.rows]]
+        sizes = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        body = [
+            "  ".join(
+                cell.ljust(sizes[i]) if i in self.words else cell.rjust(sizes[i])
+                for i, cell in enumerate(line)
+            ).rstrip()
+            for line in lines
+        ]
+        return "\n".join([printable(self.title), *body])
+
+    def html(self) -> str:
+        """Return the table as HTML, with every cell escaped."""
+
+        def row(tag: str, cells: Sequence[str]) -> str:
+            return "".join(
+                f'<{tag} style="text-align:{"left" if i in self.words else "right"}">'
+                f"{escape(cell)}</{tag}>"
+                for i, cell in enumerate(cells)
+            )
+
+        body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in self.rows)
+        return (
+            f"<table><caption>{escape(self.title)}</caption><thead><tr>"
+            f"{row('th', self.header)}</tr></thead><tbody>{body}</tbody></table>"
+        )
+
+
+class TableResult:
+    """A base for results that print as tables, followed by notes."""
+
+    def _tables(self) -> Sequence[Table]:
+        raise NotImplementedError
+
+    def _notes(self) -> Sequence[str]:
+        return ()
+
+    def __repr__(self) -> str:
+        notes = "\n".join(
+            fill(printable(note), 88, subsequent_indent="  ") for note in self._notes()
+        )
+        return "\n\n".join([*(t.text() for t in self._tables()), notes]).rstrip()
+
+    def _repr_html_(self) -> str:
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
+        return f"<div>{''.join(t.html() for t in self._tables())}{notes}</div>"

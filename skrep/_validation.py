@@ -1,0 +1,258 @@
+"""The one door that users' arrays and options come through.
+
+Arrays keep their storage: nothing here copies or converts a numeric NumPy array, so
+memory-mapped and half-precision layers stay as they are until a block is read.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_array
+from sklearn.utils.validation import validate_data
+
+from ._math._memory import check_memory
+from ._math._rows import row_blocks
+from ._math._types import Array, Rows, Seed
+
+# The bytes that a job needs for an input of n rows and d columns.
+Cost = Callable[[int, int], float]
+
+
+def is_tensor(data: Any) -> bool:
+    """Tell whether `data` is a torch tensor, without importing torch."""
+    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def unwrap(data: Any) -> Any:
+    """Turn a tensor, or a list of them, into NumPy; leave anything else as it is."""
+    if isinstance(data, list | tuple) and data and is_tensor(data[0]):
+        return [unwrap(item) for item in data]
+    if is_tensor(data):
+        is_bfloat = data.dtype == sys.modules["torch"].bfloat16
+        return (data.float() if is_bfloat else data).numpy(force=True)
+    if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
+        raise ValueError("Masked entries are missing values; drop or fill them first.")
+    return data
+
+
+def check_finite(X: Array, name: str) -> Array:
+    """Raise an error that names the first row of a 2-D array with NaN or infinity."""
+    if X.dtype.kind == "f":
+        for block in row_blocks(*X.shape):
+            if X.dtype == np.float16:  # isfinite would convert each value first
+                finite = X[block].view(np.uint16) & 0x7C00 != 0x7C00
+            else:
+                finite = np.isfinite(X[block])
+            if not finite.all():
+                row, column = np.argwhere(~finite)[0] + [block.start, 0]
+                what = "NaN" if np.isnan(X[row, column]) else "infinity"
+                raise ValueError(
+                    f"{name} contains {what}, first in row {row}; expected finite "
+                    "numbers."
+                )
+    return X
+
+
+def check_n_rows(found: int, expected: int | None, name: str) -> None:
+    """Raise an error unless `name` has the expected number of rows."""
+    if expected is not None and found != expected:
+        raise ValueError(
+            f"{name} has {found} rows; expected {expected}, one for each sample."
+        )
+
+
+def _admit(X: Rows, name: str, cost: Cost | None) -> Rows:
+    """Refuse an oversized job before spending a pass on its values."""
+    if cost is not None:
+        n, d = X.shape
+        check_memory(cost(n, d), f"{name} ({n:,} rows × {d:,} columns)")
+    return check_finite(X, name)
+
+
+def check_matrix(
+    data: Any, name: str, *, n_rows: int | None = None, cost: Cost | None = None
+) -> Rows:
+    """Validate a function's argument of shape (n, ...) and flatten it to (n, d)."""
+    try:
+        X = check_array(
+            unwrap(data), ensure_2d=False, allow_nd=True, ensure_all_finite=False
+        )
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} must be a dense array of numbers: {error}") from error
+    if not X.size:
+        raise ValueError(f"{name} has shape {X.shape}; expected at least one column.")
+    check_n_rows(X.shape[0], n_rows, name)
+    if X.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, got dtype {X.dtype}.")
+    return _admit(X.reshape(X.shape[0], -1), name, cost)
+
+
+def check_features(
+    estimator: Any, X: Any, *, reset: bool, cost: Cost | None = None
+) -> Rows:
+    """Validate an estimator's 2-D X, and record or compare its columns."""
+    X = validate_data(estimator, unwrap(X), reset=reset, ensure_all_finite=False)
+    return _admit(X if X.dtype.kind in "biuf" else X.astype(float), "X", cost)
+
+
+def name_layers(layers: Any, name: str = "layers") -> dict[str, Callable[[], Any]]:
+    """Return a loader for each layer, so that lazy layers are read one at a time."""
+    if not isinstance(layers, Mapping):
+        if not is_layer_list(layers):
+            layers = [layers]
+        layers = dict(enumerate(layers))
+    loaders = {str(key): partial(layers.__getitem__, key) for key in layers}
+    if not loaders:
+        raise ValueError(f"{name} is empty; expected at least one layer.")
+    if len(loaders) < len(layers):
+        raise ValueError(f"{name} has two keys that read the same as text.")
+    return dict(loaders)
+
+
+def is_layer_list(data: Any) -> bool:
+    """Tell a sequence of layers from one layer, which may be a list of rows."""
+    if isinstance(data, list | tuple):
+        return not data or np.ndim(unwrap(data[0])) > 1
+    return False
+
+
+def as_array(values: Any) -> Array:
+    """Convert labels or targets to NumPy, without turning a stray NaN into text."""
+    array = np.asarray(values := unwrap(values))
+    is_list = isinstance(values, list | tuple)
+    if is_list and array.dtype.kind == "U" and array.ndim == 1:
+        objects = np.array(values, dtype=object)
+        return array if all(isinstance(v, str) for v in objects) else objects
+    return array
+
+
+def check_labels(
+    values: Any, name: str, n_rows: int | None = None
+) -> tuple[Array, Array]:
+    """Return the sorted distinct labels, and each row's index into them."""
+    array = as_array(values)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1 or not len(array):
+        raise ValueError(
+            f"{name} must hold one label for each row, got shape {array.shape}."
+        )
+    check_n_rows(len(array), n_rows, name)
+    try:
+        labels, codes = np.unique(array, return_inverse=True)
+        missing = labels[0] is None or (labels != labels).any()
+    except TypeError:
+        raise ValueError(
+            f"{name} has missing values or mixes types; expected all strings or all "
+            "numbers."
+        ) from None
+    if missing or (labels.dtype.kind == "f" and np.isinf(labels).any()):
+        raise ValueError(f"{name} contains NaN or infinity; expected a label a row.")
+    return labels, codes
+
+
+def check_groups(groups: Any, n_rows: int) -> Array | None:
+    """Return group codes from 0, or None without groups."""
+    return None if groups is None else check_labels(groups, "groups", n_rows)[1]
+
+
+def check_quantities(y: Any, n_rows: int | None, way_out: str) -> Array:
+    """Return numeric targets in float64, of shape (n,) or (n, k) as given."""
+    y = as_array(y)
+    kind = y.dtype.kind
+    if kind in "SUT" or (kind == "O" and any(isinstance(v, str) for v in y.flat)):
+        raise ValueError(f"y holds strings, which are not quantities. {way_out}")
+    if y.ndim not in (1, 2):
+        raise ValueError(f"y must be 1-D or 2-D, got shape {y.shape}.")
+    return check_matrix(y, "y", n_rows=n_rows).astype(float).reshape(y.shape)
+
+
+def require_y(estimator: Any, y: Any) -> None:
+    """Raise scikit-learn's usual error for a missing y."""
+    if y is None:
+        raise ValueError(
+            f"{type(estimator).__name__} requires y to be passed, but the target y is "
+            "None."
+        )
+
+
+def check_weights(sample_weight: Any, n_rows: int) -> Array | None:
+    """Return non-negative float64 weights of shape (n,), or None."""
+    if sample_weight is None:
+        return None
+    weights = np.asarray(unwrap(sample_weight))
+    if weights.ndim == 0:
+        weights = np.full(n_rows, weights)
+    if weights.ndim != 1:
+        raise ValueError(f"sample_weight must be 1-D, got shape {weights.shape}.")
+    weights = check_matrix(weights, "sample_weight", n_rows=n_rows)[:, 0].astype(float)
+    if weights.min() < 0 or not weights.any():
+        raise ValueError("sample_weight must be non-negative and not all zero.")
+    return weights
+
+
+def check_rng(random_state: Seed) -> np.random.Generator:
+    """Return the generator that `random_state` stands for."""
+    if isinstance(random_state, np.random.RandomState):
+        return np.random.default_rng(random_state.randint(2**32, size=4, dtype="u4"))
+    try:
+        return np.random.default_rng(random_state)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "random_state must be None, a non-negative int, a Generator or a "
+            f"RandomState, got {random_state!r}."
+        ) from None
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    """Draw a seed that scikit-learn and torch accept."""
+    return int(rng.integers(2**31))
+
+
+def check_int(value: Any, name: str, minimum: int = 1) -> int:
+    """Return an integer option that is at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        raise ValueError(f"{name} must be an integer >= {minimum}, got {value!r}.")
+    return int(value)
+
+
+def check_real(
+    value: Any, name: str, *, allow_zero: bool = False, below: float = np.inf
+) -> float:
+    """Return a finite, positive option that is less than `below`."""
+    number = float(value) if isinstance(value, Real) else np.nan
+    if not (0 < number < below or (allow_zero and number == 0)):
+        interval = f"{'[' if allow_zero else '('}0, {below:g})"
+        raise ValueError(f"{name} must be a number in {interval}, got {value!r}.")
+    return number
+
+
+def check_option(value: Any, name: str, options: Collection[Any]) -> Any:
+    """Return an option that is one of `options`."""
+    if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
+        listed = ", ".join(repr(option) for option in options)
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}.")
+    return value
+
+
+def check_flag(value: Any, name: str) -> bool:
+    """Return an option that is True or False."""
+    return bool(check_option(value, name, (True, False)))
+
+
+@contextmanager
+def unchanged_on_error(estimator: Any) -> Iterator[None]:
+    """Put back the estimator's attributes if the block fails or is interrupted."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        vars(estimator).clear()
+        vars(estimator).update(before)
+        raise

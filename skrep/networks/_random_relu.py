@@ -1,0 +1,143 @@
+"""An untrained ReLU network as a transformer."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._math._memory import check_memory
+from .._math._rows import work_dtype
+from .._math._types import Array, Seed
+from .._validation import (
+    check_features,
+    check_int,
+    check_real,
+    check_rng,
+    unchanged_on_error,
+)
+
+
+class RandomReLUFeatures(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
+):
+    """The activations of an untrained ReLU network: the baseline for a trained one.
+
+    Each layer is ``max(0, XW)`` with no bias, and W is drawn as
+    ``gain * rng.normal(size=(fan_in, width)) / sqrt(fan_in)``, in layer order.
+
+    Parameters
+    ----------
+    n_components : int or sequence of int, default=256
+        The width of every layer, or one width for each layer.
+    n_layers : int, default=1
+        The depth. With a list of widths it must be 1 or the length of the list.
+    gain : float, default=1.0
+        The scale of the weights; √2 keeps the activations' size from layer to layer.
+    random_state : int, Generator or RandomState, default=None
+        The source of the weights.
+
+    Attributes
+    ----------
+    weights_ : list of ndarray of shape (fan_in, width)
+        The weights of each layer.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had any.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import RandomReLUFeatures
+    >>> RandomReLUFeatures([32, 8], random_state=0).fit_transform(np.eye(5)).shape
+    (5, 8)
+    """
+
+    def __init__(
+        self,
+        n_components: int | Sequence[int] = 256,
+        *,
+        n_layers: int = 1,
+        gain: float = 1.0,
+        random_state: Seed = None,
+    ) -> None:
+        self.n_components = n_components
+        self.n_layers = n_layers
+        self.gain = gain
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Draw the weights. Only the number of columns of X is used.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The network's inputs.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The network.
+        """
+        with unchanged_on_error(self):
+            check_features(self, X, reset=True)
+            self._draw()
+        return self
+
+    def _draw(self) -> None:
+        n_layers, widths = check_int(self.n_layers, "n_layers"), self.n_components
+        sizes = list(widths) if np.iterable(widths) else [widths] * n_layers
+        if not sizes or n_layers not in (1, len(sizes)):
+            raise ValueError(
+                f"n_components lists {len(sizes)} widths, but n_layers is {n_layers}."
+            )
+        checked = [check_int(size, "n_components") for size in sizes]
+        shapes = list(pairwise([self.n_features_in_, *checked]))
+        check_memory(
+            8 * sum(rows * columns for rows, columns in shapes),
+            f"A random network with widths up to {max(checked):,}",
+            "Use narrower layers",
+        )
+        gain, rng = check_real(self.gain, "gain"), check_rng(self.random_state)
+        self.weights_ = [gain * rng.normal(size=s) / np.sqrt(s[0]) for s in shapes]
+        self._n_features_out = checked[-1]
+
+    def _activations(self, X: Any) -> Iterator[Array]:
+        check_is_fitted(self)
+        X = check_features(self, X, reset=False)
+        dtype = work_dtype(X)
+        for weights in self.weights_:
+            X = X.astype(dtype, copy=False) @ weights.astype(dtype, copy=False)
+            yield np.maximum(X, 0, out=X)
+
+    def transform(self, X: Any) -> Array:
+        """Return the last layer. `extract_layers` returns them all.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The inputs.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, last_width)
+            The activations: float32 for float32 or float16 inputs, else float64.
+        """
+        for layer in self._activations(X):  # noqa: B007
+            pass
+        return layer
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,101 @@
+"""Layers and untrained twins of scikit-learn networks."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+from sklearn.base import clone
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import LabelBinarizer
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .._math._types import Array
+from .._validation import draw_seed, unwrap
+from ._random_relu import RandomReLUFeatures
+
+ACTIVATIONS = {
+    "identity": np.asarray,
+    "logistic": expit,
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+}
+
+# The fitted attributes that describe a network's shape, and not its training.
+ARCHITECTURE = {
+    "classes_",
+    "feature_names_in_",
+    "n_features_in_",
+    "n_layers_",
+    "n_outputs_",
+    "out_activation_",
+}
+
+
+def final_network(model: Any) -> Any:
+    """Return the fitted network that `model` is or ends in."""
+    while isinstance(model, Pipeline):
+        model = model[-1]
+    if not isinstance(model, MLPClassifier | MLPRegressor | RandomReLUFeatures):
+        raise TypeError(
+            "model must be an MLPClassifier, an MLPRegressor or a RandomReLUFeatures "
+            "(alone or ending a Pipeline), or a torch module; got "
+            f"{type(model).__name__}."
+        )
+    check_is_fitted(model)
+    return model
+
+
+def layer_names(model: Any) -> list[str]:
+    """Return the names of the hidden layers, from ``hidden_1``."""
+    net = final_network(model)
+    is_random = isinstance(net, RandomReLUFeatures)
+    depth = len(net.weights_) if is_random else len(net.coefs_) - 1
+    return [f"hidden_{i + 1}" for i in range(depth)]
+
+
+def hidden_layers(model: Any, X: Any) -> Iterator[Array]:
+    """Yield the activations of each hidden layer."""
+    X = unwrap(X)
+    while isinstance(model, Pipeline):
+        X = model[:-1].transform(X) if len(model) > 1 else X
+        model = model[-1]
+    if isinstance(model, RandomReLUFeatures):
+        yield from model._activations(X)
+        return
+    X = validate_data(model, X, reset=False, accept_sparse="csr")
+    for weights, bias in zip(model.coefs_[:-1], model.intercepts_[:-1], strict=True):
+        X = ACTIVATIONS[model.activation](X @ weights + bias)
+        yield X
+
+
+def untrained_copy(model: Any, rng: np.random.Generator) -> Any:
+    """Return the network with new weights, behind the same preprocessing."""
+    net = final_network(model)
+    if isinstance(model, Pipeline):
+        twin = clone(model)
+        name, last = model.steps[-1]
+        twin.steps = [*deepcopy(model.steps[:-1]), (name, untrained_copy(last, rng))]
+        return twin
+
+    # A seed of its own, so that a twin differs from a model built from the same seed.
+    seed = draw_seed(rng)
+    twin = clone(net).set_params(random_state=seed)
+    for name, value in vars(net).items():
+        if name in ARCHITECTURE or isinstance(value, LabelBinarizer):
+            setattr(twin, name, deepcopy(value))
+    if isinstance(net, RandomReLUFeatures):
+        twin._draw()
+        return twin
+
+    # Glorot's uniform initialisation, for weights and biases, as scikit-learn draws it.
+    rng, factor = np.random.default_rng(seed), 2 if net.activation == "logistic" else 6
+    twin.coefs_, twin.intercepts_ = [], []
+    for old in net.coefs_:
+        bound = np.sqrt(factor / sum(old.shape))
+        twin.coefs_.append(rng.uniform(-bound, bound, old.shape).astype(old.dtype))
+        bias = rng.uniform(-bound, bound, old.shape[1])
+        twin.intercepts_.append(bias.astype(old.dtype))
+    return twin

@@ -1,0 +1,16 @@
+"""Can a target be read out of a layer, and is it used?"""
+
+from ._control_task import ControlTaskProbe, ControlTaskResult
+from ._ridge import RidgeProbe, RidgeProbeClassifier
+from ._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
+from ._selectivity import selectivity_scorer
+
+__all__ = [
+    "ControlTaskProbe",
+    "ControlTaskResult",
+    "RidgeProbe",
+    "RidgeProbeCV",
+    "RidgeProbeClassifier",
+    "RidgeProbeClassifierCV",
+    "selectivity_scorer",
+]

@@ -1,0 +1,67 @@
+"""The targets of control tasks."""
+
+from hashlib import shake_128
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .._math._shuffle import shuffled_rows
+from .._math._types import Array
+
+# Below this share of held-out rows with a type seen in training, the type control
+# has too little to memorise to say much.
+MIN_SEEN_SHARE = 0.2
+
+
+def shuffled_targets(
+    y: Array, groups: Array | None, n_controls: int, seed: Any
+) -> list[Array]:
+    """Permute the rows of y; where each group has one target, move whole groups."""
+    rng = np.random.default_rng(seed)
+    return [y[rows] for rows in shuffled_rows(y, groups, n_controls, rng)]
+
+
+def type_key(value: Any) -> str:
+    """Return text for a type that is the same for 3, 3.0 and ``np.int8(3)``."""
+    is_whole = isinstance(value, Real) and float(value).is_integer()
+    return str(int(value) if is_whole else value)
+
+
+def target_distribution(y: Array, weights: Array | None = None) -> tuple[Array, Array]:
+    """Return the distinct rows of y, sorted, and their cumulative shares."""
+    values, codes = np.unique(y, axis=0 if y.ndim > 1 else None, return_inverse=True)
+    totals = np.cumsum(np.bincount(codes.ravel(), weights))
+    return values, totals / totals[-1]
+
+
+def type_targets(
+    distribution: tuple[Array, Array],
+    types: tuple[Array, Array],
+    n_controls: int,
+    seed: int,
+) -> list[Array]:
+    """Give each type one target drawn from `distribution`, for each control.
+
+    A draw depends only on the seed and the type's text, so it is the same in every
+    fold and process, and for types first met at test time.
+    """
+    (values, shares), (names, codes) = distribution, types
+    digests = b"".join(
+        shake_128(f"{seed}:{type_key(name)}".encode(errors="backslashreplace")).digest(
+            4 * n_controls
+        )
+        for name in names.tolist()
+    )
+    draws = np.frombuffer(digests, dtype="<u4").reshape(-1, n_controls) / 2**32
+    return [values[np.searchsorted(shares, u, side="right")][codes] for u in draws.T]
+
+
+def few_types_seen(share: float) -> str | None:
+    """Return a caution if the type control has little to memorise."""
+    if share >= MIN_SEEN_SHARE:
+        return None
+    return (
+        f"Only {share:.0%} of held-out rows have a type that was seen in training, so "
+        "the type control stays near chance whatever the probe's capacity."
+    )

@@ -1,0 +1,62 @@
+"""Turn a ``cv`` argument into rows."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import (
+    GroupKFold,
+    KFold,
+    StratifiedGroupKFold,
+    StratifiedKFold,
+    check_cv,
+)
+
+from .._math._types import Array, Split
+from .._validation import check_int
+
+N_INNER_FOLDS = 5
+
+
+def make_splits(
+    cv: Any, y: Array, groups: Array | None, *, stratify: bool, seed: int = 0
+) -> list[Split]:
+    """Return the folds of `cv`; an int gives shuffled folds that keep groups whole."""
+    if cv is None or isinstance(cv, Integral):
+        n_splits = 5 if cv is None else check_int(cv, "cv", 2)
+        stratify = stratify and np.unique(y, return_counts=True)[1].max() >= n_splits
+        if groups is None:
+            splitter = StratifiedKFold if stratify else KFold
+        elif (n_groups := groups.max() + 1) < n_splits:
+            raise ValueError(
+                f"cv={n_splits} needs at least {n_splits} groups, got {n_groups}."
+            )
+        else:
+            splitter = StratifiedGroupKFold if stratify else GroupKFold
+        cv = splitter(n_splits, shuffle=True, random_state=seed)
+    rows = np.arange(len(y))
+    try:
+        splits = [
+            (rows[train], rows[test])
+            for train, test in check_cv(cv).split(np.empty((len(y), 0)), y, groups)
+        ]
+    except IndexError as error:
+        raise ValueError(
+            f"cv must give indices of the {len(y)} rows: {error}"
+        ) from error
+    if not splits or not all(len(train) and len(test) for train, test in splits):
+        raise ValueError("cv must give folds, each with training and held-out rows.")
+    return splits
+
+
+def inner_splits(groups: Array, rows: Array) -> list[Split]:
+    """Cut training rows into the folds that choose alpha, keeping groups whole."""
+    own = groups[rows]
+    n_groups = len(np.unique(own))
+    if n_groups < 2:
+        raise ValueError(
+            "Choosing alpha needs at least 2 groups among the training rows, got 1. "
+            "Use a probe with a fixed alpha."
+        )
+    folds = GroupKFold(min(N_INNER_FOLDS, n_groups)).split(own, groups=own)
+    return [(rows[train], rows[test]) for train, test in folds]

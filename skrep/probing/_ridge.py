@@ -1,0 +1,184 @@
+"""Ridge probes with a fixed penalty."""
+
+from typing import Any, Self
+
+from .._math._moments import merge_moments, moments_of
+from .._math._ridge import PAIRS, Primal, ridge_memory
+from .._validation import (
+    as_array,
+    check_features,
+    check_n_rows,
+    require_y,
+    unchanged_on_error,
+)
+from ._ridge_base import RidgeClassifier, RidgeRegressor, fit_together
+
+
+class RidgeProbe(RidgeRegressor):
+    """A linear probe for quantities, with a penalty per sample.
+
+    It minimises ``mean((y - Zw - b)²) + alpha·‖w‖²``, where Z is X standardised. That
+    is ``StandardScaler`` and ``Ridge(alpha * n_samples)``, so one alpha means the same
+    at any number of rows.
+
+    Parameters
+    ----------
+    alpha : float, default=1e-2
+        The penalty. 0 gives minimum-norm least squares.
+    standardize : bool, default=True
+        Whether to penalise the weights of columns scaled to unit variance.
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,) or (n_targets, n_features)
+        The weights, in the units of X. A constant column gets 0.
+    intercept_ : float or ndarray of shape (n_targets,)
+        The offset, in the units of y.
+    degrees_of_freedom_ : float or ndarray of shape (n_targets,)
+        The capacity: Σ λ/(λ + alpha) over the eigenvalues of the covariance of Z.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had any.
+
+    Examples
+    --------
+    >>> from skrep import RandomReLUFeatures, RidgeProbe
+    >>> from skrep.datasets import make_damped_oscillations
+    >>> X, y = make_damped_oscillations(random_state=0)
+    >>> H = RandomReLUFeatures(random_state=1).fit_transform(X)
+    >>> round(RidgeProbe().fit(H[:1500], y[:1500]).score(H[1500:], y[1500:]), 1)
+    0.9
+    """
+
+    def __init__(self, alpha: float = 1e-2, *, standardize: bool = True) -> None:
+        self.alpha = alpha
+        self.standardize = standardize
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the probe.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The representation.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            The targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row. Only their ratios matter.
+
+        Returns
+        -------
+        self
+            The fitted probe.
+        """
+        fit_together([self], X, [y], sample_weight)
+        return self
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add a batch; the result is that of `fit` on all the rows so far.
+
+        Every call solves the d × d system again, so large batches are faster. A batch
+        that fails leaves the probe as it was.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            More rows of the representation.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            Their targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Their weights, on the scale of the earlier batches.
+
+        Returns
+        -------
+        self
+            The updated probe.
+        """
+        with unchanged_on_error(self):
+            require_y(self, y)
+            first = not hasattr(self, "coef_")
+            penalty, Y = self._penalty(), self._encode(y)
+            k = Y.shape[1]
+            X = check_features(
+                self, X, reset=first, cost=lambda n, d: ridge_memory(d, d, k)
+            )
+            check_n_rows(Y.shape[0], X.shape[0], "y")
+            if not first and self._moments is None:
+                raise ValueError(
+                    "partial_fit cannot continue a fit that kept no moments, as one on "
+                    "more columns than rows does. Use partial_fit for every batch."
+                )
+            seen = [] if first or self._moments is None else [self._moments]
+            if seen and k != (expected := len(seen[0].means[1])):
+                raise ValueError(f"y has {k} targets; earlier batches had {expected}.")
+            weights = self._weights(Y, sample_weight)
+            batch = moments_of([X, Y], PAIRS, weights=weights, dtype=penalty.dtype(X))
+            fit = Primal(merge_moments([*seen, batch]), penalty).fit(Y)
+            self._store(fit, flat=(as_array(y) if first else self.coef_).ndim == 1)
+        return self
+
+
+class RidgeProbeClassifier(RidgeClassifier):
+    """A linear probe for classes: `RidgeProbe` on a target of ±1 for each class.
+
+    Parameters
+    ----------
+    alpha : float, default=1e-2
+        The penalty per sample. 0 gives minimum-norm least squares.
+    standardize : bool, default=True
+        Whether to penalise the weights of columns scaled to unit variance.
+    class_weight : dict or "balanced", default=None
+        A factor on the weight of each class's rows. "balanced" gives every class the
+        same total. The weights count in the standardisation too.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels.
+    coef_ : ndarray of shape (n_classes, n_features), or (1, n_features) for two
+        The weights, in the units of X.
+    intercept_ : ndarray of shape (n_classes,), or (1,) for two
+        The offsets.
+    degrees_of_freedom_ : float
+        The capacity of the map to each class, as in `RidgeProbe`.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had any.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from skrep import RidgeProbeClassifier
+    >>> X, y = load_digits(return_X_y=True)
+    >>> round(RidgeProbeClassifier().fit(X[::2], y[::2]).score(X[1::2], y[1::2]), 2)
+    0.92
+    """
+
+    def __init__(
+        self, alpha: float = 1e-2, *, standardize: bool = True, class_weight: Any = None
+    ) -> None:
+        self.alpha = alpha
+        self.standardize = standardize
+        self.class_weight = class_weight
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the probe.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The representation.
+        y : array-like of shape (n_samples,)
+            The labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row. Only their ratios matter.
+
+        Returns
+        -------
+        self
+            The fitted probe.
+        """
+        fit_together([self], X, [y], sample_weight)
+        return self

@@ -1,0 +1,65 @@
+"""A scorer that reports selectivity together with its parts."""
+
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import MetadataRequest
+
+from ._control_task import ControlTaskProbe
+
+
+class SelectivityScorer:
+    """Score a `ControlTaskProbe`, alone or at the end of a Pipeline.
+
+    As ``scoring=`` it gives the three scores "task", "control" and "selectivity", so
+    a search needs ``refit="selectivity"``. It requests `types` and `groups`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.model_selection import cross_validate
+    >>> from skrep import ControlTaskProbe, selectivity_scorer
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> scores = cross_validate(ControlTaskProbe(), X, y, scoring=selectivity_scorer)
+    >>> [name for name in scores if name.startswith("test_")]
+    ['test_task', 'test_control', 'test_selectivity']
+    """
+
+    def __call__(
+        self,
+        estimator: Any,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        types: Any = None,
+        groups: Any = None,
+    ) -> dict[str, float]:
+        """Return the three scores of a fitted estimator on held-out rows."""
+        while isinstance(estimator, Pipeline):
+            X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+            estimator = estimator[-1]
+        if not isinstance(estimator, ControlTaskProbe):
+            raise TypeError(
+                "selectivity_scorer needs a ControlTaskProbe, or a Pipeline that ends "
+                f"in one, got {type(estimator).__name__}."
+            )
+        result = estimator.evaluate(X, y, sample_weight, types=types, groups=groups)
+        return {
+            "task": result.task_score,
+            "control": result.control_score,
+            "selectivity": result.selectivity,
+        }
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        """Return the metadata that this scorer asks for."""
+        request = MetadataRequest(owner=repr(self))
+        for name in ("sample_weight", "types", "groups"):
+            request.score.add_request(param=name, alias=True)
+        return request
+
+    def __repr__(self) -> str:
+        return "selectivity_scorer"
+
+
+selectivity_scorer = SelectivityScorer()

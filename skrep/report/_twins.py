@@ -1,0 +1,55 @@
+"""Line up untrained twins, or stand-ins for them, with a network's layers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._math._memory import check_memory
+from .._math._types import Rows
+from .._validation import is_layer_list, name_layers
+from ..networks import RandomReLUFeatures
+
+Loaders = dict[str, Callable[[], Any]]
+
+
+def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Loaders]:
+    """Yield each twin's layers under the network's names, one twin at a time."""
+    if isinstance(random_layers, Mapping) or hasattr(random_layers, "shape"):
+        random_layers = [random_layers]
+    elif not isinstance(random_layers, Iterable):
+        raise TypeError(
+            "random_layers must hold layers, as extract_layers returns them, got "
+            f"{type(random_layers).__name__}."
+        )
+    elif isinstance(random_layers, list | tuple) and random_layers:
+        first = random_layers[0]
+        bare = not isinstance(first, Mapping) and not is_layer_list(first)
+        # Bare arrays are one twin's layers, or several twins of a single layer.
+        if bare and (len(names) > 1 or not is_layer_list(random_layers)):
+            random_layers = [random_layers]
+
+    count = 0
+    for count, twin in enumerate(random_layers, 1):
+        loaders = name_layers(twin, "random_layers")
+        if not isinstance(twin, Mapping) and len(loaders) == len(names):
+            loaders = dict(zip(names, loaders.values(), strict=True))
+        if missing := [name for name in names if name not in loaders]:
+            raise ValueError(
+                f"Twin {count} of random_layers lacks the layers {missing}; it has "
+                f"{list(loaders)}."
+            )
+        yield {name: loaders[name] for name in names}
+    if not count:
+        raise ValueError("random_layers is empty; expected at least one twin.")
+
+
+def stand_in_layers(inputs: Rows, widths: Sequence[int], seed: int) -> Iterator[Rows]:
+    """Yield the layers of a random ReLU network with the given widths."""
+    check_memory(
+        16.0 * inputs.shape[0] * max(widths),
+        "A random network that stands in for a twin",
+        "Pass random_layers or n_random=0",
+    )
+    net = RandomReLUFeatures(widths, gain=np.sqrt(2), random_state=seed)
+    return net.fit(inputs[:1])._activations(inputs)

@@ -1,0 +1,237 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_wine
+from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.model_selection import (
+    GroupKFold,
+    KFold,
+    cross_val_predict,
+    cross_val_score,
+)
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from skrep import (
+    RidgeProbe,
+    RidgeProbeClassifier,
+    RidgeProbeClassifierCV,
+    RidgeProbeCV,
+    SkrepWarning,
+)
+
+ALPHAS = np.logspace(-3, 2, 11)
+TALL_AND_WIDE = pytest.mark.parametrize("shape", [(120, 12), (30, 70)], ids=str)
+
+
+def problem(rng, n, d):
+    X = rng.integers(-9, 10, size=(n, d)).astype(float)
+    signal = X[:, :3] @ rng.normal(size=(3, 2))
+    return X, signal + rng.normal(size=(n, 2)) * [3, 15]
+
+
+def test_reference_table(oscillations, rng):
+    X, y, H1, H2 = oscillations
+    table = [[-0.06196, -0.04994], [0.96774, 0.90452], [0.94231, 0.88534]]
+    shuffled = rng.permutation(y[:, 0])
+    for layer, expected in zip([X, H1, H2], table, strict=True):
+        scores = [
+            RidgeProbe(1e-2).fit(layer[:1500], t[:1500]).score(layer[1500:], t[1500:])
+            for t in [*y.T, shuffled]
+        ]
+        assert_allclose(scores[:2], expected, atol=5e-6, rtol=0)
+        assert -0.3 < scores[2] < 0
+
+
+@given(
+    st.integers(3, 40),
+    st.integers(1, 40),
+    st.floats(1e-4, 10),
+    st.booleans(),
+    st.booleans(),
+)
+def test_equals_scaler_and_ridge(n, d, alpha, standardize, weighted):
+    rng = np.random.default_rng([n, d])
+    X, y = rng.normal(2, 3, size=(n, d)), rng.normal(size=(n, 2))
+    w = rng.uniform(0.1, 2, n) if weighted else np.ones(n)
+    scaler = StandardScaler(with_std=standardize).fit(X, sample_weight=w)
+    Z = scaler.transform(X)
+    ridge = Ridge(alpha * w.sum(), solver="svd").fit(Z, y, w)
+    probe = RidgeProbe(alpha, standardize=standardize).fit(
+        X, y, w if weighted else None
+    )
+    new = rng.normal(size=(5, d))
+    expected = ridge.predict(scaler.transform(new))
+    assert_allclose(probe.predict(new), expected, atol=1e-7)
+    assert_allclose(new @ probe.coef_.T + probe.intercept_, expected, atol=1e-7)
+    spectrum = np.linalg.eigvalsh((Z.T * w) @ Z / w.sum())
+    assert_allclose(probe.degrees_of_freedom_, sum(spectrum / (spectrum + alpha)), 1e-6)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("class_weight", [None, "balanced", {"a": 3}])
+def test_classifier_equals_scikit_learn(n_classes, class_weight):
+    X, y = load_wine(return_X_y=True)
+    X, y = X[y < n_classes], np.array(list("abc"))[y[y < n_classes]]
+    total = len(y) + (2 * sum(y == "a") if isinstance(class_weight, dict) else 0)
+    ridge = RidgeClassifier(0.1 * total, class_weight=class_weight).fit(X, y)
+    probe = RidgeProbeClassifier(0.1, standardize=False, class_weight=class_weight)
+    assert_allclose(probe.fit(X, y).decision_function(X), ridge.decision_function(X))
+    assert_array_equal(probe.predict(X), ridge.predict(X))
+
+
+@TALL_AND_WIDE
+def test_gcv_equals_its_definition(rng, shape):
+    X, y = problem(rng, *shape)
+    n, Z = len(X), StandardScaler().fit_transform(X)
+    errors = []
+    for alpha in ALPHAS:
+        hat = 1 / n + Z @ np.linalg.solve(Z.T @ Z + n * alpha * np.eye(shape[1]), Z.T)
+        errors.append(np.square(y - hat @ y).mean(axis=0) / (1 - hat.trace() / n) ** 2)
+    probe = RidgeProbeCV(ALPHAS).fit(X, y)
+    assert_array_equal(probe.alpha_, ALPHAS[np.argmin(errors, axis=0)])
+    for i, alpha in enumerate(probe.alpha_):
+        assert_allclose(probe.coef_[i], RidgeProbe(alpha).fit(X, y[:, i]).coef_)
+
+
+@TALL_AND_WIDE
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+@pytest.mark.parametrize("grouped", [False, True])
+def test_folds_choose_the_least_held_out_error(rng, shape, grouped):
+    X, y = problem(rng, *shape)
+    groups = np.arange(len(X)) // 3 if grouped else None
+    cv = GroupKFold(5) if grouped else KFold(3)
+    guesses = [
+        cross_val_predict(RidgeProbe(a), X, y, cv=cv, groups=groups) for a in ALPHAS
+    ]
+    best = np.square(np.array(guesses) - y).sum(axis=1).argmin(axis=0)
+    probe = RidgeProbeCV(ALPHAS, cv=None if grouped else cv).fit(X, y, groups=groups)
+    assert_array_equal(probe.alpha_, ALPHAS[best])
+
+
+@TALL_AND_WIDE
+@pytest.mark.parametrize("probe", [RidgeProbe(), RidgeProbeCV()], ids=repr)
+def test_form_of_the_data_does_not_matter(rng, disguise, shape, probe):
+    X, y = problem(rng, *shape)
+    expected, other = probe.fit(X, y).predict(X), disguise(X)
+    assert_allclose(probe.fit(other, y).predict(other), expected, atol=1e-4)
+
+
+def test_form_of_the_targets_does_not_matter(rng, form):
+    X, y = problem(rng, 100, 5)
+    y = y.round()
+    expected = RidgeProbe().fit(X, y).score(X, y)
+    assert RidgeProbe().fit(X, form(y)).score(X, form(y)) == pytest.approx(expected)
+
+
+def test_input_is_not_changed(rng):
+    X, y = problem(rng, 100, 5)
+    weights = rng.random(100)
+    before = [a.copy() for a in (X, y, weights)]
+    RidgeProbeCV().fit(X, y, weights).score(X, y, weights)
+    assert all(map(np.array_equal, before, (X, y, weights)))
+
+
+def test_tiny_column_counts_and_huge_one_does_not_drown_the_rest(rng):
+    X = rng.normal(size=(200, 4))
+    y, scaled = X.sum(axis=1), X * [1e-12, 1, 1, 1e9]
+    assert RidgeProbe().fit(scaled, y).score(scaled, y) > 0.999
+    assert RidgeProbe(0, standardize=False).fit(scaled, y).score(scaled, y) > 0.999999
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("alpha", [0, 1e-15])
+@pytest.mark.parametrize("shape", [(100, 50), (30, 50), (1000, 20)], ids=str)
+def test_least_squares_with_duplicated_columns(rng, dtype, alpha, shape):
+    X = rng.normal(size=shape).astype(dtype)
+    X = np.hstack([X, 2 * X[:, :10]])
+    y, exact = X[:, :20].sum(axis=1).astype(float), X.astype(float)
+    expected = np.linalg.lstsq(exact - exact.mean(axis=0), y - y.mean(), rcond=1e-10)[0]
+    probe = RidgeProbe(alpha, standardize=False).fit(X, y)
+    assert_allclose(probe.coef_, expected, atol=1e-8)
+    assert_allclose(RidgeProbe(alpha).fit(X, y).predict(X), y, atol=1e-5)
+
+
+def test_noise_scores_near_chance(rng):
+    X = rng.normal(size=(200, 150))
+    assert (
+        -0.15 < cross_val_score(RidgeProbeCV(), X, rng.normal(size=200)).mean() < 0.05
+    )
+    labels = rng.integers(2, size=200)
+    assert (
+        0.4 < cross_val_score(RidgeProbeClassifierCV(), X[:, :10], labels).mean() < 0.6
+    )
+
+
+def test_groups_keep_copies_from_choosing_a_tiny_alpha(rng):
+    groups = np.repeat(np.arange(50), 2)
+    X, y = rng.normal(size=(50, 200))[groups], rng.normal(size=50)[groups]
+    assert RidgeProbeCV().fit(X, y).alpha_ < 0.01
+    assert RidgeProbeCV().fit(X, y, groups=groups).alpha_ > 1
+
+
+def test_warns_only_while_still_improving_at_the_edge(rng):
+    X = rng.normal(size=(300, 20))
+    with pytest.warns(SkrepWarning, match="edge"):
+        RidgeProbeCV([1, 10, 100]).fit(X, X[:, 0])
+    with pytest.warns(SkrepWarning, match="edge"):
+        RidgeProbeCV([0.01, 0.1, 1]).fit(X, rng.normal(size=300))
+    assert RidgeProbeCV().fit(X, X[:, 0]).alpha_ == pytest.approx(1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 7, 50])
+def test_partial_fit_equals_fit(rng, size):
+    X, y = problem(rng, 100, 12)
+    weights, probe = rng.uniform(0.5, 2, 100), RidgeProbe()
+    for start in range(0, 100, size):
+        probe.partial_fit(*(a[start : start + size] for a in (X, y, weights)))
+    assert_allclose(probe.coef_, RidgeProbe().fit(X, y, weights).coef_)
+
+
+def test_failed_batch_leaves_the_state_whole(rng):
+    X, y = problem(rng, 100, 5)
+    probe = RidgeProbe()
+    with pytest.raises(ValueError, match="y has 3 rows"):
+        probe.partial_fit(X[:, :2], y[:3])
+    assert vars(probe) == vars(RidgeProbe())
+    probe.fit(X[:50], y[:50])
+    for bad in [(X * np.nan, y), (X, y[:, 0]), (X[:, :2], y)]:
+        with pytest.raises(ValueError, match=r"NaN|targets|features"):
+            probe.partial_fit(*bad)
+    assert_allclose(
+        probe.partial_fit(X[50:], y[50:]).coef_, RidgeProbe().fit(X, y).coef_
+    )
+    with pytest.raises(ValueError, match="kept no moments"):
+        RidgeProbe().fit(X[:3], y[:3]).partial_fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("probe", "y", "message"),
+    [
+        (RidgeProbe(), list("abab"), "RidgeProbeClassifier"),
+        (RidgeProbeCV(), np.array(list("1212"), dtype=object), "RidgeProbeClassifier"),
+        (RidgeProbe(-1), [1, 2, 3, 4], "alpha must be"),
+        (RidgeProbe(standardize="no"), [1, 2, 3, 4], "standardize must be"),
+        (RidgeProbeCV([]), [1, 2, 3, 4], "alphas must"),
+        (RidgeProbeCV([1, np.nan]), [1, 2, 3, 4], "alphas must"),
+        (RidgeProbeClassifier(), ["a", np.nan, "b", "a"], "missing values"),
+        (RidgeProbeClassifier(class_weight="even"), [0, 1, 0, 1], "class_weight must"),
+    ],
+)
+def test_errors_name_the_cause(probe, y, message):
+    with pytest.raises(ValueError, match=message):
+        probe.fit(np.eye(4), y)
+
+
+def test_oversized_job_is_refused_and_the_limit_can_be_raised(rng, monkeypatch):
+    huge = np.broadcast_to(np.float32(1), (200_000, 100_000))
+    with pytest.raises(MemoryError, match=r"100,000 columns.*GiB.*SKREP_MEMORY_GIB"):
+        RidgeProbe().fit(huge, np.arange(200_000.0))
+    X, y = problem(rng, 300, 200)
+    monkeypatch.setenv("SKREP_MEMORY_GIB", "0.001")
+    with pytest.raises(MemoryError):
+        RidgeProbe().fit(X, y)
+    monkeypatch.setenv("SKREP_MEMORY_GIB", "1")
+    assert make_pipeline(RidgeProbe()).fit(X, y).score(X, y) > 0.5
