@@ -14,9 +14,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Train a small network, probe its layers and print the report."""
     argparse.ArgumentParser(
         prog="python -m skrep",
-        description="Train a small MLP on half of scikit-learn's digits, then probe its "
-        "layers on the other half against the pixels, untrained twins and shuffled "
-        "labels.",
+        description="Train a small MLP on half of scikit-learn's digits, then probe "
+        "its layers on the other half against the pixels, untrained twins and "
+        "shuffled labels.",
     ).parse_args(argv)
 
     pixels, digit = load_digits(return_X_y=True)

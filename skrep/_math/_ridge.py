@@ -111,7 +111,7 @@ class _System:
         best = len(errors) - 1 - errors[::-1].argmin(axis=0)  # ties: the simpler fit
         x, dof = np.empty_like(self.solver.rhs), np.empty(len(best))
         for i in np.unique(best):
-            solution = self.solver.solve(self.alphas[i])
+            solution = self.solver.solve(float(self.alphas[i]))
             columns = np.repeat(best == i, targets.widths)
             x[:, columns], dof[best == i] = solution.x[:, columns], solution.dof
         coef = self._coef(self.solver.restore(x))
@@ -122,7 +122,8 @@ class _System:
         if len(errors) > 1:
             margin = EDGE_GAIN * targets.pool(self.variance)
             for edge, inner in [(0, 1), (len(errors) - 1, -2)]:
-                improving = errors[edge] + margin < errors[inner]
+                luck = 2 * errors[edge] / self.moments.count  # one column's worth
+                improving = errors[edge] + margin + luck < errors[inner]
                 at_edge |= (best == edge) & improving & (self.alphas[edge] > 0)
         kept = self.moments if self.moments.products else None
         return RidgeFit(coef, intercept, self.alphas[best], dof, at_edge, kept)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 # A block is multiplied at once. It has enough rows to keep BLAS busy, and few enough
 # for a float32 sum over them to stay accurate.
 BLOCK_SIZE = 2**21
-MAX_BLOCK_ROWS = 8192
+MAX_BLOCK_ROWS = 4096
 
 # A chunk is visited once for all sets of rows, while it is in the page cache.
 CHUNK_SIZE = 2**27

@@ -11,7 +11,7 @@ class RidgeProbeCV(AlphaSearch, RidgeRegressor):
     """`RidgeProbe` with the best alpha for each target.
 
     It warns when a choice is at the edge of the grid and the last step still gained
-    more than 0.001 of R².
+    0.001 of R² more than luck explains.
 
     Parameters
     ----------
@@ -41,15 +41,15 @@ class RidgeProbeCV(AlphaSearch, RidgeRegressor):
 
     Examples
     --------
-    Noise gets a heavy penalty, and so almost no capacity:
+    Noise gets a heavy penalty, and a clean target a light one:
 
     >>> import numpy as np
     >>> from skrep import RidgeProbeCV
     >>> rng = np.random.default_rng(0)
     >>> X = rng.normal(size=(500, 50))
     >>> y = np.column_stack([X.sum(axis=1), rng.normal(size=500)])
-    >>> RidgeProbeCV().fit(X, y).degrees_of_freedom_ > 10
-    array([ True, False])
+    >>> RidgeProbeCV().fit(X, y).alpha_ > 1
+    array([False,  True])
     """
 
     def __init__(

@@ -36,7 +36,8 @@ def test_merged_batches_equal_the_definition(sizes, seed):
 
 @pytest.mark.parametrize(
     ("dtype", "offset", "tolerance"),
-    [("float16", 10, 1e-6), ("float32", 1e4, 1e-6), ("float64", 1e8, 1e-6)],
+    # A float32 sum over a block of 4,096 rows errs by about √4096 × 2⁻²⁴.
+    [("float16", 10, 4e-6), ("float32", 1e4, 1e-6), ("float64", 1e8, 1e-6)],
 )
 def test_offsets_over_many_blocks_and_chunks(
     rng, monkeypatch, dtype, offset, tolerance

@@ -28,7 +28,7 @@ from skrep import (
 
 @pytest.fixture
 def words(rng):
-    """200 repeated types with a class each; features for the class, and for the type."""
+    """200 repeated types, each with a class; features for the class and the type."""
     types = rng.integers(200, size=3000)
     y = rng.integers(4, size=200)[types]
     of_class = np.eye(4)[y] + 0.1 * rng.normal(size=(3000, 4))
@@ -173,7 +173,7 @@ def test_seeds_its_clones_but_keeps_a_seed_that_was_set(rng):
     X, y = rng.normal(size=(30, 2)), rng.normal(size=30)
 
     def fitted(own_seed, seed):
-        mlp = MLPRegressor((2,), tol=1, random_state=own_seed)
+        mlp = MLPRegressor(hidden_layer_sizes=(2,), tol=1, random_state=own_seed)
         return ControlTaskProbe(make_pipeline(mlp), random_state=seed).fit(X, y)
 
     assert_array_equal(fitted(None, 0).predict(X), fitted(None, 0).predict(X))

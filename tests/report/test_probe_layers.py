@@ -222,7 +222,13 @@ def test_group_shuffle_exposes_folds_that_split_groups():
     groups = np.repeat(np.arange(20), 10)
     cv = list(KFold(shuffle=True, random_state=0).split(groups))
     with pytest.warns(SkrepWarning, match="Groups lie on both sides"):
-        report = probe_layers(np.eye(20)[groups], groups % 2, groups=groups, cv=cv)
+        report = probe_layers(
+            np.eye(20)[groups],
+            groups % 2,
+            probe=RidgeProbeClassifier(),
+            groups=groups,
+            cv=cv,
+        )
     assert_array_equal(report.table["control_score"], [1])
 
 
