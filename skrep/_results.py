@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+METRIC_NAMES = {"r2": "R²", "accuracy": "accuracy"}
+
 
 class Result:
     """A base for result dataclasses, whose repr rounds numbers and shortens arrays."""
@@ -96,3 +98,10 @@ class TableResult:
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
         return f"<div>{''.join(t.html() for t in self._tables())}{notes}</div>"
+
+
+def to_frame(columns: Mapping[str, Any]) -> Any:
+    """Return columns as a DataFrame; pandas is imported only here."""
+    import pandas as pd
+
+    return pd.DataFrame(columns)

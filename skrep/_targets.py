@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from sklearn.utils import column_or_1d
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
+from ._math._targets import Targets
 from ._math._types import Array
 from ._validation import as_array, check_labels, check_matrix, check_n_rows
 
@@ -32,9 +35,41 @@ class Target:
         """Turn values like this target's back into what the user gave."""
         return values if self.classes is None else self.classes[values]
 
+    def take(self, rows: Array) -> "Target":
+        """Return the target for some of the rows."""
+        return Target(self.name, self.values[rows], self.classes)
 
-def check_targets(y: Any) -> list[Target]:
-    """Return the targets of `y`: floats are quantities, and all else is classes."""
+    def codes_in(self, classes: Array) -> Array:
+        """Return each row's index into other classes, and -1 if it is none of them."""
+        own = np.asarray(self.classes)
+        unique_labels(np.repeat(own, 2), np.repeat(classes, 2))  # refuses mixed types
+        places = np.minimum(np.searchsorted(classes, own), len(classes) - 1)
+        return np.where(classes[places] == own, places, -1)[self.values]
+
+
+def check_classes(y: Any, n_rows: int | None = None) -> tuple[Array, Array]:
+    """Return a classifier's classes and codes, refusing continuous targets."""
+    classes, codes = check_labels(column_or_1d(as_array(y), warn=True), "y", n_rows)
+    if classes.dtype == object:
+        classes = as_array(classes.tolist())
+    # Each class twice: one row a class would be taken for a regression target.
+    check_classification_targets(np.repeat(classes, 2))
+    return classes, codes
+
+
+def check_targets(
+    y: Any,
+    n_rows: int | None = None,
+    *,
+    task: str | None = None,
+    role: str = "Target",
+    must_vary: bool = True,
+) -> list[Target]:
+    """Return the targets of `y`.
+
+    Without a `task`, floats are quantities and all else is classes. Errors call each
+    column by its `role`.
+    """
     if isinstance(y, Mapping):
         columns = list(y.items())
     elif hasattr(y, "columns"):
@@ -47,29 +82,45 @@ def check_targets(y: Any) -> list[Target]:
     names = [str(name) for name, _ in columns]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"y must hold targets with distinct names, got {names}.")
-    targets = [_check_target(str(name), column) for name, column in columns]
-    for target in targets:
-        check_n_rows(
-            len(target.values), len(targets[0].values), f"Target {target.name!r}"
-        )
+    targets = []
+    for name, (_, column) in zip(names, columns, strict=True):
+        label = f"{role} {name!r}"
+        values, classes = _check_column(column, label, task)
+        check_n_rows(len(values), n_rows := n_rows or len(values), label)
+        if must_vary and (values == values[0]).all():
+            raise ValueError(
+                f"{label} has the same value in every row; expected variety."
+            )
+        targets.append(Target(name, values, classes))
     return targets
 
 
-def _check_target(name: str, column: Any) -> Target:
-    label, values = f"Target {name!r}", as_array(column)
+def as_columns(targets: list[Target]) -> Targets:
+    """Return targets as the columns of a linear model."""
+    parts = tuple(target.values[:, None] for target in targets)
+    return Targets(parts, tuple(target.n_classes for target in targets))
+
+
+def _check_column(
+    column: Any, label: str, task: str | None
+) -> tuple[Array, Array | None]:
+    values = as_array(column)
     if values.ndim != 1:
         raise ValueError(
             f"{label} must have one value a row, got shape {values.shape}."
         )
     if values.dtype == object:
         values = as_array(values.tolist())
-    if values.dtype.kind == "f" and str(getattr(column, "dtype", "")) != "category":
-        target = Target(name, check_matrix(values, label)[:, 0].astype(float), None)
-    elif values.dtype.kind in "cmM":
+    if values.dtype.kind in "cmM":
         raise TypeError(f"{label} must hold floats or labels, got {values.dtype}.")
-    else:
-        classes, codes = check_labels(values, label)
-        target = Target(name, codes.astype(np.int32), classes)
-    if (target.values == target.values[0]).all():
-        raise ValueError(f"{label} has the same value in every row; expected variety.")
-    return target
+    if task == "regression" and values.dtype.kind in "SUT":
+        raise ValueError(
+            f"{label} holds strings. For classes, pass task='classification'."
+        )
+    is_float = (
+        values.dtype.kind == "f" and str(getattr(column, "dtype", "")) != "category"
+    )
+    if task == "regression" or (task is None and is_float):
+        return check_matrix(values, label)[:, 0].astype(float), None
+    classes, codes = check_labels(values, label)
+    return codes.astype(np.int32), classes

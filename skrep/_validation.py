@@ -15,6 +15,7 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from ._dask import checked_rows
 from ._math._memory import check_memory
 from ._math._rows import row_blocks
 from ._math._types import Array, Rows, Seed
@@ -26,6 +27,12 @@ Cost = Callable[[int, int], float]
 def is_tensor(data: Any) -> bool:
     """Tell whether `data` is a torch tensor, without importing torch."""
     return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def is_dask(data: Any) -> bool:
+    """Tell whether `data` is a Dask array, without importing Dask."""
+    module = sys.modules.get("dask.array")
+    return module is not None and isinstance(data, module.Array)
 
 
 def unwrap(data: Any) -> Any:
@@ -40,7 +47,7 @@ def unwrap(data: Any) -> Any:
     return data
 
 
-def check_finite(X: Array, name: str) -> Array:
+def check_finite(X: Array, first_row: int = 0, *, name: str) -> Array:
     """Raise an error that names the first row of a 2-D array with NaN or infinity."""
     if X.dtype.kind == "f":
         for block in row_blocks(*X.shape):
@@ -52,8 +59,8 @@ def check_finite(X: Array, name: str) -> Array:
                 row, column = np.argwhere(~finite)[0] + [block.start, 0]
                 what = "NaN" if np.isnan(X[row, column]) else "infinity"
                 raise ValueError(
-                    f"{name} contains {what}, first in row {row}; expected finite "
-                    "numbers."
+                    f"{name} contains {what}, first in row {first_row + row}; "
+                    "expected finite numbers."
                 )
     return X
 
@@ -66,39 +73,84 @@ def check_n_rows(found: int, expected: int | None, name: str) -> None:
         )
 
 
-def _admit(X: Rows, name: str, cost: Cost | None) -> Rows:
+def _admit(X: Any, name: str, cost: Cost | None, streams: bool) -> Rows:
     """Refuse an oversized job before spending a pass on its values."""
-    if cost is not None:
-        n, d = X.shape
-        check_memory(cost(n, d), f"{name} ({n:,} rows × {d:,} columns)")
-    return check_finite(X, name)
+    if np.isnan(X.size):
+        raise ValueError(f"{name} has unknown chunk sizes; call compute_chunk_sizes().")
+    if not X.size:
+        raise ValueError(f"{name} has shape {X.shape}; expected rows and columns.")
+    if X.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, got dtype {X.dtype}.")
+    n, d = X.shape[0], X.size // X.shape[0]
+    remote = streams and is_dask(X)
+    # A cluster always works in feature space, as if there were rows enough.
+    needed = cost(max(n, d) if remote else n, d) if cost else 0
+    needed += X.nbytes if is_dask(X) and not remote else 0
+    check_memory(needed, f"{name} ({n:,} rows × {d:,} columns)")
+    check = partial(check_finite, name=name)
+    return checked_rows(X, check) if remote else check(np.asarray(X).reshape(n, d))
 
 
 def check_matrix(
-    data: Any, name: str, *, n_rows: int | None = None, cost: Cost | None = None
+    data: Any,
+    name: str,
+    *,
+    n_rows: int | None = None,
+    cost: Cost | None = None,
+    streams: bool = False,
 ) -> Rows:
-    """Validate a function's argument of shape (n, ...) and flatten it to (n, d)."""
-    try:
-        X = check_array(
-            unwrap(data), ensure_2d=False, allow_nd=True, ensure_all_finite=False
-        )
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{name} must be a dense array of numbers: {error}") from error
-    if not X.size:
-        raise ValueError(f"{name} has shape {X.shape}; expected at least one column.")
+    """Validate a function's argument of shape (n, ...) and flatten it to (n, d).
+
+    A Dask array stays on its cluster if the job `streams`, and is computed otherwise.
+    """
+    if not is_dask(data):
+        try:
+            data = check_array(
+                unwrap(data), ensure_2d=False, allow_nd=True, ensure_all_finite=False
+            )
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name} must be a dense array of numbers: {error}") from error
+    X = _admit(data, name, cost, streams)
     check_n_rows(X.shape[0], n_rows, name)
-    if X.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold numbers, got dtype {X.dtype}.")
-    return _admit(X.reshape(X.shape[0], -1), name, cost)
+    return X
 
 
 def check_features(
-    estimator: Any, X: Any, *, reset: bool, cost: Cost | None = None
+    estimator: Any,
+    X: Any,
+    *,
+    reset: bool,
+    cost: Cost | None = None,
+    streams: bool = False,
 ) -> Rows:
     """Validate an estimator's 2-D X, and record or compare its columns."""
-    X = validate_data(estimator, unwrap(X), reset=reset, ensure_all_finite=False)
-    return _admit(X if X.dtype.kind in "biuf" else X.astype(float), "X", cost)
+    if is_dask(X) and X.ndim == 2:
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+    else:
+        X = validate_data(estimator, unwrap(X), reset=reset, ensure_all_finite=False)
+        X = X if X.dtype.kind in "biuf" else X.astype(float)
+    return _admit(X, "X", cost, streams)
+
+
+def check_pair(
+    A: Any,
+    B: Any,
+    *,
+    min_rows: int = 2,
+    cost: Cost | None = None,
+    streams: bool = False,
+) -> tuple[Rows, Rows]:
+    """Validate two representations of the same rows."""
+    A = check_matrix(A, "A", cost=cost, streams=streams)
+    check_enough_rows(A.shape[0], min_rows)
+    return A, check_matrix(B, "B", n_rows=A.shape[0], cost=cost, streams=streams)
+
+
+def check_enough_rows(found: int, minimum: int) -> None:
+    """Raise an error if a measure is undefined on so few rows."""
+    if found < minimum:
+        raise ValueError(f"This needs at least {minimum} rows, got n_samples={found}.")
 
 
 def name_layers(layers: Any, name: str = "layers") -> dict[str, Callable[[], Any]]:

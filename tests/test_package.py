@@ -20,6 +20,8 @@ PUBLIC += [getattr(skrep.datasets, name) for name in skrep.datasets.__all__]
 ESTIMATORS = [
     *(c() for c in PUBLIC if inspect.isclass(c) and issubclass(c, BaseEstimator)),
     skrep.ControlTaskProbe(skrep.RidgeProbeClassifier()),
+    skrep.LinearCKA(debiased=True),
+    skrep.NNErrorScorer(task="classification"),
     skrep.ControlTaskProbe(LogisticRegression(tol=1e-12, max_iter=2000), n_controls=1),
 ]
 

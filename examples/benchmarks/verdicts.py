@@ -50,7 +50,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", SkrepWarning)
     trials = int(sys.argv[1]) if len(sys.argv) > 1 else 300
     print("target  twins  groups  random layer (R², accuracy)  real layer")
-    for target, n_twins in [("gamma", 5), ("omega", 5), ("omega", 1)]:
+    for target, n_twins in [("gamma", 5), ("omega", 5), ("omega", 20), ("omega", 1)]:
         for grouped in (False, True):
             found = rates(trials, grouped=grouped, n_twins=n_twins, target=target)
             cells = "  ".join(f"{rate:6.1%}" for rate in found.ravel())

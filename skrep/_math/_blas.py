@@ -16,17 +16,24 @@ def _column_major(a: Array) -> tuple[Array, bool]:
     return (a, False) if a.flags.f_contiguous else (a.T, True)
 
 
-def matmul(a: Array, b: Array) -> Array:
-    """Return ``a @ b`` for 2-D float arrays."""
+def _adding_to(total: Array | None) -> dict[str, object]:
+    return {} if total is None else {"beta": 1.0, "c": total.T, "overwrite_c": True}
+
+
+def matmul(a: Array, b: Array, add_to: Array | None = None) -> Array:
+    """Return ``a @ b``, added in place to a C-ordered array of its type if given."""
     (left, flip_left), (right, flip_right) = _column_major(b.T), _column_major(a.T)
     gemm = get_blas_funcs("gemm", (a, b))
-    return gemm(1.0, left, right, trans_a=flip_left, trans_b=flip_right).T
+    flips = {"trans_a": flip_left, "trans_b": flip_right}
+    return gemm(1.0, left, right, **flips, **_adding_to(add_to)).T
 
 
-def lower_gram(a: Array) -> Array:
+def lower_gram(a: Array, add_to: Array | None = None) -> Array:
     """Return the lower triangle of ``a.T @ a``, with zeros above it."""
     operand, flip = _column_major(a.T)
-    return get_blas_funcs("syrk", (a,))(1.0, operand, trans=flip).T
+    return get_blas_funcs("syrk", (a,))(
+        1.0, operand, trans=flip, **_adding_to(add_to)
+    ).T
 
 
 def mirror(lower: Array) -> Array:

@@ -49,6 +49,12 @@ class Moments:
         live = deviation > 16 * np.finfo(float).eps * np.abs(self.means[view])
         return live / np.where(live & standardize, deviation, 1.0)
 
+    def spread(self, view: int) -> float:
+        """Return the sum of squares over all columns, and 0 if they are all dead."""
+        return (
+            float(self.squares[view].sum()) if self.inverse_scale(view).any() else 0.0
+        )
+
 
 def merge_moments(parts: Sequence[Moments]) -> Moments:
     """Return the moments of all the rows of `parts` together."""
@@ -138,6 +144,25 @@ def subtract(block: Rows, origin: Array, dtype: Any) -> Array:
     """Return ``block - origin`` as `dtype`, rounding only after the subtraction."""
     wide = np.promote_types(origin.dtype, dtype)
     return np.subtract(np.asarray(block), origin, dtype=wide).astype(dtype, copy=False)
+
+
+def centre(block: Rows, mean: Array, dtype: Any) -> Array:
+    """Return ``block - mean`` as `dtype`, for a float64 mean that it may not hold."""
+    origin = mean.astype(np.promote_types(work_dtype(block), dtype))
+    centred = subtract(block, origin, dtype)
+    if origin.dtype != mean.dtype:
+        centred -= (mean - origin).astype(dtype)
+    return centred
+
+
+def centred_copy(X: Rows, *, standardize: bool = False) -> Array:
+    """Return X in float64, centred, and without its dead columns."""
+    moments = moments_of([X], [], dtype=float)
+    scale = moments.inverse_scale(0, standardize=standardize)
+    centred = centre(X, moments.means[0], float)
+    centred -= centred.mean(axis=0)  # what the mean lost to rounding under an offset
+    centred *= scale
+    return centred if scale.all() else centred[:, scale > 0]
 
 
 def _measure(

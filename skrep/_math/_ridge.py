@@ -11,7 +11,7 @@ import numpy as np
 
 from ._blas import lower_gram, matmul, mirror
 from ._moments import Moments, moments_of, moments_of_sets
-from ._rows import BLOCK_SIZE, row_blocks, work_dtype
+from ._rows import BLOCK_SIZE, map_rows, row_blocks, work_dtype
 from ._solvers import Solution, make_solver
 from ._targets import Targets
 from ._types import Array, Rows, Split
@@ -59,10 +59,11 @@ def ridge_memory(n_rows: int, width: int, n_columns: int) -> float:
 
 def predict(X: Rows, coef: Array, intercept: Array) -> Array:
     """Return ``X @ coef + intercept`` in float64, without copying X."""
-    outputs = np.empty((X.shape[0], coef.shape[1]))
-    for block in row_blocks(*X.shape):
-        outputs[block] = matmul(np.asarray(X[block], dtype=float), coef) + intercept
-    return outputs
+
+    def apply(block: Array) -> Array:
+        return matmul(block.astype(float, copy=False), coef) + intercept
+
+    return map_rows(apply, X, coef.shape[1])
 
 
 class _System:
@@ -213,8 +214,24 @@ class Dual(_System):
         return np.vstack(errors)
 
 
-def _is_wide(X: Rows, rows: Array | None) -> bool:
-    return X.shape[1] > (X.shape[0] if rows is None else len(rows))
+def is_wide(X: Rows, rows: Array | None) -> bool:
+    n_rows = X.shape[0] if rows is None else len(rows)
+    return X.shape[1] > n_rows and isinstance(X, np.ndarray)
+
+
+def sets_to_read(rows: Array | None, splits: Sequence[Split]) -> list[Array | None]:
+    """Return the sets of rows whose moments `fit_moments` takes, in its order."""
+    return [rows, *(part for split in splits for part in split)]
+
+
+def fit_moments(moments: Iterator[Moments], Y: Targets, penalty: Penalty) -> RidgeFit:
+    """Fit to the first moments; any others are the folds that choose the alphas."""
+    system, errors, held_weight = Primal(next(moments), penalty), [], 0.0
+    for train, held in zip(moments, moments, strict=True):
+        errors.append(Primal(train, penalty).held_out_error(held))
+        held_weight += held.weight
+    # Held-out errors are put on the scale of the variance, like those of GCV.
+    return system.fit(Y, np.sum(errors, axis=0) / held_weight if errors else None)
 
 
 def fit_ridge(
@@ -227,25 +244,18 @@ def fit_ridge(
     weights: Array | None = None,
 ) -> RidgeFit:
     """Fit on `rows`, choosing alphas by their error over `splits`, or else by GCV."""
-    system: _System
-    if _is_wide(X, rows):
-        errors = [
-            Dual(X, Y, train, weights, penalty).held_out_error(test)
-            for train, test in splits
-        ]
-        rows = np.arange(X.shape[0]) if rows is None else rows
-        system = Dual(X, Y, rows, weights, penalty)
-    else:
-        sets = [*(part for split in splits for part in split), rows]
-        moments = moments_of_sets(
-            [X, Y], PAIRS, sets, weights=weights, dtype=penalty.dtype(X)
-        )
-        errors = [
-            Primal(next(moments), penalty).held_out_error(next(moments)) for _ in splits
-        ]
-        system = Primal(next(moments), penalty)
-    # Held-out errors are put on the scale of the variance, like those of GCV.
+    if not is_wide(X, rows):
+        sets, dtype = sets_to_read(rows, splits), penalty.dtype(X)
+        moments = moments_of_sets([X, Y], PAIRS, sets, weights=weights, dtype=dtype)
+        return fit_moments(moments, Y, penalty)
+    errors = [
+        Dual(X, Y, train, weights, penalty).held_out_error(test)
+        for train, test in splits
+    ]
     held = sum(len(t) if weights is None else weights[t].sum() for _, t in splits)
+    system = Dual(
+        X, Y, np.arange(X.shape[0]) if rows is None else rows, weights, penalty
+    )
     return system.fit(Y, np.sum(errors, axis=0) / held if splits else None)
 
 
@@ -253,10 +263,10 @@ def fit_ridge_to_sets(
     X: Rows, Y: Targets, penalty: Penalty, sets: Sequence[Array]
 ) -> Iterator[RidgeFit]:
     """Yield a fit for each set of rows, with alphas by GCV, sharing one read of X."""
-    tall = [rows for rows in sets if not _is_wide(X, rows)]
+    tall = [rows for rows in sets if not is_wide(X, rows)]
     moments = moments_of_sets([X, Y], PAIRS, tall, dtype=penalty.dtype(X))
     for rows in sets:
-        if _is_wide(X, rows):
+        if is_wide(X, rows):
             yield Dual(X, Y, rows, None, penalty).fit(Y)
         else:
             yield Primal(next(moments), penalty).fit(Y)

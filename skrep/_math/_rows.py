@@ -1,6 +1,7 @@
 """Read rows block by block, so that no array is ever copied whole."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +18,9 @@ MAX_BLOCK_ROWS = 4096
 
 # A chunk is visited once for all sets of rows, while it is in the page cache.
 CHUNK_SIZE = 2**27
+
+# Derived rows with up to this many values are computed once and kept.
+KEPT_SIZE = 2**25
 
 
 def row_blocks(
@@ -37,6 +41,53 @@ def work_dtype(*views: Rows) -> type[np.floating]:
     return np.float32 if single else np.float64
 
 
+def find_remote(*views: Rows | None) -> Any:
+    """Return the first view whose rows live on a cluster, or None."""
+    return next((view for view in views if hasattr(view, "reduce_chunks")), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """Rows that are computed from the same rows of `sources` when they are read."""
+
+    function: Callable[..., Array]
+    sources: tuple[Rows, ...]
+    width: int
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of the whole result."""
+        return self.sources[0].shape[0], self.width
+
+    def __getitem__(self, rows: Any) -> "Derived":
+        return replace(self, sources=tuple(source[rows] for source in self.sources))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        values = np.empty(self.shape, dtype or self.dtype)
+        width = self.width + sum(source.shape[1] for source in self.sources)
+        for block in row_blocks(len(values), width):
+            values[block] = self.function(*(np.asarray(s[block]) for s in self.sources))
+        return values
+
+
+def derive(
+    function: Callable[..., Array], sources: Sequence[Rows], width: int, dtype: Any
+) -> Rows:
+    """Apply a row-wise function: lazily if the result is large and tall."""
+    rows = Derived(function, tuple(sources), width, np.dtype(dtype))
+    if (remote := find_remote(*sources)) is not None:
+        return remote.derive(rows)
+    is_large = rows.shape[0] * width > KEPT_SIZE and rows.shape[0] > 4 * width
+    return rows if is_large else np.asarray(rows)
+
+
+def map_rows(function: Callable[[Array], Array], X: Rows, width: int) -> Array:
+    """Return a row-wise function of X, as a float64 array of shape (n, width)."""
+    rows = derive(function, [X], width, float)
+    return np.asarray(rows) if find_remote(rows) is None else rows.gather()
+
+
 def reduce_rows(
     views: Sequence[Rows | None],
     jobs: Sequence[tuple[Callable[..., T], Array | None]],
@@ -48,12 +99,13 @@ def reduce_rows(
     function is called as ``function(*chunks_of_views, rows=rows_in_the_chunk)``, and
     `merge` joins its results from several chunks.
     """
-    first: Rows = views[0]
-    n_rows = first.shape[0]
-    step = max(CHUNK_SIZE // first.shape[1], MAX_BLOCK_ROWS)
     jobs = [(f, rows if rows is None else _ascending(rows)) for f, rows in jobs]
+    if (remote := find_remote(*views)) is not None:
+        return remote.reduce_chunks(views, partial(_jobs_within, jobs), merge)
+    first: Rows = views[0]
+    step = max(CHUNK_SIZE // first.shape[1], MAX_BLOCK_ROWS)
     totals: dict[int, T] = {}
-    for start in range(0, n_rows, step):
+    for start in range(0, first.shape[0], step):
         chunks = [v if v is None else v[start : start + step] for v in views]
         for i, job in _jobs_within(jobs, start, start + step):
             part = job(*chunks)

@@ -23,3 +23,22 @@ def shuffled_rows(
             yield rng.permutation(len(y))
         else:
             yield rng.permutation(leaders)[groups]
+
+
+def swapped_groups(
+    groups: Array, n_shuffles: int, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield permutations that exchange groups of equal size, row for row in order."""
+    sizes = np.bincount(groups)
+    places = np.lexsort((groups, sizes[groups]))
+    for _ in range(n_shuffles):
+        rows = np.empty_like(places)
+        rows[places] = np.lexsort((rng.permutation(len(sizes))[groups], sizes[groups]))
+        yield rows
+
+
+def subsample(n_rows: int, at_most: int, rng: np.random.Generator) -> Array:
+    """Return all rows, or a random `at_most` of them, ascending."""
+    if n_rows <= at_most:
+        return np.arange(n_rows)
+    return np.sort(rng.choice(n_rows, at_most, replace=False))

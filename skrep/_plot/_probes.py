@@ -1,6 +1,6 @@
 """Plots of probe scores."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from ._style import (
     finish,
     literal,
     name_ticks,
+    panels,
+    room_for,
     subplots,
 )
 
@@ -23,20 +25,9 @@ def plot_probe_scores(
     tables: Mapping[str, Mapping[str, Any]], metric_names: Mapping[str, str], ax: Any
 ) -> Any:
     """Draw each target's score by layer, on one Axes or on one for each target."""
-    n = len(tables)
-    if ax is None:
-        n_columns = min(n, 2)
-        longest = max(len(literal(s)) for s in next(iter(tables.values()))["layer"])
-        grid = subplots(-(-n // 2), n_columns, size=(5.6, 3.6 + 0.05 * longest))
-        for spare in grid[n:]:
-            spare.remove()
-        axes = grid[:n]
-    else:
-        axes = np.ravel(ax)
-    if len(axes) not in (1, n):
-        raise ValueError(f"ax must be one Axes or {n}, one a target; got {len(axes)}.")
-
-    shared = len(axes) < n
+    names = next(iter(tables.values()))["layer"]
+    axes = panels(len(tables), ax, (5.6, 3.4 + room_for(names)))
+    shared = len(axes) < len(tables)
     lines: list[Any] = []
     for i, (target, table) in enumerate(tables.items()):
         panel = axes[0 if shared else i]
@@ -81,3 +72,28 @@ def _draw_target(ax: Any, table: Mapping[str, Any], color: str | None) -> list[A
         if not np.isnan(level := table[name][0]):
             lines.append(ax.axhline(level, ls=style, color=color or own, label=label))
     return lines
+
+
+def plot_pca_curve(
+    n_components: Any,
+    variance: Any,
+    scores: Any,
+    chance: Any,
+    labels: Sequence[str],
+    ax: Any,
+) -> Any:
+    """Draw explained variance, and each column of `scores`, by number of components."""
+    ax = subplots(size=(6.4, 3.8))[0] if ax is None else ax
+    ax.plot(n_components, variance, "--", color="black", label="explained variance")
+    lines = list(ax.lines[-1:])
+    for i, label in enumerate(labels):
+        color = COLORS[i % len(COLORS)]
+        lines += ax.plot(n_components, scores[:, i], "o-", color=color, ms=4)
+        lines[-1].set_label(literal(label, 40))
+        ax.axhline(chance[i], ls=":", color=color)
+    lines += ax.plot([], [], ":", color=GREY, label="chance")
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:g}")
+    finish(ax, "principal components", "score")
+    ax.legend(lines, [line.get_label() for line in lines], fontsize="small")
+    return ax

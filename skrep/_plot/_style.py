@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 # Okabe and Ito's palette, which is safe for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLORS = (
     "#0072B2",
@@ -42,14 +44,33 @@ def literal(text: str, limit: int = MAX_LABEL) -> str:
     return text.replace("$", r"\$")
 
 
-def name_ticks(axis: Any, names: Sequence[str]) -> None:
+def room_for(names: Sequence[str]) -> float:
+    """Return the inches to add to a figure for tick labels with these names."""
+    return 0.06 * max(len(literal(name)) for name in names)
+
+
+def name_ticks(axis: Any, names: Sequence[str], positions: Any = None) -> None:
     """Label positions 0, 1, ... of an axis, thinning and slanting labels to fit."""
     step = -(-len(names) // MAX_TICKS)
     labels = [literal(name) for name in names[::step]]
     crowded = axis.axis_name == "x" and max(map(len, labels)) * len(labels) > 44
     slant = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"}
     style = {**slant, "fontsize": "small"} if crowded else {}
-    axis.set_ticks(range(0, len(names), step), labels, **style)
+    positions = range(len(names)) if positions is None else positions
+    axis.set_ticks(positions[::step], labels, **style)
+
+
+def panels(n: int, ax: Any, size: Sequence[float]) -> Any:
+    """Return the Axes given for n targets (one, or one each), or else a new grid."""
+    if ax is None:
+        grid = subplots(-(-n // 2), min(n, 2), size=size)
+        for spare in grid[n:]:
+            spare.remove()
+        return grid[:n]
+    axes = np.ravel(ax)
+    if len(axes) not in (1, n):
+        raise ValueError(f"ax must be one Axes or {n}, one a target; got {len(axes)}.")
+    return axes
 
 
 def finish(ax: Any, xlabel: str, ylabel: str) -> None:

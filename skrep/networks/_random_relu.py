@@ -1,6 +1,8 @@
 """An untrained ReLU network as a transformer."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -13,9 +15,10 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._math._blas import matmul
 from .._math._memory import check_memory
-from .._math._rows import work_dtype
-from .._math._types import Array, Seed
+from .._math._rows import derive, work_dtype
+from .._math._types import Array, Rows, Seed
 from .._validation import (
     check_features,
     check_int,
@@ -112,13 +115,16 @@ class RandomReLUFeatures(
         self.weights_ = [gain * rng.normal(size=s) / np.sqrt(s[0]) for s in shapes]
         self._n_features_out = checked[-1]
 
-    def _activations(self, X: Any) -> Iterator[Array]:
-        check_is_fitted(self)
-        X = check_features(self, X, reset=False)
+    def _layers(self, X: Rows) -> Iterator[Rows]:
+        """Yield each layer of checked rows; a large one is computed as it is read."""
         dtype = work_dtype(X)
         for weights in self.weights_:
-            X = X.astype(dtype, copy=False) @ weights.astype(dtype, copy=False)
-            yield np.maximum(X, 0, out=X)
+            step = partial(_relu_layer, weights=weights.astype(dtype, copy=False))
+            yield (X := derive(step, [X], weights.shape[1], dtype))
+
+    def _activations(self, X: Any) -> Iterator[Rows]:
+        check_is_fitted(self)
+        return self._layers(check_features(self, X, reset=False))
 
     def transform(self, X: Any) -> Array:
         """Return the last layer. `extract_layers` returns them all.
@@ -133,11 +139,13 @@ class RandomReLUFeatures(
         ndarray of shape (n_samples, last_width)
             The activations: float32 for float32 or float16 inputs, else float64.
         """
-        for layer in self._activations(X):  # noqa: B007
-            pass
-        return layer
+        return np.asarray(deque(self._activations(X), maxlen=1)[0])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _relu_layer(block: Array, weights: Array) -> Array:
+    return np.maximum(matmul(block.astype(weights.dtype, copy=False), weights), 0)

@@ -13,6 +13,7 @@ from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._math._types import Array
+from .._scoring import last_step
 from .._validation import draw_seed, unwrap
 from ._random_relu import RandomReLUFeatures
 
@@ -58,12 +59,9 @@ def layer_names(model: Any) -> list[str]:
 
 def hidden_layers(model: Any, X: Any) -> Iterator[Array]:
     """Yield the activations of each hidden layer."""
-    X = unwrap(X)
-    while isinstance(model, Pipeline):
-        X = model[:-1].transform(X) if len(model) > 1 else X
-        model = model[-1]
+    model, X = last_step(model, unwrap(X))
     if isinstance(model, RandomReLUFeatures):
-        yield from model._activations(X)
+        yield from map(np.asarray, model._activations(X))
         return
     X = validate_data(model, X, reset=False, accept_sparse="csr")
     for weights, bias in zip(model.coefs_[:-1], model.intercepts_[:-1], strict=True):

@@ -1,6 +1,7 @@
 """Can a target be read out of a layer, and is it used?"""
 
 from ._control_task import ControlTaskProbe, ControlTaskResult
+from ._pca_curve import PCACurve, pca_probe_curve
 from ._ridge import RidgeProbe, RidgeProbeClassifier
 from ._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
 from ._selectivity import selectivity_scorer
@@ -8,9 +9,11 @@ from ._selectivity import selectivity_scorer
 __all__ = [
     "ControlTaskProbe",
     "ControlTaskResult",
+    "PCACurve",
     "RidgeProbe",
     "RidgeProbeCV",
     "RidgeProbeClassifier",
     "RidgeProbeClassifierCV",
+    "pca_probe_curve",
     "selectivity_scorer",
 ]

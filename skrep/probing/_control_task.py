@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._math._types import Array, Seed
 from .._results import Result
+from .._targets import check_classes
 from .._validation import (
     check_groups,
     check_int,
@@ -35,7 +36,7 @@ from ._controls import (
     type_targets,
 )
 from ._ridge import RidgeProbe
-from ._ridge_base import USE_A_CLASSIFIER, check_classes, fit_together
+from ._ridge_base import USE_A_CLASSIFIER, fit_together
 
 
 @dataclass(frozen=True, repr=False)

@@ -101,7 +101,11 @@ class RidgeProbe(RidgeRegressor):
             penalty, Y = self._penalty(), self._encode(y)
             k = Y.shape[1]
             X = check_features(
-                self, X, reset=first, cost=lambda n, d: ridge_memory(d, d, k)
+                self,
+                X,
+                reset=first,
+                cost=lambda n, d: ridge_memory(d, d, k),
+                streams=True,
             )
             check_n_rows(Y.shape[0], X.shape[0], "y")
             if not first and self._moments is None:

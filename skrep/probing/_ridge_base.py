@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import Tags, column_or_1d, compute_sample_weight
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils import Tags, compute_sample_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._math._ridge import Penalty, RidgeFit, fit_ridge, predict, ridge_memory
 from .._math._targets import Targets, pick_class
 from .._math._types import Array, Split
+from .._targets import check_classes
 from .._validation import (
     as_array,
     check_features,
     check_flag,
     check_groups,
-    check_labels,
     check_n_rows,
     check_quantities,
     check_real,
@@ -56,7 +55,7 @@ class BaseRidgeProbe(BaseEstimator):
 
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)
-        X = check_features(self, X, reset=False)
+        X = check_features(self, X, reset=False, streams=True)
         return predict(X, np.atleast_2d(self.coef_).T, self.intercept_)
 
 
@@ -230,16 +229,6 @@ class RidgeClassifier(ClassifierMixin, BaseRidgeProbe):
         return float(accuracy_score(classes[codes], predicted, sample_weight=weights))
 
 
-def check_classes(y: Any, n_rows: int | None = None) -> tuple[Array, Array]:
-    """Return a classifier's classes and codes, refusing continuous targets."""
-    classes, codes = check_labels(column_or_1d(as_array(y), warn=True), "y", n_rows)
-    if classes.dtype == object:
-        classes = as_array(classes.tolist())
-    # Each class twice: one row a class would be taken for a regression target.
-    check_classification_targets(np.repeat(classes, 2))
-    return classes, codes
-
-
 def fit_together(
     probes: Sequence[BaseRidgeProbe],
     X: Any,
@@ -261,7 +250,11 @@ def fit_together(
             tuple(own.n_classes[0] for own in encoded),
         )
         rows = check_features(
-            first, X, reset=True, cost=lambda n, d: ridge_memory(n, d, Y.shape[1])
+            first,
+            X,
+            reset=True,
+            cost=lambda n, d: ridge_memory(n, d, Y.shape[1]),
+            streams=True,
         )
         check_n_rows(Y.shape[0], rows.shape[0], "y")
         weights = first._weights(encoded[0], sample_weight)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from .._scoring import last_step
 from ._control_task import ControlTaskProbe
 
 
@@ -36,9 +36,7 @@ class SelectivityScorer:
         groups: Any = None,
     ) -> dict[str, float]:
         """Return the three scores of a fitted estimator on held-out rows."""
-        while isinstance(estimator, Pipeline):
-            X = estimator[:-1].transform(X) if len(estimator) > 1 else X
-            estimator = estimator[-1]
+        estimator, X = last_step(estimator, X)
         if not isinstance(estimator, ControlTaskProbe):
             raise TypeError(
                 "selectivity_scorer needs a ControlTaskProbe, or a Pipeline that ends "

@@ -85,7 +85,9 @@ class Study:
                 return 16.0 * n * d  # a fold's rows, and the probe's own copy
             return ridge_memory(n, d, k) + 8.0 * len(self.splits) * d * k
 
-        return check_matrix(layer, name, n_rows=self.n_rows, cost=cost)
+        return check_matrix(
+            layer, name, n_rows=self.n_rows, cost=cost, streams=self.is_ridge
+        )
 
     def chance(self) -> Array:
         """Return the training majority's accuracy for classes, and 0 for R²."""
@@ -99,37 +101,50 @@ class Study:
 
     def score(self, X: Rows) -> Scores:
         """Cross-validate the probe on one layer."""
-        units, at_edge = self.units, np.zeros(len(self.targets), dtype=bool)
         if self.is_ridge:
-            fits = list(self._ridge_fits(X))
-            jobs = [
-                (partial(_tally_ridge, fit=fit, n_bins=units.max() + 1), test)
-                for fit, (_, test) in zip(fits, self.splits, strict=True)
-            ]
-            tallies = reduce_rows([X, self.Y, units], jobs, add_tallies)
-            edges = np.any([fit.at_edge for fit in fits], axis=0)
-            at_edge = edges.reshape(len(self.targets), -1)[:, 0]
-        else:
-            tallies = [
-                tally(self.Y[b], self._predict(X, a, b), units[b], units.max() + 1)
-                for a, b in self.splits
-            ]
+            return self.score_fits(X, list(self._ridge_fits(X)))
+        units, at_edge = self.units, np.zeros(len(self.targets), dtype=bool)
+        tallies = [
+            tally(self.Y[b], self._predict(X, a, b), units[b], units.max() + 1)
+            for a, b in self.splits
+        ]
         return summarise(self.Y, self.splits, units, tallies, at_edge)
+
+    def score_fits(self, X: Rows, fits: Sequence[RidgeFit]) -> Scores:
+        """Score a linear map for each fold on that fold's held-out rows."""
+        units = self.units
+        jobs = [
+            (partial(_tally_ridge, fit=fit, n_bins=units.max() + 1), test)
+            for fit, (_, test) in zip(fits, self.splits, strict=True)
+        ]
+        tallies = reduce_rows([X, self.Y, units], jobs, add_tallies)
+        edges = np.any([fit.at_edge for fit in fits], axis=0)
+        at_edge = edges.reshape(len(self.Y.parts), -1)[:, 0]
+        return summarise(self.Y, self.splits, units, tallies, at_edge)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether alpha is chosen on inner folds of groups."""
+        return self.groups is not None and isinstance(self.probe, AlphaSearch)
+
+    def inner_splits(self, train: Array) -> list[Split]:
+        """Return the folds of `train` that choose alpha; none if GCV does."""
+        return inner_splits(np.asarray(self.groups), train) if self.is_nested else []
 
     def _ridge_fits(self, X: Rows) -> Iterator[RidgeFit]:
         penalty, trains = self.probe._penalty(), [train for train, _ in self.splits]
-        if self.groups is None or not isinstance(self.probe, AlphaSearch):
-            fits = fit_ridge_to_sets(X, self.Y, penalty, trains)
-        else:
-            fits = (
-                fit_ridge(X, self.Y, penalty, t, splits=inner_splits(self.groups, t))
+        if self.is_nested:
+            fits: Iterator[RidgeFit] = (
+                fit_ridge(X, self.Y, penalty, t, splits=self.inner_splits(t))
                 for t in trains
             )
+        else:
+            fits = fit_ridge_to_sets(X, self.Y, penalty, trains)
         return (replace(fit, moments=None) for fit in fits)
 
     def _predict(self, X: Rows, train: Array, test: Array) -> list[Array]:
         """Fit a clone of any probe to each target and control, and predict."""
-        X_train, X_test = widen(X[train]), widen(X[test])
+        X_train, X_test = widen(np.asarray(X[train])), widen(np.asarray(X[test]))
         groups = None if self.groups is None else self.groups[train]
         parts = []
         for target, part in zip(self.targets, self.Y.parts, strict=True):

@@ -8,9 +8,7 @@ import numpy as np
 
 from .._math._types import Array
 from .._plot._probes import plot_probe_scores
-from .._results import Table, TableResult, number
-
-METRIC_NAMES = {"r2": "R²", "accuracy": "accuracy"}
+from .._results import METRIC_NAMES, Table, TableResult, number, to_frame
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -74,9 +72,7 @@ class ProbeReport(TableResult):
         DataFrame
             A row for each layer and target.
         """
-        import pandas as pd
-
-        return pd.DataFrame(self.table)
+        return to_frame(self.table)
 
     def plot(self, ax: Any = None) -> Any:
         """Plot score by layer with its interval and baselines; needs the plot extra.

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from .._math._memory import check_memory
 from .._math._types import Rows
 from .._validation import is_layer_list, name_layers
 from ..networks import RandomReLUFeatures
@@ -46,10 +45,10 @@ def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Loaders]:
 
 def stand_in_layers(inputs: Rows, widths: Sequence[int], seed: int) -> Iterator[Rows]:
     """Yield the layers of a random ReLU network with the given widths."""
-    check_memory(
-        16.0 * inputs.shape[0] * max(widths),
-        "A random network that stands in for a twin",
-        "Pass random_layers or n_random=0",
-    )
     net = RandomReLUFeatures(widths, gain=np.sqrt(2), random_state=seed)
-    return net.fit(inputs[:1])._activations(inputs)
+    try:
+        net.fit(np.zeros((1, inputs.shape[1])))
+    except MemoryError as error:
+        error.add_note("It stands in for a twin: pass random_layers or n_random=0.")
+        raise
+    return net._layers(inputs)

@@ -1,0 +1,223 @@
+"""The jobs of speed.py: each as skrep does it, and as its peers do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn import config_context
+from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_validate
+from sklearn.neighbors import NearestNeighbors
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import skrep
+
+ALPHAS = np.logspace(-4, 3, 15)
+
+
+@dataclass
+class Case:
+    title: str
+    skrep: Callable
+    peers: dict[str, Callable]
+    operations: float = 0  # in the products that the job cannot do without
+    exact: Callable | None = None
+
+
+def layer(n, d, seed=0):
+    """ReLU features of 64 latent columns that all layers share, plus noise."""
+    latent = np.random.default_rng(99).standard_normal((n, 64), dtype=np.float32)
+    rng = np.random.default_rng(seed)
+    X = np.maximum(latent @ rng.standard_normal((64, d), dtype=np.float32) / 8, 0)
+    return X + rng.standard_normal((n, d), dtype=np.float32) / 4, latent
+
+
+def sweep():
+    X, latent = layer(20_000, 768)
+    rng, cv = np.random.default_rng(0), KFold(5, shuffle=True, random_state=0)
+    y = latent[:, :4] + rng.standard_normal((20_000, 4), dtype=np.float32)
+    Y = np.hstack([y, *(rng.permutation(y) for _ in range(5))])
+    alphas = 16_000 * ALPHAS
+
+    def ours():
+        probe = skrep.RidgeProbeCV(ALPHAS)
+        return skrep.probe_layers(X, y, probe=probe, cv=cv).table["score"]
+
+    def scores(model, X, Y):
+        found = r2_score(Y, model.predict(X), multioutput="raw_values")
+        return {str(i): score for i, score in enumerate(found)}
+
+    def peer(ridge):
+        found = cross_validate(
+            make_pipeline(StandardScaler(), ridge), X, Y, cv=cv, scoring=scores
+        )
+        return [found[f"test_{i}"].mean() for i in range(4)]
+
+    def himalaya():
+        from himalaya.ridge import RidgeCV
+
+        return peer(RidgeCV(alphas, fit_intercept=True, cv=3))
+
+    peers = {
+        "`RidgeCV`": lambda: peer(RidgeCV(alphas, alpha_per_target=True)),
+        "`GridSearchCV`, 3 inner folds": lambda: peer(
+            GridSearchCV(Ridge(), {"alpha": alphas}, cv=3)
+        ),
+        "himalaya, 3 inner folds": himalaya,
+    }
+    return Case("Layer sweep", ours, peers, X.size * 768)
+
+
+def tags():
+    X, latent = layer(20_000, 768)
+    rng, cv = np.random.default_rng(0), GroupKFold(5)
+    y, groups = latent[:, :17].argmax(axis=1), np.arange(20_000) // 12
+    types = rng.zipf(1.3, 20_000) % 4000
+    labels = np.column_stack([y, *(rng.choice(y, 4000)[types] for _ in range(5))])
+    Y = (
+        np.where(labels[:, :, None] == np.arange(17), 1, -1)
+        .reshape(-1, 102)
+        .astype("f4")
+    )
+
+    def ours():
+        probe = skrep.RidgeProbeClassifierCV(ALPHAS)
+        report = skrep.probe_layers(
+            X, y, probe=probe, cv=cv, groups=groups, types=types
+        )
+        return report.table["score"]
+
+    def accuracy(outputs, test):
+        return (outputs.reshape(-1, 6, 17).argmax(axis=2) == labels[test]).mean(axis=0)
+
+    def outputs(train, test, alphas):
+        scaler = StandardScaler().fit(X[train])
+        own, held = scaler.transform(X[train]), scaler.transform(X[test])
+        ridges = (Ridge(alpha * len(train)).fit(own, Y[train]) for alpha in alphas)
+        return np.array([ridge.predict(held) for ridge in ridges])
+
+    def nested():
+        scores = []
+        for train, test in cv.split(X, groups=groups):
+            errors = sum(
+                np.square(outputs(train[a], train[b], ALPHAS) - Y[train[b]]).sum(axis=1)
+                for a, b in cv.split(train, groups=groups[train])
+            )
+            best = errors.reshape(15, 6, 17).sum(axis=2).argmin(axis=0)
+            distinct, place = np.unique(best, return_inverse=True)
+            final = outputs(train, test, ALPHAS[distinct])
+            scores.append(accuracy(final[place.repeat(17), :, range(102)].T, test))
+        return np.mean(scores, axis=0)[0]
+
+    def leaky():
+        model = make_pipeline(
+            StandardScaler(), RidgeCV(16_000 * ALPHAS, alpha_per_target=True)
+        )
+        folds = cv.split(X, groups=groups)
+        return np.mean(
+            [accuracy(model.fit(X[a], Y[a]).predict(X[b]), b)[0] for a, b in folds]
+        )
+
+    peers = {
+        "`Ridge` on inner folds of groups": nested,
+        "`RidgeCV`, alpha blind to groups": leaky,
+    }
+    return Case("17 classes, groups, types", ours, peers, X.size * 768)
+
+
+def fit():
+    X, latent = layer(100_000, 768)
+    y, model = latent[:, 0], make_pipeline(StandardScaler(), Ridge(1000, copy_X=False))
+
+    def peer():
+        with config_context(assume_finite=True):
+            return model.fit(X, y).predict(X[:100])
+
+    def ours():
+        return skrep.RidgeProbe().fit(X, y).predict(X[:100])
+
+    return Case("One fit", ours, {"`StandardScaler` + `Ridge`": peer}, X.size * 768)
+
+
+def cka_in_float64(a, b, debiased):
+    """Return CKA by its definition."""
+    A, B = (X - X.mean(axis=0, dtype=float) for X in (a, b))
+    n, k, m = len(A), np.square(A).sum(axis=1), np.square(B).sum(axis=1)
+
+    def hsic(X, Y, p, q):
+        correction = p.sum() * q.sum() / (n - 1) - n * p @ q
+        return np.square(X.T @ Y).sum() + debiased * correction / (n - 2)
+
+    return hsic(A, B, k, m) / np.sqrt(hsic(A, A, k, k) * hsic(B, B, m, m))
+
+
+def pairs_in_float64(a, b, debiased):
+    return np.array([[cka_in_float64(x, y, debiased) for y in b] for x in a])
+
+
+def wide_cka():
+    import torch
+    from cka import cka_from_features
+
+    layers = np.array([layer(2000, 2048, seed)[0] for seed in range(24)])
+    a, b = layers[:12], layers[12:]
+    return Case(
+        "Wide CKA matrix",
+        lambda: skrep.cka_matrix(list(a), list(b), debiased=True).values,
+        {
+            "pytorch-cka": lambda: cka_from_features(
+                torch.from_numpy(a), torch.from_numpy(b)
+            ).numpy()
+        },
+        layers.size * 2000,
+        lambda: pairs_in_float64(a, b, True),
+    )
+
+
+def tall_cka():
+    layers = [layer(10_000, 768, seed)[0] for seed in range(16)]
+    a, b, norm = layers[:8], layers[8:], np.linalg.norm
+
+    def pair(A, B):
+        A, B = A - A.mean(axis=0), B - B.mean(axis=0)
+        return norm(A.T @ B) ** 2 / (norm(A.T @ A) * norm(B.T @ B))
+
+    return Case(
+        "Tall CKA matrix",
+        lambda: skrep.cka_matrix(a, b).values,
+        {"NumPy, pair by pair": lambda: [[pair(A, B) for B in b] for A in a]},
+        (2 * 64 + 16) * 10_000 * 768**2,
+        lambda: pairs_in_float64(a, b, False),
+    )
+
+
+def neighbors():
+    import faiss
+
+    X, queries = np.split(layer(60_000, 256)[0], [50_000])
+
+    def flat():
+        index = faiss.IndexFlatL2(256)
+        index.add(X)
+        return np.sqrt(index.search(queries, 1)[0])
+
+    def brute(dtype):
+        search = NearestNeighbors(n_neighbors=1, algorithm="brute")
+        return search.fit(X.astype(dtype, copy=False)).kneighbors(
+            queries.astype(dtype)
+        )[0]
+
+    return Case(
+        "Nearest neighbour",
+        lambda: skrep.NNErrorScorer().fit(X, X[:, 0]).kneighbors(queries)[0],
+        {"faiss `IndexFlatL2`": flat, "scikit-learn, brute force": lambda: brute("f4")},
+        2 * X.size * len(queries),
+        lambda: brute("f8"),
+    )
+
+
+ALL = {
+    case.__name__: case for case in [sweep, tags, fit, wide_cka, tall_cka, neighbors]
+}

@@ -1,0 +1,73 @@
+"""CKA from a few sums over centred Gram matrices, however those sums were found."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._types import Array
+
+
+@dataclass(frozen=True, eq=False)
+class GramSums:
+    """Sums over the centred Gram matrices K_1 ... K_m, each scaled to a trace of 1.
+
+    Entries for a pair that was not asked for are arbitrary, and those of a layer with
+    no variance are 0.
+    """
+
+    n_rows: float
+    whole: Array  # (m, m): the sum of K_i * K_j
+    diagonal: Array  # (m, m): the same over the diagonals; needed only to debias
+
+    def hsic(self, debiased: bool) -> Array:
+        """Return HSIC, or Song's unbiased estimate of it, up to a common factor."""
+        if not debiased:
+            return self.whole
+        n, live = self.n_rows, self.whole.diagonal() > 0
+        traces = np.outer(live, live) / ((n - 1) * (n - 2))
+        return self.whole - self.diagonal * n / (n - 2) + traces
+
+    def _norms(self, debiased: bool) -> Array:
+        own = self.hsic(debiased).diagonal()
+        # Debiasing leaves only rounding of a layer whose rows are all equally far
+        # apart.
+        defined = own > 1e-6 * self.whole.diagonal()
+        return np.sqrt(np.where(defined, own, np.nan))
+
+    def cka(self, debiased: bool) -> Array:
+        """Return CKA for every pair, with NaN where it is undefined."""
+        norms = self._norms(debiased)
+        return np.minimum(self.hsic(debiased) / np.outer(norms, norms), 1)
+
+    def chance(self, debiased: bool) -> Array:
+        """Return the exact mean of `cka` over the permutations of one side's rows."""
+        norms = self._norms(debiased)
+        return (not debiased) / (self.n_rows - 1) / np.outer(norms, norms)
+
+
+def min_rows(debiased: bool) -> int:
+    """Return the number of rows below which CKA is undefined."""
+    return 4 if debiased else 2
+
+
+def reciprocal(values: Array) -> Array:
+    """Return 1 / values, and 0 where they are 0."""
+    return np.divide(1, values, out=np.zeros(np.shape(values)), where=values > 0)
+
+
+def double_centre(kernel: Array) -> Array:
+    """Centre the rows and columns of a symmetric matrix in place."""
+    means = kernel.mean(axis=0)
+    kernel -= means
+    kernel -= (means - means.mean())[:, None]
+    return kernel
+
+
+def sums_of_kernels(kernels: Array) -> GramSums:
+    """Return the sums for a stack of centred kernels of shape (m, n, n)."""
+    diagonals = kernels.diagonal(axis1=1, axis2=2)
+    flat, scale = kernels.reshape(len(kernels), -1), reciprocal(diagonals.sum(axis=1))
+    scales = np.outer(scale, scale)
+    return GramSums(
+        kernels.shape[1], flat @ flat.T * scales, diagonals @ diagonals.T * scales
+    )

@@ -1,0 +1,117 @@
+"""Principal directions, and what is left of rows when directions are removed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from ._blas import lower_gram, matmul
+from ._moments import Moments, centre, moments_of
+from ._rows import derive, row_blocks
+from ._solvers import DirectSolver, rank_tolerance
+from ._targets import Targets
+from ._types import Array, Rows
+
+
+class Axes(NamedTuple):
+    """The leading principal directions of some rows."""
+
+    mean: Array  # (d,)
+    directions: Array  # (d, k); orthonormal, and 0 past the rank
+    squares: Array  # (k,); the sum of squares along each, descending
+    total: float  # the sum of squares along all directions
+
+    def project(self, block: Array) -> Array:
+        """Return the coordinates of rows along the directions."""
+        return matmul(centre(block, self.mean, float), self.directions)
+
+    def remove(self, block: Array) -> Array:
+        """Return centred rows less their parts along the directions."""
+        along = matmul(self.project(block), self.directions.T)
+        return centre(block, self.mean, float) - along
+
+
+def leading_eigen(lower: Array, k: int) -> tuple[Array, Array]:
+    """Return k eigenpairs of a PSD matrix, descending, and zeros past its rank."""
+    size = len(lower)
+    if 4 * k < size:
+        values, vectors = linalg.eigh(lower, subset_by_index=(size - k, size - 1))
+    else:
+        values, vectors = linalg.eigh(lower, driver="evd")
+    values, vectors = values[::-1][:k], vectors[:, ::-1][:, :k]
+    kept = values > rank_tolerance(size) * values[0]
+    spare = (0, k - len(values))
+    return np.pad(values * kept, spare), np.pad(vectors * kept, [(0, 0), spare])
+
+
+def axes_of_moments(moments: Moments, view: int, k: int) -> Axes:
+    """Return the k leading axes of a view, from its product with itself."""
+    squares, directions = leading_eigen(moments.products[view, view], k)
+    return Axes(moments.means[view], directions, squares, moments.squares[view].sum())
+
+
+def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
+    """Return the k leading axes, from the smaller of XᵀX and XXᵀ, in float64."""
+    n_rows = X.shape[0] if rows is None else len(rows)
+    if n_rows >= X.shape[1] or not isinstance(X, np.ndarray):
+        return axes_of_moments(moments_of([X], [(0, 0)], rows, dtype=float), 0, k)
+    moments = moments_of([X], [], rows, dtype=float)
+    mean, chosen = moments.means[0], slice(None) if rows is None else rows
+    blocks = list(row_blocks(X.shape[1], n_rows, at_least=1024))
+    kernel = np.zeros((n_rows, n_rows))
+    for block in blocks:
+        kernel += lower_gram((X[chosen, block] - mean[block]).T)
+    squares, left = leading_eigen(kernel, k)
+    left /= np.sqrt(np.where(squares > 0, squares, 1))
+    directions = np.vstack([matmul((X[chosen, b] - mean[b]).T, left) for b in blocks])
+    return Axes(mean, directions, squares, moments.squares[0].sum())
+
+
+def rotate_moments(moments: Moments, axes: Axes) -> Moments:
+    """Return the moments of (X, Y) with X replaced by its coordinates along `axes`."""
+    basis = axes.directions
+    own = matmul(basis.T, matmul(moments.products[0, 0], basis))
+    return replace(
+        moments,
+        means=(axes.project(moments.means[0][None])[0], moments.means[1]),
+        squares=(np.maximum(own.diagonal(), 0), moments.squares[1]),
+        products={(0, 0): own, (0, 1): matmul(basis.T, moments.products[0, 1])},
+    )
+
+
+def truncate_moments(moments: Moments, k: int) -> Moments:
+    """Return the moments of (X, Y) with X cut to its first k columns."""
+    own, cross = moments.products[0, 0], moments.products[0, 1]
+    return replace(
+        moments,
+        means=(moments.means[0][:k], moments.means[1]),
+        squares=(moments.squares[0][:k], moments.squares[1]),
+        products={(0, 0): own[:k, :k], (0, 1): cross[:k]},
+    )
+
+
+def regress_out(X: Rows, confounds: Targets) -> Rows:
+    """Return the residuals of X after least squares on `confounds`."""
+    moments = moments_of([X, confounds], [(1, 1), (1, 0)], dtype=float)
+    scale = moments.inverse_scale(1)[:, None]
+    solver = DirectSolver(
+        moments.products[1, 1] * scale * scale.T, moments.products[1, 0] * scale
+    )
+    coef, means = solver.solve(0).x * scale, moments.means
+
+    def residual(block: Array, known: Array) -> Array:
+        return block - means[0] - matmul(known - means[1], coef)
+
+    return derive(residual, [X, confounds], X.shape[1], float)
+
+
+def drop_leading(X: Rows, k: int) -> Rows:
+    """Return X centred and without its k leading principal directions."""
+    return derive(principal_axes(X, min(k, *X.shape)).remove, [X], X.shape[1], float)
+
+
+def total_squares(views: Sequence[Rows]) -> Array:
+    """Return each view's sum of squares about its mean."""
+    return np.array([squares.sum() for squares in moments_of(views, []).squares])

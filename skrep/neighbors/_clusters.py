@@ -1,0 +1,63 @@
+"""Do the clusters of a picture exist in the space that it was drawn from?"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.cluster import HDBSCAN, KMeans
+
+from .._math._moments import centred_copy
+from .._math._neighbor_scores import own_neighbors
+from .._math._neighbors import NeighborIndex
+from .._math._types import Array
+from .._validation import draw_seed
+
+
+class Clusters(NamedTuple):
+    """A picture's clusters, and how many full-space neighbours lie outside them."""
+
+    n_clusters: int
+    leak: float
+    chance_leak: float
+
+
+def judge_clusters(
+    X: Array, picture: Array, k: int, rng: np.random.Generator
+) -> Clusters:
+    """Compare the picture's clusters with as many cut from a Gaussian like X.
+
+    Any cloud can be cut into compact pieces, and k-means finds such a cut. Clusters
+    exist if they hold on to their neighbours much better than those pieces do.
+    """
+    picture = centred_copy(picture)
+    if not picture.size:
+        return Clusters(1, np.nan, np.nan)
+    finder = HDBSCAN(min_cluster_size=max(5, len(X) // 100), copy=True)
+    labels = finder.fit_predict(picture / picture.std())
+    if (count := int(labels.max()) + 1) < 2:
+        return Clusters(1, np.nan, np.nan)
+    # Leaving out the rows between clusters would itself make gaps.
+    inside = labels >= 0
+    labels = labels[inside][
+        NeighborIndex(picture[inside]).kneighbors(picture, 1)[1][:, 0]
+    ]
+    k = min(k, np.bincount(labels).min() - 1) or 1
+    spreads = np.linalg.svdvals(centred_copy(X))
+    cloud = rng.normal(size=(len(X), len(spreads))) * (spreads / spreads[0])
+    pieces = KMeans(count, n_init=1, random_state=draw_seed(rng)).fit_predict(cloud)
+    return Clusters(count, _leak(X, labels, k), _leak(cloud, pieces, k))
+
+
+def _leak(X: Array, labels: Array, k: int) -> float:
+    """Return the share of neighbours in another cluster, averaged over clusters."""
+    index = NeighborIndex(X)
+    members = sparse.csr_array((np.ones(len(X)), (index.point_of_row, labels)))
+    shares, rows = (
+        sparse.vstack(list(own_neighbors(index, k)), format="csr"),
+        np.arange(len(X)),
+    )
+    kept = (shares @ members)[rows, labels] - shares[rows, index.point_of_row]
+    sizes = np.bincount(labels)
+    return max(
+        1 - float(np.mean(np.bincount(labels, kept)[sizes > 0] / sizes[sizes > 0])), 0
+    )

@@ -1,0 +1,158 @@
+"""Leave-one-out neighbour error."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._jobs import progress
+from .._math._neighbor_scores import chance_errors, neighbor_errors
+from .._math._neighbors import QUERY_BLOCK, NeighborIndex, index_memory
+from .._math._types import Array
+from .._results import Result
+from .._targets import Target, check_targets
+from .._validation import (
+    check_flag,
+    check_groups,
+    check_int,
+    check_matrix,
+    check_option,
+)
+from ..exceptions import SkrepWarning
+
+TASKS = ("regression", "classification")
+
+# One column that holds most of the distance is suspect among at least this many.
+MANY_COLUMNS = 8
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class NNErrorResult(Result):
+    """How far the targets of neighbours are from the truth, and how far by chance.
+
+    Attributes
+    ----------
+    error : ndarray of shape (n_targets,)
+        The mean of ``|y − neighbour's y|``, or for classes the rate of mismatches.
+    chance_error : ndarray of shape (n_targets,)
+        Its exact expectation for a neighbour drawn at random.
+    targets : list of str
+        The names of the targets.
+
+    Examples
+    --------
+    >>> from skrep import nn_error
+    >>> nn_error([0, 1, 10, 11], ["a", "a", "b", "b"])
+    NNErrorResult(error=[0], chance_error=[0.6667], targets=['y'])
+    """
+
+    error: Array
+    chance_error: Array
+    targets: list[str]
+
+
+def build_index(
+    X: Array, metric: str, standardize: bool, columns: Sequence[Any] | None = None
+) -> NeighborIndex:
+    """Index checked rows, with a warning if one column decides the distances."""
+    cosine = check_option(metric, "metric", ("euclidean", "cosine")) == "cosine"
+    standardize = check_flag(standardize, "standardize")
+    index = NeighborIndex(X, cosine=cosine, standardize=standardize)
+    shares = index.distance_shares
+    if (
+        np.count_nonzero(shares) >= MANY_COLUMNS
+        and shares[top := shares.argmax()] > 0.5
+    ):
+        name = int(top) if columns is None else columns[top]
+        warnings.warn(
+            f"Column {name!r} holds {shares[top]:.1%} of the squared distance between "
+            "rows, so neighbours mostly match on it alone. Drop it or standardise the "
+            "columns.",
+            SkrepWarning,
+            stacklevel=3,
+        )
+    return index
+
+
+def leave_one_out(
+    index: NeighborIndex,
+    X: Array,
+    targets: Sequence[Target],
+    n_neighbors: int,
+    groups: Array | None = None,
+    weights: Array | None = None,
+    verbose: bool = False,
+) -> NNErrorResult:
+    """Return the errors of the indexed rows X against rows of other groups."""
+    k = check_int(n_neighbors, "n_neighbors")
+    groups = np.arange(len(X)) if groups is None else groups
+    if k > (others := len(X) - np.bincount(groups).max()):
+        raise ValueError(
+            f"n_neighbors={k}, but a row has only {others} rows outside its own group "
+            f"(n_samples={len(X)})."
+        )
+    y, is_class = [t.values for t in targets], [t.n_classes > 0 for t in targets]
+    blocks = index.search(X, k, groups)
+    found = progress(blocks, verbose, "Searching", -(-len(X) // QUERY_BLOCK))
+    return NNErrorResult(
+        np.average(neighbor_errors(index, found, y, y, is_class, groups), 0, weights),
+        np.average(chance_errors(y, y, is_class, groups), 0, weights),
+        [target.name for target in targets],
+    )
+
+
+def nn_error(
+    X: Any,
+    y: Any,
+    *,
+    groups: Any = None,
+    n_neighbors: int = 1,
+    task: str | None = None,
+    metric: str = "euclidean",
+    standardize: bool = False,
+    verbose: bool = False,
+) -> NNErrorResult:
+    """Return how far each row's target is from those of its nearest other rows.
+
+    The search is exact. A row is left out by its index, so its copy is its neighbour,
+    and rows that tie for the last place share it equally.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_samples, ...)
+        The representation.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
+        The targets.
+    groups : array-like of shape (n_samples,), default=None
+        No row gets a neighbour from its own group, by chance either.
+    n_neighbors : int, default=1
+        The number of neighbours whose errors are averaged.
+    task : {"regression", "classification"}, default=None
+        None takes floats for quantities, and all else for classes.
+    metric : {"euclidean", "cosine"}, default="euclidean"
+        The distance.
+    standardize : bool, default=False
+        Whether to centre the columns and scale them to unit variance first.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Returns
+    -------
+    NNErrorResult
+        The error and its chance level for each target.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from skrep import nn_error
+    >>> result = nn_error(*load_digits(return_X_y=True))
+    >>> result.error.round(2), result.chance_error.round(2)
+    (array([0.01]), array([0.9]))
+    """
+    task = check_option(task, "task", (None, *TASKS))
+    columns, X = getattr(X, "columns", None), check_matrix(X, "X", cost=index_memory)
+    targets, groups = check_targets(y, len(X), task=task), check_groups(groups, len(X))
+    index = build_index(X, metric, standardize, columns)
+    return leave_one_out(index, X, targets, n_neighbors, groups, verbose=verbose)

@@ -1,0 +1,201 @@
+"""What a 2-D picture of a layer kept, lost and invented."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import pdist
+from scipy.stats import spearmanr
+
+from .._math._moments import centred_copy
+from .._math._neighbor_scores import shared_neighbors
+from .._math._neighbors import NeighborIndex, index_memory
+from .._math._shuffle import subsample
+from .._math._types import Array, Seed
+from .._results import Table, TableResult, number
+from .._targets import check_targets
+from .._validation import (
+    check_enough_rows,
+    check_groups,
+    check_int,
+    check_matrix,
+    check_rng,
+)
+from ._clusters import judge_clusters
+from ._error import build_index, leave_one_out
+
+# Distances are compared among this many rows, which make half a million pairs.
+DISTANCE_ROWS = 1000
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ProjectionCheck(TableResult):
+    """The result of `check_projection`. It prints as a table with its findings.
+
+    Attributes
+    ----------
+    neighbors_kept : float
+        The mean share of a row's full-space neighbours that the picture keeps.
+    neighbors_chance : float
+        That share for a random picture.
+    distance_correlation : float
+        The Spearman correlation of the distances in the two spaces.
+    n_clusters : int
+        The number of clusters that HDBSCAN sees in the picture; 1 for none.
+    cluster_leak : float
+        The share of full-space neighbours that lie in another of those clusters.
+    cluster_leak_chance : float
+        That share for as many k-means pieces of one Gaussian with the same covariance.
+    clusters_exist : bool or None
+        Whether the leak is under half of that; None if the picture has no clusters.
+    targets : list of str
+        The names of the targets.
+    full_error : ndarray of shape (n_targets,)
+        Each target's nearest-neighbour error in the full space.
+    picture_error : ndarray of shape (n_targets,)
+        The same in the picture.
+    chance_error : ndarray of shape (n_targets,)
+        The same for a random neighbour.
+    hidden : list of str
+        The targets whose full-space error is under three quarters of chance, and for
+        which the picture loses over half of that lead.
+    n_samples : int
+        The number of rows that were used.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> from skrep import check_projection
+    >>> X, y = make_blobs(300, n_features=10, random_state=0)
+    >>> check = check_projection(X, X[:, :2], y, random_state=0)
+    >>> check.n_clusters, check.clusters_exist, check.hidden
+    (3, True, [])
+    """
+
+    neighbors_kept: float
+    neighbors_chance: float
+    distance_correlation: float
+    n_clusters: int
+    cluster_leak: float
+    cluster_leak_chance: float
+    clusters_exist: bool | None
+    targets: list[str]
+    full_error: Array
+    picture_error: Array
+    chance_error: Array
+    hidden: list[str]
+    n_samples: int
+
+    def _tables(self) -> list[Table]:
+        lines = [
+            ("neighbours kept", self.neighbors_kept, 1, self.neighbors_chance),
+            ("distance correlation", self.distance_correlation, 1, 0),
+            ("cluster leak", self.cluster_leak, np.nan, self.cluster_leak_chance),
+        ]
+        labels = [f"neighbour error of {target}" for target in self.targets]
+        errors = self.picture_error, self.full_error, self.chance_error
+        lines += zip(labels, *errors, strict=True)
+        rows = [[label, *map(number, values)] for label, *values in lines]
+        title = f"A picture of {self.n_samples:,} rows"
+        return [Table(title, ["measure", "picture", "full space", "chance"], rows)]
+
+    def _notes(self) -> list[str]:
+        clusters = f"The picture's {self.n_clusters} clusters"
+        verdict = {
+            None: "The picture shows no clusters.",
+            True: f"{clusters} exist in the full space.",
+            False: f"{clusters} do not exist in the full space: they are no better "
+            "separated there than pieces of a single cloud.",
+        }[self.clusters_exist]
+        hidden = [
+            f"The picture hides {name}, which neighbours in the full space share."
+            for name in self.hidden
+        ]
+        return [verdict, *hidden]
+
+
+def check_projection(
+    X: Any,
+    X_2d: Any,
+    y: Any = None,
+    *,
+    groups: Any = None,
+    n_neighbors: int = 10,
+    max_samples: int = 5000,
+    random_state: Seed = None,
+) -> ProjectionCheck:
+    """Find what a PCA, t-SNE or UMAP picture kept, lost and invented.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_samples, ...)
+        The full representation, compared by Euclidean distance.
+    X_2d : array-like of shape (n_samples, 2)
+        The picture's coordinates. Other widths work too.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+        Targets, as in `nn_error`.
+    groups : array-like of shape (n_samples,), default=None
+        For the targets' errors, no row gets a neighbour from its own group.
+    n_neighbors : int, default=10
+        The size of the neighbourhoods. The targets' errors use the nearest row alone.
+    max_samples : int, default=5000
+        With more rows than this, a random subset of this size is checked.
+    random_state : int, Generator or RandomState, default=None
+        The source of the subset, and of the cloud that clusters are compared with.
+
+    Returns
+    -------
+    ProjectionCheck
+        The measures, their chance levels, and the findings.
+
+    Examples
+    --------
+    >>> from sklearn.decomposition import PCA
+    >>> from skrep import RandomReLUFeatures, check_projection
+    >>> from skrep.datasets import make_damped_oscillations
+    >>> X, y = make_damped_oscillations(1000, random_state=0)
+    >>> H = RandomReLUFeatures(random_state=1).fit_transform(X)
+    >>> picture = PCA(2).fit_transform(H)
+    >>> check_projection(H, picture, {"omega": y[:, 0]}, random_state=0).hidden
+    ['omega']
+    """
+    k, rng = check_int(n_neighbors, "n_neighbors"), check_rng(random_state)
+    most = check_int(max_samples, "max_samples", k + 5)
+    X = check_matrix(X, "X", cost=lambda n, d: 2 * index_memory(min(n, most), d))
+    picture = check_matrix(X_2d, "X_2d", n_rows=len(X))
+    check_enough_rows(len(X), k + 5)
+    rows, groups = subsample(len(X), most, rng), check_groups(groups, len(X))
+    targets = [] if y is None else [t.take(rows) for t in check_targets(y, len(X))]
+    X, picture = spaces = X[rows], picture[rows]
+    indexes = build_index(X, "euclidean", False), NeighborIndex(picture)
+    for name, index in zip(["X", "X_2d"], indexes, strict=True):
+        if not index.distance_shares.any():
+            raise ValueError(f"{name} has no variance; expected rows that differ.")
+
+    full = shown = chance = np.zeros(0)
+    if targets:
+        groups = None if groups is None else groups[rows]
+        a, b = (
+            leave_one_out(index, Z, targets, 1, groups)
+            for index, Z in zip(indexes, spaces, strict=True)
+        )
+        full, shown, chance = a.error, b.error, a.chance_error
+    is_hidden = (full < 0.75 * chance) & (shown > (full + chance) / 2)
+    few = subsample(len(X), DISTANCE_ROWS, rng)
+    distances = [pdist(centred_copy(Z[few])) for Z in spaces]
+    count, leak, chance_leak = judge_clusters(X, picture, k, rng)
+    return ProjectionCheck(
+        neighbors_kept=shared_neighbors(*indexes, k),
+        neighbors_chance=k / (len(X) - 1),
+        distance_correlation=float(spearmanr(*distances).statistic),
+        n_clusters=count,
+        cluster_leak=leak,
+        cluster_leak_chance=chance_leak,
+        clusters_exist=leak < chance_leak / 2 if count > 1 else None,
+        targets=[target.name for target in targets],
+        full_error=full,
+        picture_error=shown,
+        chance_error=chance,
+        hidden=[t.name for t, hides in zip(targets, is_hidden, strict=True) if hides],
+        n_samples=len(X),
+    )

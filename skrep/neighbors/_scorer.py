@@ -1,0 +1,264 @@
+"""Neighbour error as an estimator and as a scorer."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._math._neighbor_scores import as_matrix, chance_errors, neighbor_errors
+from .._math._neighbors import index_memory
+from .._math._types import Array
+from .._scoring import represent
+from .._targets import Target, check_classes, check_targets
+from .._validation import (
+    as_array,
+    check_features,
+    check_flag,
+    check_int,
+    check_matrix,
+    check_option,
+    check_weights,
+    require_y,
+    unchanged_on_error,
+)
+from ._error import TASKS, NNErrorResult, build_index, leave_one_out
+
+
+class NNErrorScorer(BaseEstimator):
+    """How far a row's target is from those of its nearest training rows.
+
+    The search is exact, and rows that tie for the last place share it equally. As
+    ``scoring=NNErrorScorer()`` it gives the leave-one-out score within each held-out
+    fold, in the space that the estimator transforms to.
+
+    Parameters
+    ----------
+    n_neighbors : int, default=1
+        The number of neighbours whose errors are averaged.
+    task : {"regression", "classification"}, default="regression"
+        Whether the error is ``|y − neighbour's y|`` or a mismatch. Classification
+        takes one target, and makes scikit-learn stratify its folds.
+    metric : {"euclidean", "cosine"}, default="euclidean"
+        The distance.
+    standardize : bool, default=False
+        Whether to centre the columns and scale them to unit variance first.
+    relative : bool, default=False
+        Whether `score` is ``1 − error / chance_error`` instead of ``−error``.
+
+    Attributes
+    ----------
+    distance_shares_ : ndarray of shape (n_features,)
+        Each column's share of the squared distance between training rows. `fit`
+        warns if one of eight or more holds over half.
+    classes_ : ndarray of shape (n_classes,)
+        The labels, for classification.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had any.
+
+    Examples
+    --------
+    >>> from skrep import NNErrorScorer
+    >>> from skrep.datasets import make_damped_oscillations
+    >>> X, y = make_damped_oscillations(random_state=0)
+    >>> result = NNErrorScorer().fit(X[:1500], y[:1500]).evaluate(X[1500:], y[1500:])
+    >>> result.error.round(2), result.chance_error.round(2)
+    (array([0.54, 0.35]), array([10.61,  1.15]))
+    """
+
+    def __init__(
+        self,
+        n_neighbors: int = 1,
+        *,
+        task: str = "regression",
+        metric: str = "euclidean",
+        standardize: bool = False,
+        relative: bool = False,
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.task = task
+        self.metric = metric
+        self.standardize = standardize
+        self.relative = relative
+
+    def _check_y(self, y: Any, n_rows: int) -> list[Target]:
+        require_y(self, y)
+        if check_option(self.task, "task", TASKS) == "regression":
+            return check_targets(y, n_rows, task=self.task, must_vary=False)
+        classes, codes = check_classes(y, n_rows)
+        return [Target("y", codes, classes)]
+
+    def _queries(self, X: Any, n_neighbors: int) -> Array:
+        check_is_fitted(self)
+        X = check_features(self, X, reset=False)
+        if check_int(n_neighbors, "n_neighbors") > (n := len(self._index.rows)):
+            raise ValueError(f"n_neighbors={n_neighbors}, but fit saw n_samples={n}.")
+        return X
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Store the training rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The representation.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            The targets.
+
+        Returns
+        -------
+        self
+            The fitted scorer.
+        """
+        with unchanged_on_error(self):
+            check_int(self.n_neighbors, "n_neighbors")
+            X = check_features(self, X, reset=True, cost=index_memory)
+            targets = self._check_y(y, len(X))
+            columns = getattr(self, "feature_names_in_", None)
+            self._index = build_index(X, self.metric, self.standardize, columns)
+            self._known = [target.values for target in targets]
+            self._flat = as_array(y).ndim == 1
+            self.distance_shares_ = self._index.distance_shares
+            if targets[0].classes is not None:
+                self.classes_ = targets[0].classes
+        return self
+
+    def kneighbors(self, X: Any, n_neighbors: int | None = None) -> tuple[Array, Array]:
+        """Find the nearest training rows. Here a tie goes to the earlier row.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            The queries.
+        n_neighbors : int, default=None
+            How many to find; None means the estimator's own number.
+
+        Returns
+        -------
+        distances : ndarray of shape (n_queries, n_neighbors)
+            Ascending: Euclidean, or 1 less the cosine.
+        indices : ndarray of shape (n_queries, n_neighbors)
+            The positions of the training rows.
+        """
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        X = self._queries(X, k)
+        return self._index.kneighbors(X, k)
+
+    def predict(self, X: Any) -> Array:
+        """Return the neighbours' mean target, or their most common class.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            The queries.
+
+        Returns
+        -------
+        ndarray of shape (n_queries,) or (n_queries, n_targets)
+            The predictions. A tied vote goes to the first of `classes_`.
+        """
+        X = self._queries(X, self.n_neighbors)
+        points, n = self._index.point_of_row, len(self._index.points)
+        shares = (as_matrix(f, n) for f in self._index.search(X, self.n_neighbors))
+        if self.task == "classification":
+            votes = sparse.csr_array((np.ones(len(points)), (points, self._known[0])))
+            won = [(s @ votes).toarray().round(12).argmax(axis=1) for s in shares]
+            return self.classes_[np.concatenate(won)]
+        sums = np.column_stack([np.bincount(points, y) for y in self._known])
+        means = np.vstack([s @ sums for s in shares])
+        return means[:, 0] if self._flat else means
+
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> NNErrorResult:
+        """Return the error of each target, and that of a random training row.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            The queries.
+        y : array-like of shape (n_queries,) or (n_queries, n_targets)
+            Their true targets.
+        sample_weight : array-like of shape (n_queries,), default=None
+            The weight of each query.
+
+        Returns
+        -------
+        NNErrorResult
+            The error and its chance level for each target.
+        """
+        X = self._queries(X, self.n_neighbors)
+        targets, weights = (
+            self._check_y(y, len(X)),
+            check_weights(sample_weight, len(X)),
+        )
+        if len(targets) != len(self._known):
+            raise ValueError(
+                f"y has {len(targets)} targets; fit saw {len(self._known)}."
+            )
+        truth = [
+            t.codes_in(self.classes_) if t.n_classes else t.values for t in targets
+        ]
+        columns = self._known, truth, [t.n_classes > 0 for t in targets]
+        found = self._index.search(X, self.n_neighbors)
+        return NNErrorResult(
+            np.average(neighbor_errors(self._index, found, *columns), 0, weights),
+            np.average(chance_errors(*columns), 0, weights),
+            [target.name for target in targets],
+        )
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return ``−error``, or ``1 − error / chance_error`` if `relative`.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            The queries.
+        y : array-like of shape (n_queries,) or (n_queries, n_targets)
+            Their true targets.
+        sample_weight : array-like of shape (n_queries,), default=None
+            The weight of each query.
+
+        Returns
+        -------
+        float
+            The mean over targets; higher is better.
+        """
+        return self._summarise(self.evaluate(X, y, sample_weight))
+
+    def __call__(
+        self, estimator: Any, X: Any, y: Any, sample_weight: Any = None
+    ) -> float:
+        """Return the leave-one-out score of these rows, as `estimator` maps them."""
+        Z = check_matrix(
+            represent(estimator, X), "The transformed X", cost=index_memory
+        )
+        targets, weights = (
+            self._check_y(y, len(Z)),
+            check_weights(sample_weight, len(Z)),
+        )
+        index = build_index(Z, self.metric, self.standardize)
+        result = leave_one_out(index, Z, targets, self.n_neighbors, weights=weights)
+        return self._summarise(result)
+
+    def _summarise(self, result: NNErrorResult) -> float:
+        if not check_flag(self.relative, "relative"):
+            return float(0 - result.error.mean())
+        if not result.chance_error.all():
+            raise ValueError(
+                "A target is constant, so its relative error is undefined."
+            )
+        return float(1 - (result.error / result.chance_error).mean())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        if self.task == "classification":
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        else:  # the score is not R², and is at most 0
+            tags.estimator_type = "regressor"
+            tags.regressor_tags = RegressorTags(poor_score=True)
+            tags.target_tags.multi_output = True
+        return tags

@@ -1,0 +1,135 @@
+"""Linear CKA of two layers."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._math._alignment import gram_sums
+from .._math._hsic import GramSums, min_rows
+from .._math._memory import check_memory
+from .._math._pca import drop_leading, regress_out, total_squares
+from .._math._solvers import rank_tolerance
+from .._math._types import Array, Rows
+from .._scoring import represent
+from .._targets import as_columns, check_targets
+from .._validation import check_flag, check_int, check_pair
+from ..exceptions import SkrepWarning
+
+
+def linear_cka(
+    A: Any, B: Any, *, debiased: bool = False, drop_top: int = 0, confounds: Any = None
+) -> float:
+    """Return ``‖AᵀB‖² / (‖AᵀA‖·‖BᵀB‖)`` for centred columns, in Frobenius norms.
+
+    `LinearCKA` also gives the value's chance level.
+
+    Parameters
+    ----------
+    A, B : array-like of shape (n_samples, ...)
+        Two representations of the same rows, of any widths.
+    debiased : bool, default=False
+        Whether to use the unbiased estimate of HSIC, which is near 0 for unrelated
+        layers at any size and may be negative.
+    drop_top : int, default=0
+        The number of leading principal directions to remove from each side.
+    confounds : array-like, mapping or DataFrame of n_samples rows, default=None
+        What to regress out of both sides first. Floats are quantities; integers and
+        strings are categories. Residuals are tied to each other, so with few rows for
+        each confound even debiased CKA of unrelated layers is above 0.
+
+    Returns
+    -------
+    float
+        1 for layers that differ by a rotation and a scale. NaN, with a warning, if a
+        side has no variance.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import linear_cka
+    >>> A, B = np.random.default_rng(0).normal(size=(2, 40, 2000))
+    >>> round(linear_cka(A, B), 2), abs(linear_cka(A, B, debiased=True)) < 0.1
+    (0.98, True)
+    """
+    debiased = check_flag(debiased, "debiased")
+    drop_top = check_int(drop_top, "drop_top", 0)
+    views = check_pair(A, B, min_rows=min_rows(debiased), streams=True)
+    sums = sums_of_pair(views, debiased, drop_top, confounds)[0]
+    return float(defined_cka(sums, debiased, ["A", "B"])[0, 1])
+
+
+def sums_of_pair(
+    views: Sequence[Rows], debiased: bool, drop_top: int, confounds: Any = None
+) -> tuple[GramSums, Sequence[Rows]]:
+    """Return the sums of what is left of two layers, and those remainders."""
+    if confounds is None and not drop_top:
+        return gram_sums(views, [(0, 1)], debiased), views
+    n, width = views[0].shape[0], max(view.shape[1] for view in views)
+    left = views
+    if confounds is not None:
+        known = as_columns(
+            check_targets(confounds, n, role="Confound", must_vary=False)
+        )
+        k = known.shape[1]
+        check_memory(
+            32.0 * k * (k + width), f"Regressing out {k:,} confounds", "Use fewer"
+        )
+        left = [regress_out(view, known) for view in left]
+    if drop_top:
+        check_memory(32.0 * min(n, width) * width, f"drop_top on {width:,} columns")
+        left = [drop_leading(view, drop_top) for view in left]
+    # A remainder that is only rounding has no shape to compare.
+    live = total_squares(left) > rank_tolerance(1) * total_squares(views)
+    sums = gram_sums(left, [(0, 1)], debiased)
+    return replace(sums, whole=sums.whole * np.outer(live, live)), left
+
+
+def defined_cka(sums: GramSums, debiased: bool, names: Sequence[str]) -> Array:
+    """Return CKA for every pair, with a warning that names the layers that lack it."""
+    values = sums.cka(debiased)
+    for name, own, whole in zip(
+        names, values.diagonal(), sums.whole.diagonal(), strict=True
+    ):
+        if np.isnan(own):
+            why = (
+                "nothing is left of it after debiasing"
+                if whole
+                else "it has no variance"
+            )
+            warnings.warn(
+                f"CKA is undefined (NaN) for {name}: {why}.", SkrepWarning, stacklevel=3
+            )
+    return values
+
+
+def cka_scorer(estimator: Any, X: Any, y: Any) -> float:
+    """Score a transformer by the linear CKA of its output with y; for ``scoring=``.
+
+    Parameters
+    ----------
+    estimator : transformer or Pipeline
+        Fitted. If a Pipeline ends in a predictor, that predictor's input is used.
+    X : array-like of shape (n_samples, n_features)
+        The held-out inputs.
+    y : array-like of shape (n_samples, ...)
+        The representation to compare with.
+
+    Returns
+    -------
+    float
+        The biased CKA, whose chance level rises with the output's width.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.decomposition import PCA
+    >>> from sklearn.model_selection import cross_val_score
+    >>> from skrep import cka_scorer
+    >>> X = load_iris().data
+    >>> cross_val_score(PCA(4), X, X, scoring=cka_scorer, cv=2).round(3)
+    array([1., 1.])
+    """
+    return linear_cka(represent(estimator, X), y)

@@ -1,0 +1,218 @@
+"""Linear CKA as an estimator."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+
+from .._math._cka_stream import CKAStream, add_rows
+from .._math._hsic import GramSums, min_rows
+from .._math._memory import check_memory
+from .._math._pca import principal_axes
+from .._math._rows import map_rows, work_dtype
+from .._math._types import Array, Rows
+from .._validation import (
+    check_enough_rows,
+    check_features,
+    check_flag,
+    check_int,
+    check_matrix,
+    check_weights,
+    require_y,
+    unchanged_on_error,
+)
+from ._cka import defined_cka, linear_cka, sums_of_pair
+
+# Up to this total width, fit keeps moments even if there are fewer rows than columns.
+ALWAYS_STREAMED_WIDTH = 1024
+
+
+class LinearCKA(BaseEstimator):
+    """Linear CKA between X and a second representation y, with its chance level.
+
+    An instance is also a metric, ``LinearCKA()(A, B)``, which ``make_scorer`` accepts.
+
+    Parameters
+    ----------
+    debiased : bool, default=False
+        Whether to use the unbiased estimate of HSIC.
+    drop_top : int, default=0
+        The number of leading principal directions to remove from each side.
+
+    Attributes
+    ----------
+    cka_ : float
+        The value, as `linear_cka` gives it.
+    chance_ : float
+        Its exact mean over permutations of the rows of y; 0 when debiased.
+    top_share_ : float
+        The share of ``‖XᵀY‖²`` that lies between the two sides' first principal
+        directions, of those that `drop_top` leaves. Near 1, one direction is all
+        that the value speaks of.
+    n_samples_seen_ : int
+        The number of rows so far.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had any.
+
+    Examples
+    --------
+    Unrelated layers look a third alike at 500 rows, which is chance:
+
+    >>> import numpy as np
+    >>> from skrep import LinearCKA
+    >>> A, B = np.random.default_rng(0).normal(size=(2, 500, 256))
+    >>> cka = LinearCKA().fit(A, B)
+    >>> round(cka.cka_, 2), round(cka.chance_, 2)
+    (0.34, 0.34)
+    """
+
+    __name__ = "linear_cka"  # make_scorer shows it
+
+    def __init__(self, debiased: bool = False, *, drop_top: int = 0) -> None:
+        self.debiased = debiased
+        self.drop_top = drop_top
+
+    def _check(self, X: Any, y: Any, *, reset: bool) -> tuple[Rows, Rows]:
+        require_y(self, y)
+        check_flag(self.debiased, "debiased")
+        check_int(self.drop_top, "drop_top", 0)
+        X = check_features(self, X, reset=reset)
+        return X, check_matrix(y, "y", n_rows=X.shape[0])
+
+    def _store(self, sums: GramSums, top_share: float) -> None:
+        self.n_samples_seen_ = int(sums.n_rows)
+        self.cka_ = self.chance_ = self.top_share_ = np.nan
+        if sums.n_rows >= min_rows(self.debiased):
+            self.cka_ = float(defined_cka(sums, self.debiased, ["X", "y"])[0, 1])
+            self.chance_ = float(sums.chance(self.debiased)[0, 1])
+            self.top_share_ = top_share
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Compare two representations.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            One representation.
+        y : array-like of shape (n_samples, ...)
+            The other.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        with unchanged_on_error(self):
+            views = self._check(X, y, reset=True)
+            n, width = views[0].shape[0], views[0].shape[1] + views[1].shape[1]
+            check_enough_rows(n, min_rows(self.debiased))
+            self._stream: CKAStream | None = None
+            needs_rows = self.debiased and self.drop_top
+            if needs_rows or width > max(2 * n, ALWAYS_STREAMED_WIDTH):
+                check_memory(32.0 * min(n, width) ** 2, f"CKA on {width:,} columns")
+                sums, left = sums_of_pair(views, self.debiased, self.drop_top)
+                self._store(sums, _top_share(left, sums))
+            else:
+                self._stream = _extend(None, views, self.drop_top)
+                self._store(*self._stream.sums(self.drop_top))
+        return self
+
+    def partial_fit(self, X: Any, y: Any) -> Self:
+        """Add a batch; the result is that of `fit` on all the rows so far.
+
+        The values are NaN until there are 2 rows, or 4 when debiased. A batch that
+        fails leaves the estimator as it was.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            More rows of one representation.
+        y : array-like of shape (n_samples, ...)
+            The same rows of the other.
+
+        Returns
+        -------
+        self
+            The updated estimator.
+        """
+        with unchanged_on_error(self):
+            first = not hasattr(self, "cka_")
+            views = self._check(X, y, reset=first)
+            if self.debiased and self.drop_top:
+                raise ValueError(
+                    "Debiased CKA with drop_top needs a second pass over the rows, so "
+                    "it cannot be streamed. Use fit, which reads memory-mapped arrays."
+                )
+            stream = None if first else self._stream
+            if not first and stream is None:
+                raise ValueError(
+                    "partial_fit cannot continue a fit that kept no moments, as one on "
+                    "more columns than rows does. Use partial_fit for every batch."
+                )
+            if stream and views[1].shape[1] != (width := len(stream.origins[1])):
+                raise ValueError(
+                    f"y has {views[1].shape[1]} columns; earlier batches had {width}."
+                )
+            self._stream = _extend(stream, views, self.drop_top)
+            self._store(*self._stream.sums(self.drop_top))
+        return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the CKA of these rows alone; nothing that was fitted enters it.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            One representation.
+        y : array-like of shape (n_samples, ...)
+            The other.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How often each row counts. Debiased CKA takes no weights.
+
+        Returns
+        -------
+        float
+            The CKA.
+        """
+        views = self._check(X, y, reset=False)
+        weights = check_weights(sample_weight, views[0].shape[0])
+        if weights is None or not np.ptp(weights):
+            return self(*views)
+        if self.debiased:
+            raise ValueError("Debiased CKA is not defined for unequal sample_weight.")
+        sums = _extend(None, views, self.drop_top, weights).sums(self.drop_top)[0]
+        return float(defined_cka(sums, False, ["X", "y"])[0, 1])
+
+    def __call__(self, A: Any, B: Any) -> float:
+        """Return `linear_cka` of A and B, with this estimator's options."""
+        return linear_cka(A, B, debiased=self.debiased, drop_top=self.drop_top)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        return tags
+
+
+def _extend(
+    stream: CKAStream | None,
+    views: tuple[Rows, Rows],
+    drop_top: int,
+    weights: Array | None = None,
+) -> CKAStream:
+    width = views[0].shape[1] + views[1].shape[1]
+    check_memory(32.0 * width**2, f"Keeping the moments of {width:,} columns")
+    # In float32, a huge direction that is to be dropped would drown the others.
+    return add_rows(stream, views, float if drop_top else work_dtype(*views), weights)
+
+
+def _top_share(views: Any, sums: GramSums) -> float:
+    if not sums.whole[0, 1]:
+        return np.nan
+    leading = []
+    for view in views:
+        axes = principal_axes(view, 1)
+        leading.append(map_rows(axes.project, view, 1)[:, 0] / np.sqrt(axes.total))
+    return float((leading[0] @ leading[1]) ** 2 / sums.whole[0, 1])

@@ -1,0 +1,114 @@
+"""A permutation test for linear CKA."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import gammaln
+
+from .._jobs import progress
+from .._math._moments import centred_copy
+from .._math._permutation import cka_by_order
+from .._math._shuffle import group_leaders, shuffled_rows, swapped_groups
+from .._math._types import Array, Seed
+from .._results import Result
+from .._validation import check_groups, check_int, check_pair, check_rng
+from ..exceptions import SkrepWarning
+from ._cca import lack_variance
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PermutationResult(Result):
+    """The result of `cka_permutation_test`.
+
+    Attributes
+    ----------
+    statistic : float
+        The linear CKA.
+    pvalue : float
+        The share of permutations, the real order among them, that reach it.
+    null : ndarray of shape (n_permutations,)
+        The CKA under each permutation.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import cka_permutation_test
+    >>> A = np.random.default_rng(0).normal(size=(50, 3))
+    >>> cka_permutation_test(A, A, n_permutations=99, random_state=0)
+    PermutationResult(statistic=1, pvalue=0.01, null=<array of shape (99,)>)
+    """
+
+    statistic: float
+    pvalue: float
+    null: Array
+
+
+def cka_permutation_test(
+    A: Any,
+    B: Any,
+    *,
+    n_permutations: int = 999,
+    groups: Any = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> PermutationResult:
+    """Test whether two layers are more alike than when their rows are mismatched.
+
+    Parameters
+    ----------
+    A, B : array-like of shape (n_samples, ...)
+        Two representations of the same rows.
+    n_permutations : int, default=999
+        The size of the null sample. The least p-value is 1 / (n_permutations + 1).
+    groups : array-like of shape (n_samples,), default=None
+        Rows that are not independent, and so move together. If one side is constant
+        within groups, any two groups can be exchanged. Otherwise groups of equal size
+        are, row for row.
+    random_state : int, Generator or RandomState, default=None
+        The source of the permutations.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Returns
+    -------
+    PermutationResult
+        The CKA, its p-value and the null sample.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import cka_permutation_test
+    >>> A, B = np.random.default_rng(0).normal(size=(2, 40, 2000))
+    >>> test = cka_permutation_test(A, B, random_state=0)
+    >>> round(test.statistic, 2), test.pvalue < 0.05
+    (0.98, False)
+    """
+    count, rng = check_int(n_permutations, "n_permutations"), check_rng(random_state)
+    A, B = check_pair(A, B, cost=lambda n, d: 48.0 * n * d)
+    n, groups = len(A), check_groups(groups, len(A))
+    A, B = centred_copy(A), centred_copy(B)
+    if lack_variance(A, B):
+        return PermutationResult(np.nan, np.nan, np.full(count, np.nan))
+
+    if groups is not None and group_leaders(A, groups) is not None:
+        A, B = B, A
+    if groups is None or group_leaders(B, groups) is not None:
+        orders = shuffled_rows(B, groups, count, rng)
+    else:
+        orders = swapped_groups(groups, count, rng)
+        log_orders = gammaln(np.bincount(np.bincount(groups)) + 1).sum()
+        if log_orders < np.log(20):
+            warnings.warn(
+                f"Only groups of equal size can be exchanged, which allows "
+                f"{np.exp(log_orders):.0f} orders: too few for a p-value under 0.05. "
+                "Pool each group into one row.",
+                SkrepWarning,
+                stacklevel=2,
+            )
+    cka = cka_by_order(A, B)
+    statistic = cka(np.arange(n))
+    null = np.array([cka(o) for o in progress(orders, verbose, "Permuting", count)])
+    reached = np.count_nonzero(null >= statistic * (1 - 1e-12))
+    return PermutationResult(statistic, float((1 + reached) / (1 + count)), null)
