@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import combinations_with_replacement, pairwise
-from operator import call
 
 import numpy as np
 
@@ -30,7 +29,7 @@ def gram_sums(
     views: Sequence[Rows],
     pairs: Sequence[Pair],
     debiased: bool,
-    run: Callable[[list[Task]], Iterable[Array]] = partial(map, call),
+    run: Callable[[list[Task]], Iterable[Array]] | None = None,
 ) -> GramSums:
     """Return the sums for `pairs` of views, by the route with fewer operations."""
     n, widths = views[0].shape[0], [view.shape[1] for view in views]
@@ -43,7 +42,8 @@ def gram_sums(
         tasks = _feature_tasks(views, [*own, *pairs], debiased)
     else:
         tasks = _tile_tasks(views)
-    whole, diagonal = sum(run(tasks), np.zeros((2, len(views), len(views))))
+    parts = run(tasks) if run else (task() for task in tasks)
+    whole, diagonal = sum(parts, np.zeros((2, len(views), len(views))))
     return GramSums(n, whole, diagonal)
 
 

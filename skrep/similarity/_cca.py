@@ -31,7 +31,7 @@ def lack_variance(A: Array, B: Array) -> bool:
 def _correlate(
     A: Array, B: Array, variance: float, way_out: str
 ) -> tuple[Array, Array]:
-    bases, n = [column_basis(X, variance)[0] for X in (A, B)], len(A)
+    bases, n = [column_basis(X, variance) for X in (A, B)], len(A)
     ranks = [basis.shape[1] for basis in bases]
     if max(ranks) >= n - 1:
         raise ValueError(

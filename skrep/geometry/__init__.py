@@ -1,0 +1,32 @@
+"""What shape does a representation have?"""
+
+from ._collapse import NeuralCollapse, neural_collapse
+from ._contrast import info_nce, plot_cosines
+from ._embedding import MCR2Embedding
+from ._points import MovedPoints, RateHistory, maximize_rate_reduction
+from ._rates import (
+    coding_length,
+    coding_rate,
+    rate_reduction,
+    rate_reduction_bound,
+    rate_reduction_scorer,
+)
+from ._subspaces import NearestSubspaceClassifier, subspace_angles
+
+__all__ = [
+    "MCR2Embedding",
+    "MovedPoints",
+    "NearestSubspaceClassifier",
+    "NeuralCollapse",
+    "RateHistory",
+    "coding_length",
+    "coding_rate",
+    "info_nce",
+    "maximize_rate_reduction",
+    "neural_collapse",
+    "plot_cosines",
+    "rate_reduction",
+    "rate_reduction_bound",
+    "rate_reduction_scorer",
+    "subspace_angles",
+]

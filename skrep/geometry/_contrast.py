@@ -1,0 +1,89 @@
+"""Cosines between rows, as a contrastive loss and as a picture."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from .._math._coding import class_rows
+from .._math._kernels import unit_rows
+from .._math._rows import row_blocks
+from .._plot._matrices import plot_sorted_cosines
+from .._validation import check_int, check_pair, check_real
+from ._rates import check_labelled
+
+
+def info_nce(A: Any, B: Any, *, temperature: float = 0.1) -> float:
+    """Return the bits that it takes to pick each row's partner in B, given its row in A.
+
+    This is the cross-entropy of a softmax over cosines divided by `temperature`.
+    Multiply by ln 2 for the loss in nats that training code reports.
+
+    Parameters
+    ----------
+    A, B : array-like of shape (n_samples, n_features)
+        Two views of the same rows, in the same space.
+    temperature : float, default=0.1
+        The scale of the cosines.
+
+    Returns
+    -------
+    float
+        Near 0 when partners stand out. Guessing costs log₂(n_samples).
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import info_nce
+    >>> round(info_nce(np.eye(8), np.eye(8)), 2), round(info_nce(np.eye(8), np.ones((8, 8))), 2)
+    (0.0, 3.0)
+    """
+    temperature = check_real(temperature, "temperature")
+    A, B = check_pair(A, B, cost=lambda n, d: 32.0 * n * d)
+    if A.shape != B.shape:
+        raise ValueError(
+            f"A has {A.shape[1]} columns and B {B.shape[1]}; expected the same."
+        )
+    A, B, total = unit_rows(A, "A") / temperature, unit_rows(B, "B"), 0.0
+    for block in row_blocks(len(A), len(B), at_least=32):
+        logits = A[block] @ B.T
+        total += (logsumexp(logits, axis=1) - logits.diagonal(block.start)).sum()
+    return float(total / len(A) / np.log(2))
+
+
+def plot_cosines(Z: Any, y: Any, *, max_samples: int = 1000, ax: Any = None) -> Any:
+    """Draw the absolute cosines between rows, sorted by class; needs the plot extra.
+
+    Classes in orthogonal subspaces make blocks on the diagonal and nothing off it.
+
+    Parameters
+    ----------
+    Z : array-like of shape (n_samples, ...)
+        The representation.
+    y : array-like of shape (n_samples,)
+        The class of each row.
+    max_samples : int, default=1000
+        With more rows than this, that many are taken at even steps of the sorted rows.
+    ax : Axes, default=None
+        Where to draw. None makes a new figure.
+
+    Returns
+    -------
+    Axes
+        The Axes drawn on.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from skrep import plot_cosines
+    >>> plot_cosines(*load_digits(return_X_y=True)).get_xlabel()
+    'class'
+    """
+    Z, classes, codes = check_labelled(Z, y)
+    count = min(check_int(max_samples, "max_samples"), len(Z))
+    rows = np.concatenate(class_rows(codes))[np.arange(count) * len(Z) // count]
+    shown, sizes = np.unique(codes[rows], return_counts=True)
+    unit = unit_rows(Z[rows], "Z, sorted by class,")
+    return plot_sorted_cosines(
+        unit @ unit.T, [str(c) for c in classes[shown]], sizes, ax
+    )

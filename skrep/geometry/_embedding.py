@@ -1,0 +1,295 @@
+"""A learned map that maximises the coding rate reduction."""
+
+import warnings
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._jobs import progress
+from .._math._coding import rates, reduction_bound
+from .._math._kernels import unit_rows
+from .._math._mcr2 import (
+    Ascent,
+    Objective,
+    forward,
+    initial_weights,
+    split_layers,
+    train,
+)
+from .._math._memory import check_memory
+from .._math._moments import moments_of
+from .._math._rows import derive, map_rows
+from .._math._types import Array, Rows, Seed
+from .._targets import check_classes
+from .._validation import (
+    check_features,
+    check_int,
+    check_real,
+    check_rng,
+    check_weights,
+    require_y,
+    unchanged_on_error,
+)
+from ..exceptions import SkrepWarning
+from ._points import RateHistory
+from ._rates import require_classes
+
+MIN_BOUND_SHARE = 0.5
+
+
+class MCR2Embedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A network that maps rows to the unit sphere, each class to its own subspace.
+
+    It maximises ΔR = R(Z) − R_c(Z): all rows spread wide and each class stays narrow.
+    With the id of an instance as y, it learns what augmented copies have in common.
+
+    Parameters
+    ----------
+    n_components : int, default=None
+        The output's width. None is three for each class, up to 128.
+    eps : float, default=0.5
+        The distortion allowed, as in `coding_rate`.
+    hidden_layer_sizes : sequence of int, default=(256,)
+        The widths of the ReLU layers; ``()`` gives a linear map.
+    rate_weight : float, default=1.0
+        A factor on R in the objective. Above 1 it spreads the rows more.
+    rate_gain : float, default=1.0
+        A factor on ZᵀZ inside R, as if eps² were that much smaller for R alone.
+    noise : float, default=0.3
+        The deviation of the Gaussian noise added to the scaled inputs in training.
+    weight_decay : float, default=0.5
+        AdamW's decay.
+    learning_rate : float, default=0.01
+        AdamW's first rate, which falls to 0 as a cosine.
+    batch_size : int, default=512
+        The rows in each step, drawn as runs of 8 from one class.
+    max_iter : int, default=600
+        The number of steps.
+    random_state : int, Generator or RandomState, default=None
+        The source of the first weights, the batches and the noise.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Attributes
+    ----------
+    rate_reduction_ : float
+        The ΔR of the training rows, in bits.
+    bound_share_ : float
+        That as a share of `rate_reduction_bound`. Under a half, `fit` warns.
+    history_ : RateHistory
+        The rates of each step's batch, noise included.
+    mean_, scale_ : ndarray of shape (n_features,)
+        Inputs become ``(X - mean_) / scale_``. The scale is the larger of a column's
+        deviation and a third of its farthest value from the mean, so that a rarely
+        active column is not blown up. It is infinite for a dead column.
+    weights_ : list of ndarray of shape (fan_in + 1, width)
+        Each layer's weights, with its biases as the last row. Dead columns have none.
+    n_iter_ : int
+        The number of steps taken.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had any.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from skrep import MCR2Embedding
+    >>> X, y = load_wine(return_X_y=True)
+    >>> embedding = MCR2Embedding(6, random_state=0).fit(X[::2], y[::2])
+    >>> embedding.transform(X[1::2]).shape, embedding.bound_share_ > 0.95
+    ((89, 6), True)
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        eps: float = 0.5,
+        hidden_layer_sizes: Any = (256,),
+        rate_weight: float = 1.0,
+        rate_gain: float = 1.0,
+        noise: float = 0.3,
+        weight_decay: float = 0.5,
+        learning_rate: float = 0.01,
+        batch_size: int = 512,
+        max_iter: int = 600,
+        random_state: Seed = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.eps = eps
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.rate_weight = rate_weight
+        self.rate_gain = rate_gain
+        self.noise = noise
+        self.weight_decay = weight_decay
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train the map.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The inputs, in any units.
+        y : array-like of shape (n_samples,)
+            The classes; at least two.
+
+        Returns
+        -------
+        self
+            The fitted embedding.
+        """
+        with unchanged_on_error(self):
+            require_y(self, y)
+            X = check_features(self, X, reset=True)
+            classes, codes = check_classes(y, len(X))
+            require_classes(classes)
+            self.mean_, self.scale_ = _scaling(X)
+            self._train(X, codes, self._widths(len(classes)))
+            whole, by_class = rates(self._embed(X), codes, self.eps)
+            self.rate_reduction_, bound = whole - by_class, self.history_.bound
+            self.bound_share_ = self.rate_reduction_ / bound if bound > 1e-9 else np.nan
+        if self._n_features_out < len(classes):
+            warnings.warn(
+                f"{len(classes)} classes cannot be orthogonal in "
+                f"{self._n_features_out} "
+                "components, so they will share directions.",
+                SkrepWarning,
+                stacklevel=2,
+            )
+        if self.bound_share_ < MIN_BOUND_SHARE:
+            warnings.warn(
+                f"Training reached only {self.bound_share_:.0%} of the bound on ΔR. "
+                "Try "
+                "more steps, wider layers or less noise; or X may not hold the "
+                "classes.",
+                SkrepWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def _widths(self, n_classes: int) -> list[int]:
+        hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
+        last = (
+            min(3 * n_classes, 128) if self.n_components is None else self.n_components
+        )
+        return [
+            int(np.isfinite(self.scale_).sum()),
+            *(check_int(width, "Each of hidden_layer_sizes") for width in hidden),
+            check_int(last, "n_components"),
+        ]
+
+    def _train(self, X: Rows, codes: Array, widths: list[int]) -> None:
+        objective = Objective(
+            check_real(self.eps, "eps"),
+            check_real(self.rate_weight, "rate_weight"),
+            check_real(self.rate_gain, "rate_gain"),
+        )
+        rate = check_real(self.learning_rate, "learning_rate")
+        decay = check_real(
+            self.weight_decay, "weight_decay", allow_zero=True, below=1 / rate
+        )
+        noise = check_real(self.noise, "noise", allow_zero=True)
+        n_steps = check_int(self.max_iter, "max_iter")
+        size = check_int(self.batch_size, "batch_size", 2)
+        n_values = sum(a * b for a, b in pairwise(widths)) + min(size, len(X)) * sum(
+            widths
+        )
+        check_memory(
+            32.0 * n_values + 8.0 * len(X) * widths[-1], f"A network of widths {widths}"
+        )
+
+        rng = check_rng(self.random_state)
+        ascent = Ascent(initial_weights(widths, rng), rate, decay, n_steps)
+        scaled = derive(self._scale, [X], widths[0], np.float32)
+        steps = train(scaled, codes, widths, objective, ascent, size, noise, rng)
+        self.history_ = RateHistory._record(
+            progress(steps, self.verbose, "Training", n_steps),
+            reduction_bound(np.bincount(codes), widths[-1], objective.eps),
+        )
+        self.weights_ = split_layers(ascent.values.astype(float), widths)
+        self.n_iter_, self._n_features_out = n_steps, widths[-1]
+
+    def _scale(self, block: Array) -> Array:
+        return ((block - self.mean_) / self.scale_)[:, np.isfinite(self.scale_)]
+
+    def _embed(self, X: Rows) -> Array:
+        def embed(block: Array) -> Array:
+            return unit_rows(
+                forward(self._scale(block), self.weights_)[-1], "the output"
+            )
+
+        return map_rows(embed, X, self._n_features_out)
+
+    def transform(self, X: Any) -> Array:
+        """Embed rows, seen or not, without their labels.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The inputs.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_components)
+            Rows of unit length.
+        """
+        check_is_fitted(self)
+        return self._embed(check_features(self, X, reset=False))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the ΔR of these rows once embedded, at this estimator's eps.
+
+        A smaller eps or more components always score higher. To search over them,
+        score a classifier on the embedding.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The inputs.
+        y : array-like of shape (n_samples,)
+            Their classes.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How often each row counts.
+
+        Returns
+        -------
+        float
+            ΔR in bits.
+        """
+        Z = np.asarray(self.transform(X))
+        codes, weights = (
+            check_classes(y, len(Z))[1],
+            check_weights(sample_weight, len(Z)),
+        )
+        whole, by_class = rates(Z, codes, check_real(self.eps, "eps"), weights)
+        return whole - by_class
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+
+def _scaling(X: Array) -> tuple[Array, Array]:
+    moments = moments_of([X], [], dtype=float)
+    mean, inverse = moments.means[0], moments.inverse_scale(0)
+    if not inverse.any():
+        raise ValueError("X has no variance; expected rows that differ.")
+    farthest = np.maximum(X.max(axis=0) - mean, mean - X.min(axis=0))
+    deviation = np.divide(1, inverse, out=np.full_like(mean, np.inf), where=inverse > 0)
+    return mean, np.maximum(deviation, farthest / 3)

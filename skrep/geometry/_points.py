@@ -1,0 +1,146 @@
+"""Maximise the rate reduction by moving the points themselves."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from .._jobs import progress
+from .._math._coding import Rates, reduction_bound
+from .._math._kernels import unit_rows
+from .._math._mcr2 import move_points
+from .._math._memory import check_memory
+from .._math._types import Array
+from .._plot._rates import plot_rates
+from .._results import Result, to_frame
+from .._validation import check_int, check_real
+from ._rates import check_labelled, require_classes
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RateHistory(Result):
+    """The coding rates at each step of an optimisation, in bits.
+
+    Attributes
+    ----------
+    rate : ndarray of shape (n_steps,)
+        R, the rate of all rows.
+    class_rate : ndarray of shape (n_steps,)
+        R_c, its mean over classes.
+    rate_reduction : ndarray of shape (n_steps,)
+        ΔR, their difference.
+    bound : float
+        The ceiling on ΔR, from `rate_reduction_bound`.
+
+    Examples
+    --------
+    >>> from skrep import maximize_rate_reduction
+    >>> history = maximize_rate_reduction([[1, 0], [1, 0.1]], [0, 1]).history
+    >>> history.rate_reduction[[0, -1]].round(2), round(history.bound, 2)
+    (array([0.01, 0.74]), 0.74)
+    """
+
+    rate: Array
+    class_rate: Array
+    rate_reduction: Array
+    bound: float
+
+    @classmethod
+    def _record(cls, steps: Iterable[Rates], bound: float) -> Self:
+        whole, by_class = np.array(list(steps)).T
+        return cls(whole, by_class, whole - by_class, bound)
+
+    def to_frame(self) -> Any:
+        """Return the three rates as a DataFrame; needs pandas.
+
+        Returns
+        -------
+        DataFrame
+            A row for each step.
+        """
+        return to_frame(vars(self))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Plot the three rates by step; needs the plot extra.
+
+        Parameters
+        ----------
+        ax : Axes, default=None
+            Where to draw. None makes a new figure.
+
+        Returns
+        -------
+        Axes
+            The Axes drawn on.
+        """
+        return plot_rates(self.rate, self.class_rate, self.bound, ax)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MovedPoints(Result):
+    """The result of `maximize_rate_reduction`.
+
+    Attributes
+    ----------
+    embedding : ndarray of shape (n_samples, n_features)
+        The rows where they ended, of unit length.
+    history : RateHistory
+        The rates at the start and after each step.
+
+    Examples
+    --------
+    >>> from skrep import maximize_rate_reduction
+    >>> a, b = maximize_rate_reduction([[1, 0], [1, 0.1]], [0, 1]).embedding
+    >>> bool(abs(a @ b) < 1e-3)
+    True
+    """
+
+    embedding: Array
+    history: RateHistory
+
+
+def maximize_rate_reduction(
+    Z: Any, y: Any, *, eps: float = 0.5, max_iter: int = 600, verbose: bool = False
+) -> MovedPoints:
+    """Move the rows on the unit sphere to raise ΔR.
+
+    This shows what the objective asks for. It learns no map; `MCR2Embedding` does.
+
+    Parameters
+    ----------
+    Z : array-like of shape (n_samples, ...)
+        The starting points, which are first scaled to unit length.
+    y : array-like of shape (n_samples,)
+        The class of each row.
+    eps : float, default=0.5
+        The distortion allowed, as in `coding_rate`.
+    max_iter : int, default=600
+        The number of steps.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Returns
+    -------
+    MovedPoints
+        The final points, and the history of R, R_c and ΔR.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import maximize_rate_reduction
+    >>> Z = 1 + np.random.default_rng(0).normal(size=(60, 3)) / 10
+    >>> result = maximize_rate_reduction(Z, np.arange(60) % 3)
+    >>> print(result.history.rate_reduction[-1].round(3))
+    1.633
+    """
+    eps, n_steps = check_real(eps, "eps"), check_int(max_iter, "max_iter")
+    Z, classes, codes = check_labelled(Z, y)
+    require_classes(classes)
+    check_memory(120.0 * Z.size, f"Moving {len(Z):,} points")
+    Z = unit_rows(Z, "Z")
+    steps = progress(
+        move_points(Z, codes, eps, n_steps), verbose, "Moving", n_steps + 1
+    )
+    bound = reduction_bound(np.bincount(codes), Z.shape[1], eps)
+    return MovedPoints(Z, RateHistory._record(steps, bound))
