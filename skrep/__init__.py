@@ -26,15 +26,26 @@ from .neighbors import (
     check_projection,
     nn_error,
 )
-from .networks import RandomReLUFeatures, extract_layers, random_twin
+from .networks import (
+    LayerFeatures,
+    RandomReLUFeatures,
+    extract_layers,
+    extract_words,
+    load_layers,
+    random_twin,
+)
 from .probing import (
+    ConceptEraser,
     ControlTaskProbe,
     ControlTaskResult,
+    ErasureResult,
+    MDLProbe,
     PCACurve,
     RidgeProbe,
     RidgeProbeClassifier,
     RidgeProbeClassifierCV,
     RidgeProbeCV,
+    erasure_test,
     pca_probe_curve,
     selectivity_scorer,
 )
@@ -60,10 +71,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CKAMatrix",
+    "ConceptEraser",
     "ControlTaskProbe",
     "ControlTaskResult",
+    "ErasureResult",
+    "LayerFeatures",
     "LinearCKA",
     "MCR2Embedding",
+    "MDLProbe",
     "MovedPoints",
     "NNErrorResult",
     "NNErrorScorer",
@@ -87,9 +102,12 @@ __all__ = [
     "coding_length",
     "coding_rate",
     "datasets",
+    "erasure_test",
     "extract_layers",
+    "extract_words",
     "info_nce",
     "linear_cka",
+    "load_layers",
     "maximize_rate_reduction",
     "mean_cca",
     "mutual_knn",

@@ -57,6 +57,12 @@ def check_classes(y: Any, n_rows: int | None = None) -> tuple[Array, Array]:
     return classes, codes
 
 
+def require_classes(classes: Array) -> None:
+    """Raise an error unless there are classes to tell apart."""
+    if len(classes) < 2:
+        raise ValueError("y has only one class; expected at least 2.")
+
+
 def check_targets(
     y: Any,
     n_rows: int | None = None,

@@ -17,8 +17,9 @@ ROOT = Path(skrep.__file__).parent
 TOPICS = {"probing", "similarity", "neighbors", "geometry", "networks"}
 PUBLIC = [getattr(skrep, name) for name in skrep.__all__ if name != "datasets"]
 PUBLIC += [getattr(skrep.datasets, name) for name in skrep.datasets.__all__]
+CLASSES = [c for c in PUBLIC if inspect.isclass(c) and issubclass(c, BaseEstimator)]
 ESTIMATORS = [
-    *(c() for c in PUBLIC if inspect.isclass(c) and issubclass(c, BaseEstimator)),
+    *(c() for c in CLASSES if c is not skrep.LayerFeatures),  # see test_torch.py
     skrep.ControlTaskProbe(skrep.RidgeProbeClassifier()),
     skrep.LinearCKA(debiased=True),
     skrep.NNErrorScorer(task="classification"),

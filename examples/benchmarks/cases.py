@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from sklearn import config_context
+from sklearn.datasets import load_digits
 from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_validate
@@ -218,6 +219,46 @@ def neighbors():
     )
 
 
+def mcr2():
+    import torch
+    from mcr2.losses.mcr2 import supervised_mcr2_loss
+
+    X, y = load_digits(return_X_y=True)
+
+    def peer():
+        torch.manual_seed(0)
+        gaps = X - X.mean(axis=0)
+        scale = np.maximum(X.std(axis=0), np.abs(gaps).max(axis=0) / 3)
+        inputs = torch.tensor(
+            gaps[:, scale > 0] / scale[scale > 0], dtype=torch.float32
+        )
+        labels, nn = torch.eye(10)[y], torch.nn
+        net = nn.Sequential(
+            nn.Linear(inputs.shape[1], 256), nn.ReLU(), nn.Linear(256, 30)
+        )
+        optimiser = torch.optim.AdamW(
+            net.parameters(), 0.01, weight_decay=0.5, fused=True
+        )
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 600)
+        for _ in range(600):
+            rows = torch.randperm(len(X))[:512]
+            Z = net(inputs[rows] + 0.3 * torch.randn(512, inputs.shape[1]))
+            optimiser.zero_grad()
+            (
+                -supervised_mcr2_loss(nn.functional.normalize(Z), labels[rows], 0.5)
+            ).backward()
+            optimiser.step()
+            schedule.step()
+        Z = nn.functional.normalize(net(inputs))
+        return supervised_mcr2_loss(Z, labels, 0.5).item() / np.log(2)
+
+    def ours():
+        return skrep.MCR2Embedding(30, random_state=0).fit(X, y).rate_reduction_
+
+    return Case("MCR² training", ours, {"torch with `mcr2`": peer})
+
+
 ALL = {
-    case.__name__: case for case in [sweep, tags, fit, wide_cka, tall_cka, neighbors]
+    case.__name__: case
+    for case in [sweep, tags, fit, wide_cka, tall_cka, neighbors, mcr2]
 }

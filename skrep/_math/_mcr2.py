@@ -91,17 +91,23 @@ class Ascent:
         self.values += rate * unbias * self.mean / size
 
 
-def move_points(Z: Array, codes: Array, eps: float, n_steps: int) -> Iterator[Rates]:
-    """Move unit rows uphill in place; yield the rates first and after each step."""
-    objective, ascent = Objective(eps), Ascent(Z, 0.05, 0, n_steps)
-    yield objective(Z, codes)[0]
+def move_points(
+    Z: Array, codes: Array, eps: float, n_steps: int, push: float
+) -> Iterator[Rates]:
+    """Move unit rows uphill in place; yield the rates first and after each step.
+
+    R counts 1 + `push` times at first, and once after a third of the steps.
+    """
+    ascent = Ascent(Z, 0.05, 0, n_steps)
+    yield Objective(eps)(Z, codes)[0]
     # Rows that lie in a subspace would never leave it without a nudge.
-    Z += 1e-4 * np.random.default_rng(0).normal(size=Z.shape)
-    gradient = on_sphere(Z, codes, objective)[1]
-    for _ in range(n_steps):
+    Z += 0.01 * np.random.default_rng(0).normal(size=Z.shape) / np.sqrt(Z.shape[1])
+    gradient = on_sphere(Z, codes, Objective(eps, 1 + push))[1]
+    for step in range(1, n_steps + 1):
         ascent.step(gradient)
         Z /= np.linalg.norm(Z, axis=1, keepdims=True)
-        found, gradient = on_sphere(Z, codes, objective)
+        weight = 1 + push * max(1 - 3 * step / n_steps, 0)
+        found, gradient = on_sphere(Z, codes, Objective(eps, weight))
         yield found
 
 

@@ -10,7 +10,8 @@ from .._math._moments import moments_of
 from .._math._subspaces import class_basis, column_basis
 from .._math._types import Array
 from .._results import Result
-from ._rates import check_labelled, require_classes
+from .._targets import require_classes
+from ._rates import check_labelled
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -14,7 +14,7 @@ from ._rates import check_labelled
 
 
 def info_nce(A: Any, B: Any, *, temperature: float = 0.1) -> float:
-    """Return the bits that it takes to pick each row's partner in B, given its row in A.
+    """Return the mean bits that it takes to pick a row's partner out of B.
 
     This is the cross-entropy of a softmax over cosines divided by `temperature`.
     Multiply by ln 2 for the loss in nats that training code reports.
@@ -35,7 +35,8 @@ def info_nce(A: Any, B: Any, *, temperature: float = 0.1) -> float:
     --------
     >>> import numpy as np
     >>> from skrep import info_nce
-    >>> round(info_nce(np.eye(8), np.eye(8)), 2), round(info_nce(np.eye(8), np.ones((8, 8))), 2)
+    >>> A = np.eye(8)
+    >>> round(info_nce(A, A), 2), round(info_nce(A, np.ones((8, 8))), 2)
     (0.0, 3.0)
     """
     temperature = check_real(temperature, "temperature")

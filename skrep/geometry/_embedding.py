@@ -28,7 +28,7 @@ from .._math._memory import check_memory
 from .._math._moments import moments_of
 from .._math._rows import derive, map_rows
 from .._math._types import Array, Rows, Seed
-from .._targets import check_classes
+from .._targets import check_classes, require_classes
 from .._validation import (
     check_features,
     check_int,
@@ -40,7 +40,6 @@ from .._validation import (
 )
 from ..exceptions import SkrepWarning
 from ._points import RateHistory
-from ._rates import require_classes
 
 MIN_BOUND_SHARE = 0.5
 

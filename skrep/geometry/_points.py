@@ -14,8 +14,9 @@ from .._math._memory import check_memory
 from .._math._types import Array
 from .._plot._rates import plot_rates
 from .._results import Result, to_frame
+from .._targets import require_classes
 from .._validation import check_int, check_real
-from ._rates import check_labelled, require_classes
+from ._rates import check_labelled
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -106,6 +107,9 @@ def maximize_rate_reduction(
     """Move the rows on the unit sphere to raise ΔR.
 
     This shows what the objective asks for. It learns no map; `MCR2Embedding` does.
+    Classes that have shrunk to points are a local optimum, so a run that ends short of
+    the bound is repeated with more weight on R at first, and the better run is kept.
+    Very unequal classes have other local optima, which may remain.
 
     Parameters
     ----------
@@ -138,9 +142,14 @@ def maximize_rate_reduction(
     Z, classes, codes = check_labelled(Z, y)
     require_classes(classes)
     check_memory(120.0 * Z.size, f"Moving {len(Z):,} points")
-    Z = unit_rows(Z, "Z")
-    steps = progress(
-        move_points(Z, codes, eps, n_steps), verbose, "Moving", n_steps + 1
-    )
-    bound = reduction_bound(np.bincount(codes), Z.shape[1], eps)
-    return MovedPoints(Z, RateHistory._record(steps, bound))
+    bound, runs = reduction_bound(np.bincount(codes), Z.shape[1], eps), []
+    for push in (0, 1):
+        points = unit_rows(Z, "Z")
+        steps = move_points(points, codes, eps, n_steps, push)
+        history = RateHistory._record(
+            progress(steps, verbose, "Moving", n_steps + 1), bound
+        )
+        runs.append(MovedPoints(points, history))
+        if history.rate_reduction[-1] > 0.999 * bound:
+            break
+    return max(runs, key=lambda run: run.history.rate_reduction[-1])

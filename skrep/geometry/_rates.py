@@ -25,12 +25,6 @@ def check_labelled(Z: Any, y: Any) -> tuple[Rows, Array, Array]:
     return Z, classes, codes
 
 
-def require_classes(classes: Array) -> None:
-    """Raise an error unless there are classes to tell apart."""
-    if len(classes) < 2:
-        raise ValueError("y has only one class; expected at least 2.")
-
-
 def coding_rate(Z: Any, *, eps: float = 0.5) -> float:
     """Return ``R(Z) = ½·log₂det(I + d/(n·eps²)·ZᵀZ)``, in bits.
 

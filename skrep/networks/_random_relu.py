@@ -122,10 +122,6 @@ class RandomReLUFeatures(
             step = partial(_relu_layer, weights=weights.astype(dtype, copy=False))
             yield (X := derive(step, [X], weights.shape[1], dtype))
 
-    def _activations(self, X: Any) -> Iterator[Rows]:
-        check_is_fitted(self)
-        return self._layers(check_features(self, X, reset=False))
-
     def transform(self, X: Any) -> Array:
         """Return the last layer. `extract_layers` returns them all.
 
@@ -139,7 +135,9 @@ class RandomReLUFeatures(
         ndarray of shape (n_samples, last_width)
             The activations: float32 for float32 or float16 inputs, else float64.
         """
-        return np.asarray(deque(self._activations(X), maxlen=1)[0])
+        check_is_fitted(self)
+        layers = self._layers(check_features(self, X, reset=False))
+        return np.asarray(deque(layers, maxlen=1)[0])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._math._types import Array
 from .._scoring import last_step
-from .._validation import draw_seed, unwrap
+from .._validation import check_features, draw_seed, unwrap
 from ._random_relu import RandomReLUFeatures
 
 ACTIVATIONS = {
@@ -57,13 +57,19 @@ def layer_names(model: Any) -> list[str]:
     return [f"hidden_{i + 1}" for i in range(depth)]
 
 
+def network_inputs(model: Any, X: Any) -> tuple[Any, Any]:
+    """Return the network that ends `model`, and checked rows as they reach it."""
+    net, X = last_step(model, unwrap(X))
+    if isinstance(net, RandomReLUFeatures):
+        return net, check_features(net, X, reset=False)
+    return net, validate_data(net, X, reset=False, accept_sparse="csr")
+
+
 def hidden_layers(model: Any, X: Any) -> Iterator[Array]:
-    """Yield the activations of each hidden layer."""
-    model, X = last_step(model, unwrap(X))
+    """Yield the activations of each hidden layer, for checked rows."""
     if isinstance(model, RandomReLUFeatures):
-        yield from map(np.asarray, model._activations(X))
+        yield from map(np.asarray, model._layers(X))
         return
-    X = validate_data(model, X, reset=False, accept_sparse="csr")
     for weights, bias in zip(model.coefs_[:-1], model.intercepts_[:-1], strict=True):
         X = ACTIVATIONS[model.activation](X @ weights + bias)
         yield X

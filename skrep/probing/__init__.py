@@ -1,19 +1,26 @@
 """Can a target be read out of a layer, and is it used?"""
 
 from ._control_task import ControlTaskProbe, ControlTaskResult
+from ._eraser import ConceptEraser
+from ._erasure_test import ErasureResult, erasure_test
+from ._mdl import MDLProbe
 from ._pca_curve import PCACurve, pca_probe_curve
 from ._ridge import RidgeProbe, RidgeProbeClassifier
 from ._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
 from ._selectivity import selectivity_scorer
 
 __all__ = [
+    "ConceptEraser",
     "ControlTaskProbe",
     "ControlTaskResult",
+    "ErasureResult",
+    "MDLProbe",
     "PCACurve",
     "RidgeProbe",
     "RidgeProbeCV",
     "RidgeProbeClassifier",
     "RidgeProbeClassifierCV",
+    "erasure_test",
     "pca_probe_curve",
     "selectivity_scorer",
 ]

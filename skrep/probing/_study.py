@@ -90,14 +90,8 @@ class Study:
         )
 
     def chance(self) -> Array:
-        """Return the training majority's accuracy for classes, and 0 for R²."""
-        chance = np.zeros(len(self.targets))
-        for i, target in enumerate(self.targets):
-            if target.n_classes:
-                y = target.values
-                hits = [y[b] == np.bincount(y[a]).argmax() for a, b in self.splits]
-                chance[i] = np.mean([hit.mean() for hit in hits])
-        return chance
+        """Return each target's chance level on these folds."""
+        return chance_scores(self.targets, self.splits)
 
     def score(self, X: Rows) -> Scores:
         """Cross-validate the probe on one layer."""
@@ -158,6 +152,17 @@ class Study:
                 columns.append(guess)
             parts.append(np.column_stack(columns))
         return parts
+
+
+def chance_scores(targets: Sequence[Target], splits: Sequence[Split]) -> Array:
+    """Return the training majority's accuracy for classes, and 0 for R²."""
+    chance = np.zeros(len(targets))
+    for i, target in enumerate(targets):
+        if target.n_classes:
+            y = target.values
+            hits = [y[b] == np.bincount(y[a]).argmax() for a, b in splits]
+            chance[i] = np.mean([hit.mean() for hit in hits])
+    return chance
 
 
 def _tally_ridge(

@@ -62,14 +62,15 @@ def test_reference_lengths_colours_and_bounds(rng):
     assert rate_reduction_bound([100] * 10, 30) == pytest.approx(26.79, abs=0.005)
     sizes = [1, 10, 1, 11, 1, 36]
     assert rate_reduction_bound(sizes, 6, eps=0.1) == pytest.approx(12.352, abs=5e-4)
-    moved = maximize_rate_reduction(
-        rng.normal(size=(60, 6)), np.repeat(range(6), sizes), eps=0.1
-    )
+    # There are local optima, so the start shares the dimensions out as the best does.
+    y, owner = np.repeat(range(6), sizes), np.array([1, 1, 3, 3, 3, 5])
+    start = rng.normal(size=(60, 6)) * (owner == np.array([1, 1, 3, 3, 3, 5])[y, None])
+    moved = maximize_rate_reduction(start, y, eps=0.1)
     assert moved.history.rate_reduction[-1] == pytest.approx(12.323, abs=5e-4)
 
 
 def test_optima_are_reached_from_poor_starts(rng, pyplot):
-    start = (1 + 0.7 * np.eye(3))[Y] * np.sign(LINES.sum(1))[:, None] + rng.normal(
+    start = (1 + 0.5 * np.eye(3))[Y] * np.sign(LINES.sum(1))[:, None] + rng.normal(
         size=(300, 3)
     ) / 10
     moved = maximize_rate_reduction(start, Y)

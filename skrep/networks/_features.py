@@ -1,0 +1,142 @@
+"""A frozen network's layer as a Pipeline step."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .._math._types import Array
+from .._torch import is_module
+from .._validation import unchanged_on_error, unwrap
+from ._extract import extract_layers
+from ._feed import spread_rows
+from ._torch_twin import CALIBRATION_ROWS
+
+
+class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """One layer of a frozen network, as a transformer.
+
+    Clones share the network, so a search neither copies nor unfits it. Each
+    `transform` runs it again: for many probes, `extract_layers` once is faster.
+
+    Parameters
+    ----------
+    model : estimator or torch module
+        Anything that `extract_layers` takes.
+    layer : str
+        The name of one layer.
+    pooling : {"mean", "first", "last", "flatten"} or callable, default=None
+        As in `extract_layers`. Whatever shape is left is flattened.
+    batch_size : int, default=None
+        The rows in a forward pass.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The length of the second axis of X.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of its columns, if X had any.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import LayerFeatures, RandomReLUFeatures
+    >>> X = np.eye(5)
+    >>> net = RandomReLUFeatures([8, 4]).fit(X)
+    >>> LayerFeatures(net, "hidden_1").fit_transform(X).shape
+    (5, 8)
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        layer: str,
+        *,
+        pooling: Any = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self.model = model
+        self.layer = layer
+        self.pooling = pooling
+        self.batch_size = batch_size
+
+    def _check(self, X: Any, *, reset: bool) -> Any:
+        # A Pipeline checks its own inputs, which may be text or mixed columns.
+        skip = not is_module(self.model)
+        return validate_data(
+            self, unwrap(X), reset=reset, skip_check_array=skip, allow_nd=True
+        )
+
+    def _extract(self, X: Any) -> Array:
+        layers = extract_layers(
+            self.model,
+            X,
+            layers=self.layer,
+            pooling=self.pooling,
+            batch_size=self.batch_size,
+        )
+        if len(layers) > 1:
+            raise ValueError(
+                f"layer must name one layer, but it matches {list(layers)}."
+            )
+        (layer,) = layers.values()
+        return layer.reshape(len(layer), -1)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Check that the network takes X. Nothing is learned.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+            The network's inputs.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            This transformer.
+        """
+        with unchanged_on_error(self):
+            X = self._check(X, reset=True)
+            few = (
+                X[spread_rows(len(X), CALIBRATION_ROWS)]
+                if isinstance(X, np.ndarray)
+                else X[:1]
+            )
+            self._n_features_out = self._extract(few).shape[1]
+        return self
+
+    def transform(self, X: Any) -> Array:
+        """Return the layer's activations.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, ...)
+            The network's inputs.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, width)
+            The activations.
+        """
+        check_is_fitted(self, "_n_features_out")
+        return self._extract(self._check(X, reset=False))
+
+    def __sklearn_clone__(self) -> Self:
+        clone = type(self)(**self.get_params(deep=False))
+        if hasattr(self, "_sklearn_output_config"):
+            clone._sklearn_output_config = dict(self._sklearn_output_config)
+        return clone
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = []  # the network decides
+        return tags

@@ -1,0 +1,123 @@
+"""Catch the layers of a torch module in one forward pass."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from .._math._types import Array
+from .._torch import is_hugging_face
+from ._feed import Call, is_sequence_first
+from ._names import select_layers
+from ._pooling import Pooling, main_tensor
+
+
+def hidden_states(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Return a Hugging Face model's hidden states; of a seq2seq, the encoder's."""
+    body = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+    output = body(*args, **kwargs | {"output_hidden_states": True, "return_dict": True})
+    if not (states := output.get("hidden_states")):
+        raise ValueError(
+            "This model returns no hidden states; name its modules in layers."
+        )
+    return {f"hidden_{i}": state for i, state in enumerate(states)}
+
+
+def _blocks(module: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the top-level modules, opening those that hold a list of blocks."""
+    from torch import nn
+
+    lists = nn.ModuleList | nn.ModuleDict
+    for name, child in module.named_children():
+        opens = any(isinstance(part, lists) for part in child.modules())
+        opens |= isinstance(child, nn.Sequential) and not isinstance(
+            module, nn.Sequential
+        )
+        if opens and not isinstance(module, lists):
+            yield from _blocks(child, f"{prefix}{name}.")
+        elif not isinstance(child, nn.Dropout | nn.Flatten | nn.Identity):
+            yield prefix + name
+
+
+class Catcher:
+    """The chosen layers of one model, pooled."""
+
+    def __init__(self, model: Any, layers: Any, pooling: Any) -> None:
+        self.model, self.pool = model, Pooling(pooling, model)
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.flipped = [
+            name for name, m in self.modules.items() if is_sequence_first(m)
+        ]
+        self.has_states = is_hugging_face(model)
+        self.layers = layers
+        self.names: list[str] | None = None
+
+    def __call__(self, call: Call) -> dict[str, Array]:
+        """Run one batch. The first also settles which layers there are."""
+        layers = self.layers if self.names is None else self.names
+        if self.has_states and (layers is None or _wants_states(layers)):
+            states = hidden_states(self.model, *call.args, **call.kwargs)
+            self.names = select_layers(layers or "*", list(states))
+            return {
+                name: self.pool(states[name], call.mask, name) for name in self.names
+            }
+        if layers is None:
+            caught, _ = self._run(call, list(_blocks(self.model)) or [""])
+            if not caught:
+                raise ValueError(
+                    "Found no layer with one row for each input; name some in layers."
+                )
+            self.names = list(caught)
+            return caught
+        names = self.names or select_layers(
+            layers, [name for name in self.modules if name or layers == ""]
+        )
+        caught, problems = self._run(call, names)
+        for name, problem in problems.items():
+            raise ValueError(f"Layer {name!r} {problem}.")
+        self.names = names
+        return {name: caught[name] for name in names}
+
+    def _run(
+        self, call: Call, names: list[str]
+    ) -> tuple[dict[str, Array], dict[str, str]]:
+        """Return the layers in the order of their calls, and the others' problems."""
+        caught: dict[str, Array] = {}
+        calls: Counter[str] = Counter()
+
+        def hook(name: str, module: Any, args: Any, output: Any) -> None:
+            calls[name] += 1
+            if (tensor := main_tensor(output)) is None or calls[name] > 1:
+                return
+            if tensor.is_nested:  # how TransformerEncoder skips padding
+                tensor = tensor.to_padded_tensor(0, (*call.mask.shape, tensor.size(-1)))
+            if tensor.ndim == 3 and any(
+                f"{name}.".startswith(f"{p}.") or not p for p in self.flipped
+            ):
+                tensor = tensor.transpose(0, 1)
+            if tensor.shape[:1] == (call.n_rows,):
+                caught[name] = self.pool(tensor, call.mask, name)
+
+        with ExitStack() as hooks:
+            for name in names:
+                hooks.enter_context(
+                    self.modules[name].register_forward_hook(partial(hook, name))
+                )
+            self.model(*call.args, **call.kwargs)
+        problems = {}
+        for name in names:
+            if calls[name] != 1:
+                problems[name] = (
+                    f"is called {calls[name]} times in a forward pass, so it has no "
+                    "single "
+                    "output; choose a module around it or inside it"
+                )
+            elif name not in caught:
+                problems[name] = "does not return a tensor with one row for each input"
+        return {k: v for k, v in caught.items() if k not in problems}, problems
+
+
+def _wants_states(layers: Any) -> bool:
+    names = layers if isinstance(layers, list | tuple) else [layers]
+    return any(str(name).startswith("hidden_") for name in names)

@@ -1,0 +1,127 @@
+"""Untrained twins of torch modules."""
+
+import warnings
+from copy import deepcopy
+from typing import Any
+
+from .._torch import is_hugging_face
+from ..exceptions import SkrepWarning
+from ._feed import Feed
+
+# Marks a twin's batch norms until they have seen inputs.
+UNCALIBRATED = "_skrep_uncalibrated"
+CALIBRATION_ROWS = 64
+
+
+def untrained_module(model: Any, seed: int) -> Any:
+    """Return the module with new weights, in eval mode, where the model is."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        twin = _from_config(model) if is_hugging_face(model) else _reinitialised(model)
+    for module in twin.modules():
+        if getattr(module, "running_var", None) is not None:
+            setattr(module, UNCALIBRATED, True)
+    first = next(model.parameters(), None)
+    return twin.eval() if first is None else twin.to(first.device).eval()
+
+
+def _from_config(model: Any) -> Any:
+    # init_weights() would skip every parameter that was loaded from a checkpoint.
+    twin = type(model)(deepcopy(model.config)).to(model.dtype)
+    new = dict(twin.named_parameters(remove_duplicate=False))
+    for name, old in model.named_parameters():
+        if name not in new or new[name].shape != old.shape:
+            raise ValueError(
+                f"The model's config does not describe its parameter {name!r}, so no "
+                "twin can be built from it. Build an untrained model as you built "
+                "this one."
+            )
+        varies = new[name].requires_grad and old.numel() and old.min() < old.max()
+        if varies and new[name].equal(old.to("cpu", new[name].dtype)):
+            raise ValueError(
+                f"Building the model from its config did not redraw {name!r}."
+            )
+    return twin
+
+
+def _reinitialised(model: Any) -> Any:
+    """Wipe every parameter, let each module draw its own, and see what is left."""
+    built: dict[int, Any] = {}
+    _build_nested(model, built)
+    fresh = {id(module) for twin in built.values() for module in twin.modules()}
+    twin = deepcopy(model, built).cpu()
+    modules = [module for module in twin.modules() if id(module) not in fresh]
+    for module in modules:
+        for parameter in module.parameters(recurse=False):
+            parameter.grad = None
+            if parameter.is_floating_point() or parameter.is_complex():
+                parameter.fill_(float("nan"))
+    kept = []
+    for module in reversed(modules):  # children first, as when it was built
+        # A buffer that its module resets is written to, which moves its version.
+        versions = {k: (b, b._version) for k, b in module.named_buffers(recurse=False)}
+        for method in ("reset_parameters", "_reset_parameters"):
+            if callable(reset := getattr(module, method, None)):
+                reset()
+        kept += [id(b) for b, version in versions.values() if b._version == version]
+
+    stale = [
+        name
+        for name, p in twin.named_parameters()
+        if p.isnan().any() or not (p.is_floating_point() or p.is_complex())
+    ]
+    if stale:
+        raise ValueError(
+            f"Cannot redraw {stale}: no reset_parameters() sets them. Give their "
+            "module "
+            "such a method, or build a new instance of the model as its twin."
+        )
+    saved = twin.state_dict(keep_vars=True).items()
+    if copied := [name for name, b in saved if id(b) in kept and b.is_floating_point()]:
+        warnings.warn(
+            f"The twin keeps the buffers {copied}, which no reset_parameters() sets. "
+            "That is right for fixed tables, and wrong if they were learned.",
+            SkrepWarning,
+            stacklevel=4,
+        )
+    return twin
+
+
+def _build_nested(module: Any, built: dict[int, Any]) -> None:
+    """Record, by id, a twin for each Hugging Face model inside `module`."""
+    for child in module.children():
+        if is_hugging_face(child):
+            built[id(child)] = _from_config(child)
+        else:
+            _build_nested(child, built)
+
+
+def calibrate(model: Any, feed: Feed) -> None:
+    """Give a new twin's batch norms the statistics of its inputs, once.
+
+    With means of 0 and variances of 1 they would do nothing, and the activations of a
+    deep network would vanish or explode. The model must be in eval mode.
+    """
+    norms = [
+        module for module in model.modules() if getattr(module, UNCALIBRATED, False)
+    ]
+    if not norms:
+        return
+    if feed.n_rows < 2:
+        raise ValueError(
+            "A twin's batch norms need at least 2 rows of inputs at first."
+        )
+    momenta, call = [norm.momentum for norm in norms], feed.sample(CALIBRATION_ROWS)
+    try:
+        for norm in norms:
+            norm.training, norm.momentum = True, 1.0
+        (model.base_model if is_hugging_face(model) else model)(
+            *call.args, **call.kwargs
+        )
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.training, norm.momentum = False, momentum
+    for norm in norms:
+        delattr(norm, UNCALIBRATED)

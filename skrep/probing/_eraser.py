@@ -1,0 +1,177 @@
+"""Remove a concept from a layer, so that no linear probe can read it."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from .._math._leace import (
+    Erasure,
+    erasure_memory,
+    erasure_pairs,
+    erasures,
+    widen_concept,
+)
+from .._math._memory import check_memory
+from .._math._moments import Moments, merge_moments, moments_of
+from .._math._rows import derive, work_dtype
+from .._math._targets import Targets
+from .._math._types import Array
+from .._targets import Target, as_columns, check_targets
+from .._validation import check_features, require_y, unchanged_on_error
+
+
+class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """LEACE: the least change to X that leaves it uncorrelated with a concept.
+
+    The map is ``x − W⁺PW(x − μ)``, where W whitens X and P projects onto the columns of
+    ``W·Cov(X, concept)``. Afterwards the means of a concept's classes coincide on the
+    training rows. A non-linear probe may still read the concept.
+
+    Attributes
+    ----------
+    mean_ : ndarray of shape (n_features,)
+        The mean of X.
+    readouts_, directions_ : ndarray of shape (n_directions, n_features)
+        `transform` is ``X - ((X - mean_) @ readouts_.T) @ directions_``.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had any.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import ConceptEraser
+    >>> X, species = load_iris(return_X_y=True)
+    >>> erased = ConceptEraser().fit_transform(X, species)
+    >>> np.allclose(erased[species == 0].mean(axis=0), erased.mean(axis=0))
+    True
+    """
+
+    _moments: Moments
+    _concept: list[Target]  # one row of each of its parts, for their names and classes
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Find the map.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The representation.
+        y : array-like of shape (n_samples,) or (n_samples, k), mapping or DataFrame
+            The concept. Floats are quantities; integers and strings are classes.
+
+        Returns
+        -------
+        self
+            The fitted eraser.
+        """
+        return self._add(X, y, first=True)
+
+    def partial_fit(self, X: Any, y: Any) -> Self:
+        """Add a batch; the result is that of `fit` on all the rows so far.
+
+        Classes may first appear in any batch. A batch that fails leaves the eraser as
+        it was.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            More rows of the representation.
+        y : array-like of shape (n_samples,) or (n_samples, k), mapping or DataFrame
+            Their concept.
+
+        Returns
+        -------
+        self
+            The updated eraser.
+        """
+        return self._add(X, y, first=not hasattr(self, "mean_"))
+
+    def _add(self, X: Any, y: Any, *, first: bool) -> Self:
+        with unchanged_on_error(self):
+            require_y(self, y)
+            X = check_features(
+                self, X, reset=first, cost=lambda n, d: erasure_memory(d, 0)
+            )
+            concept = check_targets(y, len(X), role="Concept", must_vary=False)
+            if not first:
+                concept, places = _align(concept, self._concept)
+            Z = _columns(concept)
+            check_memory(
+                erasure_memory(X.shape[1], Z.shape[1]),
+                f"A concept of {Z.shape[1]:,} columns",
+                "Pass a quantity as floats",
+            )
+            moments = moments_of([X, Z], erasure_pairs(1), dtype=float)
+            if not first:
+                earlier = widen_concept(self._moments, places, Z.shape[1])
+                moments = merge_moments([earlier, moments])
+            self._moments = moments
+            self._concept = [target.take(np.arange(1)) for target in concept]
+            self.mean_, self.readouts_, self.directions_ = erasures(moments)[0]
+        return self
+
+    def transform(self, X: Any) -> Array:
+        """Erase the concept, which need not be known for these rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The representation.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features)
+            The erased rows: float32 for float32 or float16 inputs, else float64.
+        """
+        check_is_fitted(self)
+        X = check_features(self, X, reset=False, cost=lambda n, d: 4.0 * n * d)
+        erase = Erasure(self.mean_, self.readouts_, self.directions_)
+        return np.asarray(derive(erase.apply, [X], X.shape[1], work_dtype(X)))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _columns(concept: list[Target]) -> Targets:
+    """Give every class a column, even one of two, since more classes may follow."""
+    Z = as_columns(concept)
+    return replace(Z, n_classes=tuple(k and max(k, 3) for k in Z.n_classes))
+
+
+def _align(new: list[Target], old: list[Target]) -> tuple[list[Target], Array]:
+    """Recode a batch to all the classes so far, and say where the old columns go."""
+    kinds = [
+        [
+            (t.name if len(old) > 1 else "y", "classes" if t.n_classes else "quantity")
+            for t in c
+        ]
+        for c in (new, old)
+    ]
+    if kinds[0] != kinds[1]:
+        raise ValueError(
+            f"The concept is {kinds[0]}; in earlier batches it was {kinds[1]}."
+        )
+    aligned, places, start = [], [], 0
+    for target, before, old_width in zip(new, old, _columns(old).widths, strict=True):
+        own = np.arange(1)
+        if before.classes is not None:
+            target.codes_in(before.classes)  # refuses a mix of strings and numbers
+            classes = np.union1d(before.classes, np.asarray(target.classes))
+            target = Target(target.name, target.codes_in(classes), classes)
+            own = classes.searchsorted(before.classes)
+        width = _columns([target]).shape[1]
+        spare = np.setdiff1d(np.arange(width), own)
+        places.append(start + np.concatenate([own, spare])[:old_width])
+        aligned.append(target)
+        start += width
+    return aligned, np.concatenate(places)

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import linalg
+from sklearn.linear_model import LogisticRegression
+
+from skrep import ConceptEraser, erasure_test
+
+
+def leace(X, Z, new):
+    values, vectors = np.linalg.eigh(np.cov(X.T))
+    kept = values > 1e-10 * values[-1]
+    W = vectors[:, kept] / np.sqrt(values[kept]) @ vectors[:, kept].T
+    basis = linalg.orth(W @ (X - X.mean(0)).T @ (Z - Z.mean(0)), 1e-9)
+    return new - (new - X.mean(0)) @ (np.linalg.pinv(W, 1e-9) @ basis @ basis.T @ W).T
+
+
+@given(st.integers(0, 999), st.integers(2, 30), st.integers(2, 5))
+def test_equals_the_definition(seed, width, n_classes):
+    rng = np.random.default_rng(seed)
+    X, new = rng.normal(size=(2, 20, width)) * rng.uniform(1, 9, width)
+    y, quantity = np.arange(20) % n_classes, rng.normal(size=20)
+    expected = leace(X, np.column_stack([np.eye(5)[y], quantity]), new)
+    eraser = ConceptEraser().fit(X, {"class": y, "quantity": quantity * 1e-9})
+    assert_allclose(eraser.transform(new), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_small_concept_leaves_a_layer_normed_layer(rng, dtype):
+    X = rng.normal(size=(500, 16))
+    concept, X = 0.01 * X[:, 0], ((X.T - X.mean(1)) / X.std(1)).T.astype(dtype)
+    erased = ConceptEraser().fit_transform(X, concept)
+    assert erased.dtype == dtype
+    assert np.abs(np.corrcoef(concept, erased.T)[0, 1:]).max() < 1e-6
+    assert np.square(erased - X).mean() < 0.07  # one direction of 15, and no more
+
+
+@pytest.mark.parametrize("size", [1, 7, 25])
+def test_batches_with_late_classes_give_equal_class_means(rng, size):
+    y = np.repeat(list("dbeac"), 12)
+    X, other = rng.normal(size=(60, 9)), rng.normal(size=60)
+    eraser = ConceptEraser()
+    for rows in np.split(np.arange(60), range(size, 60, size)):
+        eraser.partial_fit(X[rows], {"y": y[rows], "other": other[rows]})
+        with pytest.raises(ValueError, match="in earlier batches"):
+            eraser.partial_fit(X, other)
+    erased = eraser.transform(X)
+    assert_allclose(
+        erased, ConceptEraser().fit_transform(X, {"y": y, "o": other}), atol=1e-9
+    )
+    assert_allclose(
+        erased.reshape(5, 12, 9).mean(axis=1), [X.mean(axis=0)] * 5, atol=1e-9
+    )
+
+
+@pytest.fixture
+def network(rng):
+    """A layer that holds two concepts equally well, and the concepts."""
+    used, unused = rng.integers(2, size=(2, 1500))
+    X = np.column_stack([6 * used, 6 * unused, np.zeros((1500, 18))])
+    return (X + rng.normal(size=X.shape)) @ rng.normal(size=(20, 20)), used, unused
+
+
+@pytest.mark.parametrize("kind", ["estimator", "logits", "torch"])
+def test_tells_a_used_concept_from_a_readable_one(network, kind):
+    X, used, unused = network
+    head = fitted = LogisticRegression(max_iter=999).fit(X[:500], used[:500])
+    if kind == "logits":
+        head = fitted.predict_proba
+    if kind == "torch":
+        torch = pytest.importorskip("torch")
+        head = torch.nn.Sequential(torch.nn.Dropout(0.9), torch.nn.Linear(20, 2))
+        head[1].weight.data = torch.tensor(np.vstack([0 * fitted.coef_, fitted.coef_]))
+        head[1].bias.data = torch.tensor([0, *fitted.intercept_])
+    a, b = (
+        erasure_test(head, X[500:], c[500:], used[500:], random_state=0)
+        for c in (used, unused)
+    )
+    for result in (a, b):
+        assert result.score == pytest.approx(fitted.score(X[500:], used[500:]))
+        assert min(result.concept_before, result.random_score) > 0.97
+        assert result.concept_after == pytest.approx(result.concept_chance, abs=0.05)
+    assert a.erased_score < 0.6 < 0.97 < b.erased_score
+
+
+def test_the_eraser_sees_training_rows_only(rng, form):
+    X = rng.integers(9, size=(80, 4)).astype(float)
+    concept, split = X[:, 1] + rng.normal(size=80), (np.arange(50), np.arange(50, 80))
+    guess = leace(X[:50], concept[:50, None], X[50:]).sum(axis=1)
+    y = X.sum(axis=1)
+    result = erasure_test(lambda H: H.sum(axis=1), form(X), concept, y, cv=[split])
+    assert result.erased_score == pytest.approx(
+        1 - np.square(guess - y[50:]).mean() / y[50:].var()
+    )
+    with pytest.raises(ValueError, match="must return labels"):
+        erasure_test(lambda H: H[:, 0] / 7, X, concept, y > 16)
+
+
+def test_scale_and_offset_do_not_matter(rng, disguise):
+    X, y = rng.integers(9, size=(90, 4)).astype(float), np.arange(90) % 3
+    expected, found = (
+        np.abs(ConceptEraser().fit(H, y).readouts_[:, :4]) for H in (X, disguise(X))
+    )
+    assert_allclose(found / found.max(), expected / expected.max(), atol=1e-6)
