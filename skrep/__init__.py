@@ -49,7 +49,7 @@ from .probing import (
     pca_probe_curve,
     selectivity_scorer,
 )
-from .report import ProbeReport, probe_layers
+from .report import Audit, ProbeReport, audit, probe_layers
 from .similarity import (
     CKAMatrix,
     LinearCKA,
@@ -70,6 +70,7 @@ from .similarity import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Audit",
     "CKAMatrix",
     "ConceptEraser",
     "ControlTaskProbe",
@@ -95,6 +96,7 @@ __all__ = [
     "RidgeProbeClassifier",
     "RidgeProbeClassifierCV",
     "SkrepWarning",
+    "audit",
     "check_projection",
     "cka_matrix",
     "cka_permutation_test",

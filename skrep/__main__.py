@@ -2,22 +2,30 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 
-from . import extract_layers, probe_layers, random_twin
+from . import audit, extract_layers, probe_layers, random_twin
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Train a small network, probe its layers and print the report."""
-    argparse.ArgumentParser(
+    parser = argparse.ArgumentParser(
         prog="python -m skrep",
         description="Train a small MLP on half of scikit-learn's digits, then probe "
         "its layers on the other half against the pixels, untrained twins and "
         "shuffled labels.",
-    ).parse_args(argv)
+    )
+    parser.add_argument(
+        "--html",
+        metavar="PATH",
+        help="also audit the layers with CKA, neighbours, PCA and coding rates, and "
+        'write the findings to PATH as one page; needs pip install ".[plot]"',
+    )
+    path = parser.parse_args(argv).html
 
     pixels, digit = load_digits(return_X_y=True)
     X_train, X, y_train, y = train_test_split(
@@ -33,11 +41,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"An MLP (64, 32, 16), trained on {len(y_train)} digits and probed on "
         f"{len(y)} others.\n"
     )
-    print(
-        probe_layers(
-            layers, {"digit": y}, inputs=X, random_layers=twins, random_state=0
-        )
-    )
+    study: dict[str, Any] = {"inputs": X, "random_layers": twins, "random_state": 0}
+    print(probe_layers(layers, {"digit": y}, **study))
+    if path is not None:
+        try:
+            page = audit(layers, {"digit": y}, **study)
+            page.to_html(path, title="What a small MLP knows about digits")
+        except (ImportError, OSError) as error:
+            parser.exit(1, f"Could not write {path}: {error}\n")
+        print(f"\nWrote {path}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Run the steps of a long job, in parallel and with a progress bar on request."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from sklearn.utils.parallel import Parallel, delayed
 
+from ._math._rows import find_remote
 from ._optional import require
 
 T = TypeVar("T")
@@ -23,6 +25,11 @@ def run_jobs(
     function: Callable[..., T], arguments: Iterable[tuple[Any, ...]], n_jobs: int | None
 ) -> Iterable[T]:
     """Yield ``function(*a)`` in order, drawing arguments only as workers come free."""
+    arguments = iter(arguments)
+    first = list(islice(arguments, 1))
+    # Rows on a cluster are worked on there; another process would pull them in.
+    n_jobs = 1 if first and find_remote(*first[0]) is not None else n_jobs
+    arguments = chain(iter(first), arguments)
     parallel = Parallel(
         n_jobs=n_jobs, return_as="generator", pre_dispatch="n_jobs", batch_size=1
     )

@@ -153,18 +153,34 @@ def check_enough_rows(found: int, minimum: int) -> None:
         raise ValueError(f"This needs at least {minimum} rows, got n_samples={found}.")
 
 
-def name_layers(layers: Any, name: str = "layers") -> dict[str, Callable[[], Any]]:
-    """Return a loader for each layer, so that lazy layers are read one at a time."""
+class Layers(Mapping[str, Any]):
+    """A user's layers under text names. A lazy one is loaded only when asked for."""
+
+    def __init__(self, source: Any, keys: Mapping[str, Any]) -> None:
+        self._source, self._keys = source, keys
+
+    def __getitem__(self, name: str) -> Any:
+        return self._source[self._keys[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def name_layers(layers: Any, name: str = "layers") -> Layers:
+    """Name the layers of a mapping, a list or a single array."""
     if not isinstance(layers, Mapping):
         if not is_layer_list(layers):
             layers = [layers]
         layers = dict(enumerate(layers))
-    loaders = {str(key): partial(layers.__getitem__, key) for key in layers}
-    if not loaders:
+    keys = {str(key): key for key in layers}
+    if not keys:
         raise ValueError(f"{name} is empty; expected at least one layer.")
-    if len(loaders) < len(layers):
+    if len(keys) < len(layers):
         raise ValueError(f"{name} has two keys that read the same as text.")
-    return dict(loaders)
+    return Layers(layers, keys)
 
 
 def is_layer_list(data: Any) -> bool:

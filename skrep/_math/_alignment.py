@@ -9,7 +9,7 @@ import numpy as np
 
 from ._blas import lower_gram, matmul
 from ._hsic import GramSums, reciprocal
-from ._memory import check_memory
+from ._memory import check_memory, memory_limit
 from ._moments import Pair, centre, moments_of
 from ._rows import find_remote, reduce_rows, row_blocks, work_dtype
 from ._types import Array, Rows
@@ -37,8 +37,10 @@ def gram_sums(
     in_features = 2 * sum(widths[i] * widths[j] for i, j in pairs)
     in_features += sum(width**2 for width in widths)
     on_tiles = n * (sum(widths) + 64 * len(views))  # storing a tile costs 64 products
-    if in_features <= on_tiles or find_remote(*views) is not None:
-        check_memory(40.0 * max(widths) ** 2, f"CKA on {max(widths):,} columns")
+    needed = 40.0 * max(widths) ** 2  # tiles always fit
+    is_better = in_features <= on_tiles and needed <= memory_limit()
+    if is_better or find_remote(*views) is not None:
+        check_memory(needed, f"CKA on {max(widths):,} columns")
         tasks = _feature_tasks(views, [*own, *pairs], debiased)
     else:
         tasks = _tile_tasks(views)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 from scipy.optimize import minimize_scalar
 
 from ._pca import principal_axes
@@ -37,10 +36,17 @@ def rate(
     Z: Rows, eps: float, rows: Array | None = None, weight: float | None = None
 ) -> float:
     """Return ½·log₂det(I + d/(n·eps²)·ZᵀZ), with `weight` in place of n if given."""
-    n = weight or (Z.shape[0] if rows is None else len(rows))
-    values = linalg.svdvals(gram_factor(Z, rows))
-    values = values[values > 1e-14 * values[0]]
-    return float(BITS * np.log1p(Z.shape[1] / n * np.square(values / eps)).sum())
+    n = Z.shape[0] if rows is None else len(rows)
+    a, axes = (
+        Z.shape[1] / (weight or n) / eps**2,
+        principal_axes(Z, min(n, Z.shape[1]), rows),
+    )
+    # The mean enters by the determinant lemma, so that it cannot drown the spread.
+    along = np.einsum("i,ij->j", axes.mean, axes.directions)
+    across = np.square(axes.mean - np.einsum("ij,j->i", axes.directions, along)).sum()
+    across *= across > 1e-28 * np.square(axes.mean).sum()
+    of_mean = n * a * (across + (along**2 / (1 + a * axes.squares)).sum())
+    return float(BITS * (np.log1p(a * axes.squares).sum() + np.log1p(of_mean)))
 
 
 def rates(Z: Rows, codes: Array, eps: float, weights: Array | None = None) -> Rates:

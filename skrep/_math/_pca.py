@@ -115,3 +115,8 @@ def drop_leading(X: Rows, k: int) -> Rows:
 def total_squares(views: Sequence[Rows]) -> Array:
     """Return each view's sum of squares about its mean."""
     return np.array([squares.sum() for squares in moments_of(views, []).squares])
+
+
+def axes_memory(n_rows: int, width: int) -> float:
+    """Estimate the bytes that it takes to find principal axes, or to remove them."""
+    return 48.0 * min(n_rows, width) * width

@@ -56,12 +56,15 @@ def _draw_target(ax: Any, table: Mapping[str, Any], color: str | None) -> list[A
     size = 5 if len(x) < 20 else 3
     lines = ax.plot(x, table["score"], "o-", color=color or BLUE, ms=size, zorder=3)
     lines[0].set_label("trained")
-    ax.vlines(x, table["score_low"], table["score_high"], color=color or BLUE, zorder=3)
+    if "score_low" in table:
+        ax.vlines(
+            x, table["score_low"], table["score_high"], color=color or BLUE, zorder=3
+        )
     for name, label, style, own in [
         ("random_score", "untrained", "s--", ORANGE),
-        ("control_score", f"{table['control'][0]} control", "^:", PURPLE),
+        ("control_score", f"{table.get('control', [''])[0]} control", "^:", PURPLE),
     ]:
-        if not np.isnan(table[name]).all():
+        if not np.isnan(table.get(name, np.nan)).all():
             lines += ax.plot(
                 x, table[name], style, color=color or own, ms=size, label=label
             )
@@ -69,7 +72,7 @@ def _draw_target(ax: Any, table: Mapping[str, Any], color: str | None) -> list[A
         ("input_score", "inputs", "-.", GREEN),
         ("chance", "chance", ":", GREY),
     ]:
-        if not np.isnan(level := table[name][0]):
+        if not np.isnan(level := table.get(name, [np.nan])[0]):
             lines.append(ax.axhline(level, ls=style, color=color or own, label=label))
     return lines
 

@@ -1,7 +1,10 @@
 """The look that all plots share."""
 
+from base64 import b64encode
 from collections.abc import Sequence
+from io import BytesIO
 from typing import Any
+from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 
@@ -38,7 +41,7 @@ def subplots(n_rows: int = 1, n_columns: int = 1, *, size: Sequence[float]) -> A
 
 def literal(text: str, limit: int = MAX_LABEL) -> str:
     """Shorten a user's text in the middle, and keep matplotlib from parsing it."""
-    text = " ".join(text.split())
+    text = "".join(c if c.isprintable() else " " for c in text)
     if len(text) > limit:
         text = f"{text[: limit // 2 - 1]}…{text[-limit // 2 :]}"
     return text.replace("$", r"\$")
@@ -78,3 +81,25 @@ def finish(ax: Any, xlabel: str, ylabel: str) -> None:
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", alpha=0.25)
+
+
+def to_data_url(figure: Any) -> str:
+    """Close a figure, and return it as an image that a page can hold."""
+    from matplotlib import pyplot
+
+    buffer = BytesIO()
+    try:
+        # Text stays text, so the reader's fonts draw any script.
+        with (
+            pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "skrep"}),
+            catch_warnings(),
+        ):
+            filterwarnings("ignore", "Glyph .* missing from font")
+            figure.savefig(
+                buffer,
+                format="svg",
+                metadata=dict.fromkeys(["Date", "Creator", "Type"]),
+            )
+    finally:
+        pyplot.close(figure)
+    return f"data:image/svg+xml;base64,{b64encode(buffer.getvalue()).decode()}"

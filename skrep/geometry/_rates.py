@@ -6,19 +6,15 @@ import numpy as np
 
 from .._math._coding import class_rows, rate, rates, reduction_bound
 from .._math._kernels import unit_rows
+from .._math._pca import axes_memory
 from .._math._types import Array, Rows
 from .._scoring import represent
 from .._validation import check_int, check_labels, check_matrix, check_real
 
 
-def spectrum_memory(n: int, d: int) -> float:
-    """Estimate the bytes that it takes to find all the principal axes of some rows."""
-    return 48.0 * min(n, d) * d
-
-
 def check_labelled(Z: Any, y: Any) -> tuple[Rows, Array, Array]:
     """Return checked rows, their sorted classes, and each row's class code."""
-    Z = check_matrix(Z, "Z", cost=spectrum_memory)
+    Z = check_matrix(Z, "Z", cost=axes_memory)
     classes, codes = check_labels(y, "y", len(Z))
     if classes.dtype.kind == "f" and (classes % 1).any():
         raise ValueError("y holds continuous values; expected class labels.")
@@ -50,7 +46,7 @@ def coding_rate(Z: Any, *, eps: float = 0.5) -> float:
     >>> round(coding_rate(np.eye(3)), 3)
     3.483
     """
-    return rate(check_matrix(Z, "Z", cost=spectrum_memory), check_real(eps, "eps"))
+    return rate(check_matrix(Z, "Z", cost=axes_memory), check_real(eps, "eps"))
 
 
 def rate_reduction(Z: Any, y: Any, *, eps: float = 0.5) -> float:
@@ -115,7 +111,7 @@ def coding_length(Z: Any, y: Any = None, *, eps: float = 0.5) -> float:
     """
     eps = check_real(eps, "eps")
     if y is None:
-        Z = check_matrix(Z, "Z", cost=spectrum_memory)
+        Z = check_matrix(Z, "Z", cost=axes_memory)
         codes = np.zeros(len(Z), dtype=int)
     else:
         Z, _, codes = check_labelled(Z, y)

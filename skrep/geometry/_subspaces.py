@@ -9,12 +9,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._math._coding import class_rows, gram_factor
 from .._math._memory import check_memory
+from .._math._pca import axes_memory
 from .._math._rows import map_rows
 from .._math._subspaces import class_basis, smallest_angles
 from .._math._types import Array, Rows
 from .._targets import check_classes
 from .._validation import check_features, check_int, require_y, unchanged_on_error
-from ._rates import check_labelled, spectrum_memory
+from ._rates import check_labelled
 
 
 def _bases(Z: Rows, codes: Array, n_components: int | None) -> list[Array]:
@@ -109,7 +110,7 @@ class NearestSubspaceClassifier(ClassifierMixin, BaseEstimator):
         """
         with unchanged_on_error(self):
             require_y(self, y)
-            X = check_features(self, X, reset=True, cost=spectrum_memory)
+            X = check_features(self, X, reset=True, cost=axes_memory)
             self.classes_, codes = check_classes(y, len(X))
             bases, d = _bases(X, codes, self.n_components), X.shape[1]
             if d <= (self.n_components or 1):

@@ -60,20 +60,25 @@ def build_index(
     cosine = check_option(metric, "metric", ("euclidean", "cosine")) == "cosine"
     standardize = check_flag(standardize, "standardize")
     index = NeighborIndex(X, cosine=cosine, standardize=standardize)
-    shares = index.distance_shares
-    if (
-        np.count_nonzero(shares) >= MANY_COLUMNS
-        and shares[top := shares.argmax()] > 0.5
-    ):
-        name = int(top) if columns is None else columns[top]
-        warnings.warn(
-            f"Column {name!r} holds {shares[top]:.1%} of the squared distance between "
-            "rows, so neighbours mostly match on it alone. Drop it or standardise the "
-            "columns.",
-            SkrepWarning,
-            stacklevel=3,
-        )
+    if caution := dominant_column(index, columns):
+        warnings.warn(caution, SkrepWarning, stacklevel=3)
     return index
+
+
+def dominant_column(
+    index: NeighborIndex, columns: Sequence[Any] | None = None
+) -> str | None:
+    """Return a caution if one column among many holds most of the distance."""
+    shares, top = index.distance_shares, int(index.distance_shares.argmax())
+    if np.count_nonzero(shares) < MANY_COLUMNS or shares[top] <= 0.5:
+        return None
+    return (
+        f"Column {top if columns is None else columns[top]!r} holds {shares[top]:.1%} "
+        "of "
+        "the squared distance between rows, so neighbours mostly match on it alone. "
+        "Drop "
+        "it or standardise the columns."
+    )
 
 
 def leave_one_out(

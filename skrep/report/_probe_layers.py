@@ -103,8 +103,8 @@ def probe_layers(
     n_controls = check_int(n_controls, "n_controls", 0)
     n_random = check_int(n_random, "n_random", 0)
     confidence = check_real(confidence, "confidence", below=1)
-    loaders, rng = name_layers(layers), check_rng(random_state)
-    names = list(loaders)
+    layers, rng = name_layers(layers), check_rng(random_state)
+    names = list(layers)
     study = plan_study(
         y,
         probe=probe,
@@ -121,8 +121,8 @@ def probe_layers(
 
     def jobs() -> Iterator[tuple[Study, Rows]]:
         widths = []
-        for name, load in loaders.items():
-            layer = study.check_layer(load(), f"Layer {name!r}")
+        for name in names:
+            layer = study.check_layer(layers[name], f"Layer {name!r}")
             widths.append(layer.shape[1])
             yield study, layer
             del layer
@@ -130,9 +130,9 @@ def probe_layers(
             yield baseline, inputs
         if random_layers is not None:
             for i, twin in enumerate(read_twins(random_layers, names), 1):
-                for name, load in twin.items():
+                for name in names:
                     label = f"Layer {name!r} of twin {i}"
-                    yield baseline, baseline.check_layer(load(), label)
+                    yield baseline, baseline.check_layer(twin[name], label)
         for _ in range(n_random * stand_ins):
             for layer in stand_in_layers(inputs, widths, draw_seed(rng)):
                 yield baseline, layer

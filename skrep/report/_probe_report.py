@@ -87,16 +87,11 @@ class ProbeReport(TableResult):
         Axes or ndarray of Axes
             The Axes drawn on; an array if there are several.
         """
-        return plot_probe_scores(dict(self._by_target()), METRIC_NAMES, ax)
-
-    def _by_target(self) -> Iterator[tuple[str, dict[str, Array]]]:
-        for target in dict.fromkeys(self.table["target"].tolist()):
-            rows = self.table["target"] == target
-            yield target, {name: column[rows] for name, column in self.table.items()}
+        return plot_probe_scores(by_target(self.table), METRIC_NAMES, ax)
 
     def _tables(self) -> list[Table]:
         tables = []
-        for target, t in self._by_target():
+        for target, t in by_target(self.table).items():
             columns = {
                 "layer": t["layer"].tolist(),
                 "score": _with_interval(t, "score"),
@@ -115,33 +110,48 @@ class ProbeReport(TableResult):
             tables.append(Table(title, list(columns), rows, (0, len(columns) - 1)))
         return tables
 
-    def _notes(self) -> list[str]:
+    def _method(self) -> list[str]:
         units = f"{self.n_samples:,} rows"
         if self.n_groups is not None:
             units = f"{self.n_groups:,} groups ({units})"
         nets = "random ReLU nets" if self.stand_ins else "untrained twins"
         over = f"{units} and {self.n_twins} {nets}" if self.n_twins > 1 else units
-        notes = [
+        return [
             f"Means of {self.n_splits} fold{'s' * (self.n_splits > 1)}, with "
             f"{100 * self.confidence:g}% intervals over {over}.",
             "Gain is the score less the stronger of the input and untrained baselines.",
         ]
+
+    def _gaps(self) -> Iterator[str]:
+        """Yield what the baselines lack, and how to supply it."""
         if np.isnan(self.table["input_score"]).all():
-            notes.append("No input baseline: pass the network's inputs as inputs=.")
+            yield "No input baseline: pass the network's inputs as inputs=."
         how = "pass random_layers=, from extract_layers(random_twin(model), inputs)."
         if self.stand_ins:
-            notes.append(
+            yield (
                 "Random ReLU nets of the same widths stand in for untrained twins. For "
                 f"the network's own architecture, {how}"
             )
         if self.n_twins == 0:
-            notes.append(f"No untrained baseline: {how}")
+            yield f"No untrained baseline: {how}"
         if self.n_twins == 1:
-            notes.append(
+            yield (
                 "With one twin the spread between twins is unknown, so the gain's "
                 "interval is too narrow and a lucky net can pass. Use several twins."
             )
-        return [*notes, *self.cautions]
+
+    def _notes(self) -> list[str]:
+        return [*self._method(), *self._gaps(), *self.cautions]
+
+
+def by_target(table: dict[str, Array]) -> dict[str, dict[str, Array]]:
+    """Split a table of layers and targets into one for each target."""
+    return {
+        target: {
+            name: column[table["target"] == target] for name, column in table.items()
+        }
+        for target in dict.fromkeys(table["target"].tolist())
+    }
 
 
 def _with_interval(table: dict[str, Array], name: str) -> list[str]:

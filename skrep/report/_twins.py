@@ -1,18 +1,16 @@
 """Line up untrained twins, or stand-ins for them, with a network's layers."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._math._types import Rows
-from .._validation import is_layer_list, name_layers
+from .._validation import Layers, is_layer_list, name_layers
 from ..networks import RandomReLUFeatures
 
-Loaders = dict[str, Callable[[], Any]]
 
-
-def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Loaders]:
+def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Layers]:
     """Yield each twin's layers under the network's names, one twin at a time."""
     if isinstance(random_layers, Mapping) or hasattr(random_layers, "shape"):
         random_layers = [random_layers]
@@ -30,15 +28,15 @@ def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Loaders]:
 
     count = 0
     for count, twin in enumerate(random_layers, 1):
-        loaders = name_layers(twin, "random_layers")
-        if not isinstance(twin, Mapping) and len(loaders) == len(names):
-            loaders = dict(zip(names, loaders.values(), strict=True))
-        if missing := [name for name in names if name not in loaders]:
+        layers = name_layers(twin, "random_layers")
+        own = list(layers)
+        in_order = not isinstance(twin, Mapping) and len(own) == len(names)
+        if not in_order and (missing := [name for name in names if name not in own]):
             raise ValueError(
                 f"Twin {count} of random_layers lacks the layers {missing}; it has "
-                f"{list(loaders)}."
+                f"{own}."
             )
-        yield {name: loaders[name] for name in names}
+        yield Layers(layers, dict(zip(names, own if in_order else names, strict=True)))
     if not count:
         raise ValueError("random_layers is empty; expected at least one twin.")
 

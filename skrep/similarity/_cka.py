@@ -10,7 +10,7 @@ import numpy as np
 from .._math._alignment import gram_sums
 from .._math._hsic import GramSums, min_rows
 from .._math._memory import check_memory
-from .._math._pca import drop_leading, regress_out, total_squares
+from .._math._pca import axes_memory, drop_leading, regress_out, total_squares
 from .._math._solvers import rank_tolerance
 from .._math._types import Array, Rows
 from .._scoring import represent
@@ -56,7 +56,8 @@ def linear_cka(
     """
     debiased = check_flag(debiased, "debiased")
     drop_top = check_int(drop_top, "drop_top", 0)
-    views = check_pair(A, B, min_rows=min_rows(debiased), streams=True)
+    cost = axes_memory if drop_top else None
+    views = check_pair(A, B, min_rows=min_rows(debiased), cost=cost, streams=True)
     sums = sums_of_pair(views, debiased, drop_top, confounds)[0]
     return float(defined_cka(sums, debiased, ["A", "B"])[0, 1])
 
@@ -79,7 +80,6 @@ def sums_of_pair(
         )
         left = [regress_out(view, known) for view in left]
     if drop_top:
-        check_memory(32.0 * min(n, width) * width, f"drop_top on {width:,} columns")
         left = [drop_leading(view, drop_top) for view in left]
     # A remainder that is only rounding has no shape to compare.
     live = total_squares(left) > rank_tolerance(1) * total_squares(views)

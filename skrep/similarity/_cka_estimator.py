@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 from .._math._cka_stream import CKAStream, add_rows
 from .._math._hsic import GramSums, min_rows
 from .._math._memory import check_memory
-from .._math._pca import principal_axes
+from .._math._pca import axes_memory, principal_axes
 from .._math._rows import map_rows, work_dtype
 from .._math._types import Array, Rows
 from .._validation import (
@@ -79,8 +79,12 @@ class LinearCKA(BaseEstimator):
         require_y(self, y)
         check_flag(self.debiased, "debiased")
         check_int(self.drop_top, "drop_top", 0)
-        X = check_features(self, X, reset=reset)
-        return X, check_matrix(y, "y", n_rows=X.shape[0])
+
+        def cost(n: int, d: int) -> float:
+            return axes_memory(n, d if self.drop_top else min(n, d))
+
+        X = check_features(self, X, reset=reset, cost=cost)
+        return X, check_matrix(y, "y", n_rows=X.shape[0], cost=cost)
 
     def _store(self, sums: GramSums, top_share: float) -> None:
         self.n_samples_seen_ = int(sums.n_rows)
@@ -112,7 +116,6 @@ class LinearCKA(BaseEstimator):
             self._stream: CKAStream | None = None
             needs_rows = self.debiased and self.drop_top
             if needs_rows or width > max(2 * n, ALWAYS_STREAMED_WIDTH):
-                check_memory(32.0 * min(n, width) ** 2, f"CKA on {width:,} columns")
                 sums, left = sums_of_pair(views, self.debiased, self.drop_top)
                 self._store(sums, _top_share(left, sums))
             else:

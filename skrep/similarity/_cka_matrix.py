@@ -11,6 +11,7 @@ import numpy as np
 from .._jobs import progress, run_jobs
 from .._math._alignment import Task, gram_sums
 from .._math._hsic import min_rows
+from .._math._rows import find_remote
 from .._math._types import Array, Rows
 from .._plot._matrices import plot_layer_matrix
 from .._results import Table, TableResult, number, to_frame
@@ -156,12 +157,11 @@ def cka_matrix(
     views: list[Rows] = []
     names, labels = [], []
     for side, layers in sides.items():
-        loaders = name_layers(layers, side)
-        names.append(list(loaders))
-        for name, load in loaders.items():
+        names.append(list(layers := name_layers(layers, side)))
+        for name, layer in layers.items():
             labels.append(f"layer {name!r} of {side}")
             n_rows = views[0].shape[0] if views else None
-            views.append(check_matrix(load(), labels[-1], n_rows=n_rows, streams=True))
+            views.append(check_matrix(layer, labels[-1], n_rows=n_rows, streams=True))
     check_enough_rows(views[0].shape[0], min_rows(debiased))
 
     rows = range(len(names[0]))
@@ -169,7 +169,8 @@ def cka_matrix(
     pairs = combinations(rows, 2) if layers_b is None else product(rows, columns)
 
     def run(tasks: list[Task]) -> Iterable[Array]:
-        results = run_jobs(call, ((task,) for task in tasks), n_jobs)
+        local = find_remote(*views) is None
+        results = run_jobs(call, ((task,) for task in tasks), n_jobs if local else 1)
         return progress(results, verbose, "CKA", len(tasks))
 
     sums, block = gram_sums(views, list(pairs), debiased, run), np.ix_(rows, columns)

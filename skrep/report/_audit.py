@@ -1,0 +1,269 @@
+"""All the checks at once."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._jobs import progress
+from .._math._memory import check_memory
+from .._math._shuffle import subsample
+from .._math._types import Array, Seed
+from .._results import Table, TableResult
+from .._targets import check_targets
+from .._validation import (
+    Layers,
+    check_groups,
+    check_int,
+    check_matrix,
+    check_rng,
+    draw_seed,
+    is_dask,
+    name_layers,
+)
+from ..probing import PCACurve
+from ..similarity import CKAMatrix, cka_matrix
+from ._findings import findings, many_comparisons
+from ._page import page_body, whole_page
+from ._probe_layers import probe_layers
+from ._probe_report import ProbeReport, by_target
+from ._survey import GEOMETRY_COLUMNS, NEIGHBOR_COLUMNS, Survey, as_table
+from ._twins import read_twins, stand_in_layers
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Audit(TableResult):
+    """The result of `audit`. It prints its findings, and is a page in a notebook.
+
+    Attributes
+    ----------
+    findings : list of str
+        What the numbers say, in sentences.
+    cautions : list of str
+        What limits them.
+    probes : ProbeReport
+        The result of `probe_layers`, on all rows.
+    cka : CKAMatrix
+        CKA between the layers. This and all below are of the subsample.
+    cka_twin : CKAMatrix or None
+        CKA of the layers with those of the first twin, if there is one.
+    neighbors : dict of str to ndarray of shape (n_layers * n_targets,)
+        Leave-one-out neighbour errors: ``layer``, ``target``, ``error``,
+        ``input_error``, ``random_error`` (of the first twin) and ``chance_error``.
+    pca : dict of (str, str) to PCACurve
+        For each target and its best layer, the PCA curve.
+    geometry : dict of str to ndarray of shape (n_layers * n_class_targets,)
+        ΔR of centred unit rows at eps 0.5: ``layer``, ``target``, ``rate_reduction``,
+        ``random`` (of the first twin), ``shuffled`` (labels) and ``bound``.
+    settings : dict of str to str
+        What it takes to repeat the audit.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import audit
+    >>> X, y = load_iris(return_X_y=True)
+    >>> audit({"petal": X[:, 2:]}, y, random_state=0).cautions[0]
+    "No input baseline: pass the network's inputs as inputs=."
+    """
+
+    findings: list[str]
+    cautions: list[str]
+    probes: ProbeReport
+    cka: CKAMatrix
+    cka_twin: CKAMatrix | None
+    neighbors: dict[str, Array]
+    pca: dict[tuple[str, str], PCACurve]
+    geometry: dict[str, Array]
+    settings: dict[str, str]
+
+    def to_html(self, path: Any, *, title: str = "Audit of a network's layers") -> None:
+        """Write one self-contained page; needs the plot extra.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write.
+        title : str, default="Audit of a network's layers"
+            The page's heading.
+        """
+        Path(path).write_text(whole_page(self, title), "utf-8", "backslashreplace")
+
+    def _repr_html_(self) -> str:
+        return page_body(self)
+
+    def _tables(self) -> list[Table]:
+        return self.probes._tables()
+
+    def _notes(self) -> list[str]:
+        return [*self.findings, *(f"Caution: {caution}" for caution in self.cautions)]
+
+
+def audit(
+    layers: Any,
+    y: Any,
+    *,
+    inputs: Any = None,
+    random_layers: Any = None,
+    probe: Any = None,
+    cv: Any = 5,
+    groups: Any = None,
+    types: Any = None,
+    n_controls: int = 5,
+    n_random: int = 5,
+    confidence: float = 0.95,
+    max_samples: int = 2000,
+    n_jobs: int | None = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> Audit:
+    """Run the probes, CKA, neighbours, PCA curves and coding rates, with baselines.
+
+    Parameters
+    ----------
+    layers, y, inputs, random_layers, probe, cv, groups, types : as in `probe_layers`
+        The network's layers, its targets, and the baselines and folds of the probes.
+    n_controls, n_random, confidence : as in `probe_layers`
+        The numbers of controls and stand-ins, and the level of the intervals.
+    max_samples : int, default=2000
+        Probes use all rows. The other parts use a random subset of at most this many.
+    n_jobs : int, default=None
+        The number of layers to probe at once.
+    random_state : int, Generator or RandomState, default=None
+        The source of all randomness. The seed that was used is in the settings.
+    verbose : bool, default=False
+        Whether to show progress bars; needs the ``progress`` extra.
+
+    Returns
+    -------
+    Audit
+        The findings, the cautions and the numbers behind them.
+
+    Examples
+    --------
+    >>> from skrep import RandomReLUFeatures, audit
+    >>> from skrep.datasets import make_damped_oscillations
+    >>> X, y = make_damped_oscillations(1000, random_state=0)
+    >>> H = RandomReLUFeatures(random_state=1).fit_transform(X)
+    >>> result = audit({"H": H}, {"ω": y[:, 0]}, inputs=X, random_state=0)
+    >>> result.findings[0]  # doctest: +ELLIPSIS
+    'ω can be read from layer “H” (R² 0.9...), but a random ReLU net does as well ...'
+    """
+    rng, layers, targets = (
+        check_rng(random_state),
+        name_layers(layers),
+        check_targets(y),
+    )
+    seed = int(random_state) if isinstance(random_state, Integral) else draw_seed(rng)
+    n_rows, rng = len(targets[0].values), np.random.default_rng(seed + 1)
+    rows = subsample(n_rows, check_int(max_samples, "max_samples", 20), rng)
+    kept_bytes = 0
+
+    def sample(data: Any, name: str) -> Array:
+        nonlocal kept_bytes
+        X = check_matrix(data, name, n_rows=n_rows, streams=True)
+        kept_bytes += len(rows) * X.shape[1] * X.dtype.itemsize
+        check_memory(
+            kept_bytes, "The audit's subsample", "Pool the columns or lower max_samples"
+        )
+        return np.asarray(X.array[rows]) if is_dask(data) else X[rows]
+
+    own = {name: sample(layer, f"Layer {name!r}") for name, layer in layers.items()}
+    twin: dict[str, Array] = {}
+
+    def twins() -> Iterator[Layers]:
+        for i, found in enumerate(read_twins(random_layers, list(layers))):
+            if not i:
+                twin.update(
+                    {k: sample(found[k], f"Layer {k!r} of twin 1") for k in layers}
+                )
+            yield found
+
+    options: dict[str, Any] = {
+        "probe": probe,
+        "cv": cv,
+        "n_controls": n_controls,
+        "n_random": n_random,
+        "confidence": confidence,
+    }
+    probes = probe_layers(
+        layers,
+        y,
+        inputs=inputs,
+        random_layers=None if random_layers is None else twins(),
+        groups=groups,
+        types=types,
+        n_jobs=n_jobs,
+        random_state=seed,
+        verbose=verbose,
+        **options,
+    )
+    inputs = None if inputs is None else sample(inputs, "inputs")
+    if probes.stand_ins:
+        made = stand_in_layers(
+            inputs, [X.shape[1] for X in own.values()], draw_seed(rng)
+        )
+        twin = dict(zip(own, map(np.asarray, made), strict=True))
+
+    groups = check_groups(groups, n_rows)
+    groups = None if groups is None else check_groups(groups[rows], len(rows))
+    survey = Survey([target.take(rows) for target in targets], groups, seed)
+    cka, cka_twin = cka_matrix(own), cka_matrix(own, twin) if twin else None
+    survey.check_cka(own, cka)
+    of_inputs, neighbors, geometry = (
+        survey.neighbor_errors(inputs, "The inputs")[0],
+        [],
+        [],
+    )
+    for name, X in progress(own.items(), verbose, "Surveying"):
+        neighbors += survey.neighbor_rows(name, X, twin.get(name), of_inputs)
+        geometry += survey.geometry_rows(name, X, twin.get(name))
+    pca = {}
+    for target, table in zip(
+        survey.targets, by_target(probes.table).values(), strict=True
+    ):
+        best = str(table["layer"][table["score"].argmax()])
+        if curve := survey.pca_curve(best, own[best], target):
+            pca[target.name, best] = curve
+
+    settings = {
+        "rows": f"{n_rows:,} for the probes, {len(rows):,} for the rest",
+        "layers": ", ".join(f"{name} ({X.shape[1]:,})" for name, X in own.items()),
+        "twins": f"{probes.n_twins}{' random ReLU stand-ins' * probes.stand_ins}",
+        "groups": "none" if groups is None else f"{probes.n_groups:,}",
+        "control": str(probes.table["control"][0]),
+        **{name: repr(value) for name, value in options.items()},
+        "probe": "ridge, alpha chosen within each training fold"
+        if probe is None
+        else repr(probe),
+        "cv": repr(cv)
+        if isinstance(cv, Integral) or hasattr(cv, "split")
+        else f"{probes.n_splits} splits",
+        "max_samples": str(max_samples),
+        "random_state": str(seed),
+        "versions": ", ".join(
+            [f"{p} {version(p)}" for p in ("skrep", "scikit-learn", "numpy", "scipy")]
+            + [f"Python {platform.python_version()}"]
+        ),
+    }
+    return Audit(
+        findings=list(findings(probes, cka_twin)),
+        cautions=[
+            *probes._gaps(),
+            *probes.cautions,
+            *many_comparisons(probes),
+            *survey.cautions,
+        ],
+        probes=probes,
+        cka=cka,
+        cka_twin=cka_twin,
+        neighbors=as_table(NEIGHBOR_COLUMNS, neighbors),
+        pca=pca,
+        geometry=as_table(GEOMETRY_COLUMNS, geometry),
+        settings=settings,
+    )

@@ -1,0 +1,182 @@
+"""The audit's measures that take a subsample: neighbours, PCA and coding rates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._math._coding import rates, reduction_bound
+from .._math._hsic import reciprocal
+from .._math._moments import centred_copy
+from .._math._neighbors import NeighborIndex
+from .._math._pca import principal_axes
+from .._math._shuffle import shuffled_rows
+from .._math._types import Array
+from .._targets import Target
+from ..neighbors import check_projection
+from ..neighbors._error import MANY_COLUMNS, dominant_column, leave_one_out
+from ..probing import PCACurve, pca_probe_curve
+from ..similarity import CKAMatrix
+
+EPS = 0.5
+MAX_COMPONENTS = 256
+
+NEIGHBOR_COLUMNS = (
+    "layer",
+    "target",
+    "error",
+    "input_error",
+    "random_error",
+    "chance_error",
+)
+GEOMETRY_COLUMNS = ("layer", "target", "rate_reduction", "random", "shuffled", "bound")
+
+
+@dataclass
+class Survey:
+    """Measures of one subsample, which note their cautions as they go."""
+
+    targets: list[Target]
+    groups: Array | None
+    seed: int
+    cautions: list[str] = field(default_factory=list)
+
+    def neighbor_errors(
+        self, X: Array | None, label: str | None = None
+    ) -> tuple[Array, Array]:
+        """Return each target's error and chance error; NaN without X."""
+        if X is None:
+            return (np.full(len(self.targets), np.nan),) * 2
+        index = NeighborIndex(X)
+        if label and (caution := dominant_column(index)):
+            self.cautions.append(f"{label}: {caution}")
+        result = leave_one_out(index, X, self.targets, 1, self.groups)
+        return result.error, result.chance_error
+
+    def neighbor_rows(
+        self, name: str, X: Array, twin: Array | None, of_inputs: Array
+    ) -> list[tuple[Any, ...]]:
+        """Return a layer's rows of the table of NEIGHBOR_COLUMNS."""
+        error, chance = self.neighbor_errors(X, f"Layer “{name}”")
+        columns = zip(
+            self.targets,
+            error,
+            of_inputs,
+            self.neighbor_errors(twin)[0],
+            chance,
+            strict=True,
+        )
+        return [(name, target.name, *numbers) for target, *numbers in columns]
+
+    def geometry_rows(
+        self, name: str, X: Array, twin: Array | None
+    ) -> list[tuple[Any, ...]]:
+        """Return a layer's rows of the table of GEOMETRY_COLUMNS."""
+        rows = []
+        for target in (target for target in self.targets if target.n_classes):
+            codes = np.unique(target.values, return_inverse=True)[1]
+            order = next(
+                shuffled_rows(codes, self.groups, 1, np.random.default_rng(self.seed))
+            )
+            found = [
+                _reduction(*pair)
+                for pair in [(X, codes), (twin, codes), (X, codes[order])]
+            ]
+            rows.append(
+                (
+                    name,
+                    target.name,
+                    *found,
+                    reduction_bound(np.bincount(codes), X.shape[1], EPS),
+                )
+            )
+        return rows
+
+    def pca_curve(self, name: str, X: Array, target: Target) -> PCACurve | None:
+        """Return a target's PCA curve in one layer, and check that layer's picture."""
+        y = {target.name: target.values}
+        n_groups = len(X) if self.groups is None else len(np.unique(self.groups))
+        largest = 0 if self.groups is None else np.bincount(self.groups).max()
+        most = min(MAX_COMPONENTS, X.shape[1], max((len(X) - largest) // 2, 1))
+        options: dict[str, Any] = {"groups": self.groups, "random_state": self.seed}
+        try:
+            curve = pca_probe_curve(
+                X, y, n_components=most, cv=min(5, n_groups), **options
+            )
+            picture = principal_axes(X, 2).project(X)
+            hidden = check_projection(X, picture, y, **options).hidden
+        except ValueError as error:
+            self.cautions.append(
+                f"No PCA curve for {target.name} in layer “{name}”: {error}"
+            )
+            return None
+        if hidden:
+            self.cautions.append(
+                f"A 2-D PCA picture of layer “{name}” hides {target.name}: neighbours "
+                "share it in the full layer, and not in the picture."
+            )
+        return curve
+
+    def check_cka(self, layers: Mapping[str, Array], cka: CKAMatrix) -> None:
+        """Note the layers for which CKA is undefined, one direction, or near chance."""
+        flat, peaked = [], []
+        for (name, X), chance in zip(
+            layers.items(), cka.chance.diagonal(), strict=True
+        ):
+            if np.isnan(chance):
+                flat.append(name)
+            elif X.shape[1] >= MANY_COLUMNS:
+                axes = principal_axes(X, 1)
+                # A layer's chance level with itself is trace² / ((n − 1)·‖XᵀX‖²).
+                if (axes.squares[0] / axes.total) ** 2 * (len(X) - 1) * chance > 0.8:
+                    peaked.append(name)
+        if flat:
+            self.cautions.append(f"CKA is undefined for {listing(flat)}: no variance.")
+        if peaked:
+            self.cautions.append(
+                f"In {listing(peaked)}, one direction has over 80% of the weight in "
+                "CKA. "
+                "Compare with linear_cka(..., drop_top=1)."
+            )
+        near = np.argwhere(np.triu(cka.values < cka.chance + 0.05, 1))
+        if len(near):
+            i, j = near[0]
+            others = f", as it is for {len(near) - 1} more pairs" * (len(near) > 1)
+            self.cautions.append(
+                f"CKA of “{cka.rows[i]}” and “{cka.rows[j]}” is "
+                f"{cka.values[i, j]:.2f}, "
+                f"near its chance level of {cka.chance[i, j]:.2f}{others}."
+            )
+
+
+def listing(names: Sequence[str]) -> str:
+    """Name a few layers in a sentence."""
+    quoted = [f"“{name}”" for name in names]
+    if len(quoted) > 4:
+        quoted[3:] = [f"{len(quoted) - 3} more"]
+    return (
+        f"layer {quoted[0]}"
+        if len(quoted) == 1
+        else f"layers {', '.join(quoted[:-1])} and {quoted[-1]}"
+    )
+
+
+def as_table(
+    columns: Sequence[str], rows: Sequence[tuple[Any, ...]]
+) -> dict[str, Array]:
+    """Turn rows into a dict of equal-length columns."""
+    return {name: np.array([row[i] for row in rows]) for i, name in enumerate(columns)}
+
+
+def _reduction(X: Array | None, codes: Array) -> float:
+    """Return the ΔR of rows that are centred and then scaled to unit length."""
+    if X is None:
+        return np.nan
+    Z = centred_copy(X)
+    if not Z.size:
+        return 0.0
+    Z *= reciprocal(np.linalg.norm(Z, axis=1, keepdims=True))
+    # Dead columns are gone, and this eps keeps d / eps² as it was with them.
+    whole, by_class = rates(Z, codes, EPS * np.sqrt(Z.shape[1] / X.shape[1]))
+    return whole - by_class

@@ -1,0 +1,116 @@
+import re
+from base64 import b64decode
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from skrep import (
+    SkrepWarning,
+    audit,
+    linear_cka,
+    nn_error,
+    probe_layers,
+    rate_reduction,
+)
+from skrep.__main__ import main
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_untrained_net_is_found_out(oscillations):
+    X, y, H1, H2 = oscillations
+    result = audit(
+        {"1": H1, "2": H2}, {"ω": y[:, 0]}, inputs=X, max_samples=700, random_state=0
+    )
+    assert re.match(
+        r"ω can be read from layer “1” \(R² 0.9.*net does as well", result.findings[0]
+    )
+    assert "picture of layer “1” hides ω" in result.cautions[-1]
+    assert result.settings["rows"] == "2,000 for the probes, 700 for the rest"
+
+
+def test_numbers_are_those_of_the_parts_and_the_seed_repeats_them(rng):
+    X, *twins = rng.normal(size=(4, 200, 5))
+    y, groups = (
+        {"sign": X[:, 0] > 0, "noise": rng.normal(size=200)},
+        np.arange(200) // 2,
+    )
+    result = audit([X], y, random_layers=([t] for t in twins), groups=groups)
+    seed = int(result.settings["random_state"])
+    probes = probe_layers([X], y, random_layers=twins, groups=groups, random_state=seed)
+    assert_array_equal(result.probes.table["gain_low"], probes.table["gain_low"])
+    assert repr(
+        audit([X], y, random_layers=twins, groups=groups, random_state=seed)
+    ) == repr(result)
+    assert result.cka_twin.values[0, 0] == pytest.approx(linear_cka(X, twins[0]))
+    assert_allclose(
+        result.neighbors["random_error"], nn_error(twins[0], y, groups=groups).error
+    )
+    Z = X - X.mean(axis=0)
+    expected = rate_reduction(Z / np.linalg.norm(Z, axis=1)[:, None], y["sign"])
+    assert_allclose(result.geometry["rate_reduction"], [expected])
+
+
+def test_each_finding_and_caution_follows_the_numbers(rng):
+    A, B, *twins = rng.normal(size=(5, 300, 10))
+    layers = {"a": A, "loud": B * [50, *[1] * 9], "flat": np.ones((300, 3))}
+    y = {"held": A[:, 0] + B[:, 1] / 9, "noise": rng.normal(size=300)}
+    with pytest.warns(SkrepWarning, match="flat"):
+        result = audit(
+            layers, y, random_layers=[[t] * 3 for t in twins], random_state=0
+        )
+    assert re.match(
+        r"held .* “a” .* clearly better than from an untrained net", result.findings[0]
+    )
+    assert result.findings[1].startswith("noise cannot be read")
+    cautions = " ".join(result.cautions)
+    for part in [
+        "No input baseline",
+        "undefined for layer “flat”",
+        "In layer “loud”, one direction",
+        "near its chance level",
+        "“loud”: Column 0 holds",
+    ]:
+        assert part in cautions
+    assert "no baseline" in audit(A, y, random_state=0).findings[0]
+    assert "the inputs do as well" in audit(A, y, inputs=A, random_state=0).findings[0]
+
+
+def test_the_page_stands_alone_and_names_stay_text(rng, pyplot, tmp_path):
+    name = '<script>"$\\x$\x01猫'
+    X = rng.normal(size=(100, 4))
+    result = audit({name: X, "b": X**2}, {name: X[:, 0] > 0}, inputs=X, random_state=0)
+    result.to_html(tmp_path / "page.html", title=name)
+    for text in (result._repr_html_(), (tmp_path / "page.html").read_text("utf-8")):
+        page = Page(text)
+        assert not page.tags & {"script", "link", "iframe"}
+        assert result.findings[0] in page.text
+        assert len(page.links) == 6
+        for link in page.links:
+            svg = ElementTree.fromstring(
+                b64decode(link.removeprefix("data:image/svg+xml;base64,"))
+            )
+            assert '<script>"$\\x$ 猫' in "".join(svg.itertext())
+    assert not pyplot.get_fignums()
+
+
+def test_the_demos_page(pyplot, tmp_path):
+    main(["--html", str(tmp_path / "demo.html")])
+    assert "digit can be read from" in (tmp_path / "demo.html").read_text("utf-8")
+    with pytest.raises(SystemExit, match="1"):
+        main(["--html", str(tmp_path)])

@@ -1,0 +1,108 @@
+import os
+import signal
+
+import joblib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import skrep
+
+da = pytest.importorskip("dask.array")
+distributed = pytest.importorskip("distributed")
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(3000, 12)).astype("f4") + 1e3
+B = np.tanh(X[:, :7] - 1e3) + RNG.normal(size=(3000, 7))
+Y, GROUPS = X[:, 0] + RNG.normal(size=3000), RNG.integers(90, size=3000)
+
+
+def sweep(X, B, **options):
+    y = {"q": Y, "c": Y > 1e3}
+    table = skrep.probe_layers(
+        [X, B], y, inputs=B, n_random=2, cv=3, random_state=0, **options
+    ).table
+    return [table[column] for column in ("score", "gain_low", "control_score")]
+
+
+JOBS = {
+    "ridge": lambda X, B: skrep.RidgeProbe().fit(X, Y, GROUPS).predict(X),
+    "cv": lambda X, B: (
+        skrep.RidgeProbeClassifierCV().fit(X, Y > 1e3, groups=GROUPS).score(X, Y > 1e3)
+    ),
+    "probe_layers": sweep,
+    "groups": lambda X, B: sweep(X, B, groups=GROUPS, n_jobs=2),
+    "linear_cka": lambda X, B: skrep.linear_cka(
+        X, B, debiased=True, drop_top=1, confounds=Y
+    ),
+    "one side": lambda X, _: skrep.linear_cka(B, X.reshape(-1, 3, 4)),
+    "cka_matrix": lambda X, B: skrep.cka_matrix([X, B], debiased=True, n_jobs=2).values,
+}
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        distributed.LocalCluster(n_workers=2, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_equals_the_result_in_memory_and_rows_stay_away(client, monkeypatch, name):
+    expected, gathered = JOBS[name](X, B), []
+    monkeypatch.setattr(
+        da.Array, "__array__", lambda *args, **kwargs: gathered.append(1)
+    )
+
+    def on_worker(chunk):
+        distributed.get_worker()  # fails anywhere else
+        return chunk
+
+    remote = da.from_array(X, chunks=((1, 0, 799, 700, 500, 500, 500), 5))
+    found = JOBS[name](
+        remote.map_blocks(on_worker, meta=X), da.from_array(B, chunks=1100)
+    )
+    assert_allclose(found, expected, rtol=1e-6, atol=1e-5)
+    assert not gathered
+
+
+@pytest.mark.parametrize("name", ["probe_layers", "cka_matrix"])
+def test_survives_a_killed_worker(client, tmp_path, name):
+    marker = tmp_path / "killed"
+
+    def die_once(chunk, block_id):
+        if block_id[0] == 3 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return chunk
+
+    client.wait_for_workers(2)
+    remote = da.from_array(X, chunks=(500, -1)).map_blocks(die_once, meta=X)
+    assert_allclose(JOBS[name](remote, B), JOBS[name](X, B), atol=1e-5)
+    assert marker.exists()
+
+
+def test_joblibs_dask_backend(client):
+    with (
+        distributed.get_task_stream() as stream,
+        joblib.parallel_config(backend="dask"),
+    ):
+        found = sweep(X, B, n_jobs=2), JOBS["cka_matrix"](X, B)
+    assert_allclose(found[0], sweep(X, B), atol=1e-6)
+    assert_allclose(found[1], skrep.cka_matrix([X, B], debiased=True).values)
+    assert len(stream.data) > 5
+
+
+def test_errors_name_the_cause(client):
+    bad = X.copy()
+    bad[2222, 3] = np.inf
+    remote = da.from_array(bad, chunks=(500, -1))
+    with pytest.raises(
+        ValueError, match="Layer 'h' contains infinity, first in row 2222"
+    ):
+        skrep.probe_layers({"h": remote}, Y)
+    with pytest.raises(ValueError, match="unknown chunk sizes"):
+        skrep.linear_cka(remote[remote[:, 0] > 0], B)

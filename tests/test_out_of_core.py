@@ -1,0 +1,86 @@
+"""Memory-mapped half-precision layers are read in blocks, never copied whole."""
+
+import tracemalloc
+import weakref
+from collections import UserDict
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import skrep
+from skrep._math import _rows
+
+N, D = 60_000, 256
+JOBS = {
+    "ridge": lambda X, y: skrep.RidgeProbeCV(cv=3).fit(X, y).score(X, y),
+    "classes": lambda X, y: skrep.RidgeProbeClassifier().fit(X, y > 0).coef_,
+    "probe_layers": lambda X, y: skrep.probe_layers(
+        X, y, inputs=X, n_random=1, n_controls=1, random_state=0
+    ).table["gain"],
+    "linear_cka": lambda X, y: skrep.linear_cka(X, X[:, :9], debiased=True),
+    "drop_top": lambda X, y: skrep.linear_cka(X, X[:, :9], drop_top=1, confounds=y),
+    "LinearCKA": lambda X, y: skrep.LinearCKA(True).fit(X, y).cka_,
+    "cka_matrix": lambda X, y: skrep.cka_matrix([X, X[:, ::2]]).values,
+    "pca": lambda X, y: skrep.pca_probe_curve(X, y, cv=2, random_state=0).scores,
+    "eraser": lambda X, y: skrep.ConceptEraser().fit(X, y).transform(X[:9]),
+    "rates": lambda X, y: skrep.rate_reduction(X, y > 0),
+}
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("layers") / "X.npy"
+    X = rng.normal(size=(N, D)) * np.geomspace(4, 1, D)
+    np.save(path, (X + 10).astype(np.float16))
+    return np.load(path, mmap_mode="r"), X[:, 0] + X[:, 99] + rng.normal(size=N)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_no_whole_copy(stored, monkeypatch, name):
+    X, y = stored
+    expected = JOBS[name](X.astype(float), y)
+    for constant, size in [
+        ("BLOCK_SIZE", 2**17),
+        ("KEPT_SIZE", 2**17),
+        ("CHUNK_SIZE", 2**22),
+    ]:
+        monkeypatch.setattr(_rows, constant, size)
+    tracemalloc.start()
+    found = JOBS[name](X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes
+    assert_allclose(found, expected, atol=1e-5)
+
+
+def test_lazy_layers_are_held_one_at_a_time(rng):
+    alive, most = [], []
+
+    class Lazy(UserDict):
+        def __getitem__(self, name):
+            most.append(sum(ref() is not None for ref in alive))
+            alive.append(weakref.ref(layer := rng.normal(size=(50, 3))))
+            return layer
+
+    layers = Lazy(dict.fromkeys("abcd"))
+    skrep.probe_layers(layers, rng.normal(size=50), random_layers=[layers] * 2)
+    assert len(most) == 12
+    assert max(most) <= 1
+
+
+def test_a_wide_layer_needs_no_square_of_its_columns(rng):
+    X = rng.standard_normal((400, 50_000), dtype=np.float32)
+    tracemalloc.start()
+    skrep.probe_layers(X, X[:, :2000].sum(axis=1), n_controls=1, cv=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes
+
+
+# Plain CKA is never refused: on tiles it fits at any size.
+@pytest.mark.parametrize("name", sorted(set(JOBS) - {"linear_cka", "cka_matrix"}))
+def test_a_job_past_the_limit_is_refused_before_its_rows_are_read(name):
+    X = np.broadcast_to(np.float16("nan"), (200_000, 100_000))
+    with pytest.raises(MemoryError, match="SKREP_MEMORY_GIB"):
+        JOBS[name](X, np.resize([-1.0, 1, 2], 200_000))
