@@ -33,7 +33,7 @@ search = GridSearchCV(
 with sklearn.config_context(enable_metadata_routing=True):
     search.fit(X, tag, types=word)
 
-plt.style.use("tableau-colorblind10")
+plt.rc("axes", prop_cycle=plt.cycler(color=["#0072B2", "#E69F00", "#009E73"]))
 _, ax = plt.subplots(layout="constrained")
 for name, label in [
     ("task", "tags"),
@@ -48,4 +48,4 @@ plt.show()
 
 # %%
 # The weakly penalised probes get every tag right, and most random labels too. The
-# chosen probe still gets the tags, and can no longer memorise the words.
+# chosen probe still gets the tags, and memorises far fewer of the words.

@@ -11,7 +11,7 @@ import numpy as np
 import skrep
 from skrep.datasets import make_damped_oscillations
 
-plt.style.use("tableau-colorblind10")
+plt.rc("axes", prop_cycle=plt.cycler(color=["#0072B2", "#E69F00", "#009E73"]))
 _, (few, untrained, shared) = plt.subplots(
     1, 3, figsize=(10, 3.4), sharey=True, layout="constrained"
 )

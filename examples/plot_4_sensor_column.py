@@ -29,9 +29,11 @@ with warnings.catch_warnings(record=True) as caught:
     }
 print(*(warning.message for warning in caught))
 
-plt.style.use("tableau-colorblind10")
+plt.rc("axes", prop_cycle=plt.cycler(color=["#0072B2", "#E69F00", "#009E73"]))
 _, ax = plt.subplots(figsize=(5.5, 3.6), layout="constrained")
-ax.bar_label(ax.bar(list(results), [r.error[0] for r in results.values()]), fmt="%.2f")
+ax.bar_label(
+    ax.bar(list(results), [r.error[0] for r in results.values()]), fmt="%.2f", padding=8
+)
 ax.axhline(results["the layer"].chance_error[0], ls=":", color="grey", label="chance")
 ax.set(ylabel="error in the nearest neighbour's ω", ylim=(0, 13))
 ax.legend()

@@ -25,7 +25,7 @@ print(skrep.check_projection(noise, clumps, random_state=0))
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 4), layout="constrained")
 figure.colorbar(left.scatter(*flat.T, c=y[:, 0], s=6, cmap="cividis"), label="ω")
-right.scatter(*clumps.T, s=6)
+right.scatter(*clumps.T, s=6, color="#0072B2")
 left.set(title="PCA of the layer", xticks=[], yticks=[])
 right.set(title="t-SNE of noise, perplexity 2", xticks=[], yticks=[])
 

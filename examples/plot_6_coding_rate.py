@@ -18,7 +18,7 @@ start += 0.08 * rng.normal(size=start.shape)
 start /= np.linalg.norm(start, axis=1, keepdims=True)
 moved = skrep.maximize_rate_reduction(start, y, max_iter=100)
 
-plt.style.use("tableau-colorblind10")
+plt.rc("axes", prop_cycle=plt.cycler(color=["#0072B2", "#E69F00", "#009E73"]))
 figure = plt.figure(figsize=(10, 3.4), layout="constrained")
 for i, Z in enumerate([start, moved.embedding], 1):
     ax = figure.add_subplot(1, 3, i, projection="3d", xticks=[], yticks=[], zticks=[])

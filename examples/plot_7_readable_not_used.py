@@ -25,7 +25,7 @@ def head(H):
     return (H @ net.coefs_[-1] + net.intercepts_[-1] > 0).astype(int)
 
 
-plt.style.use("tableau-colorblind10")
+plt.rc("axes", prop_cycle=plt.cycler(color=["#0072B2", "#E69F00", "#009E73"]))
 _, axes = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
 for ax, name, concept in zip(axes, ["shape", "colour"], [shape, colour], strict=True):
     result = skrep.erasure_test(head, H, concept[1500:], shape[1500:], random_state=0)

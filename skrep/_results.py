@@ -105,3 +105,12 @@ def to_frame(columns: Mapping[str, Any]) -> Any:
     import pandas as pd
 
     return pd.DataFrame(columns)
+
+
+def listing(names: Sequence[str]) -> str:
+    """Name a few layers in a sentence."""
+    quoted = [f"“{name}”" for name in names]
+    if len(quoted) > 4:
+        quoted[3:] = [f"{len(quoted) - 3} more"]
+    *first, last = quoted
+    return f"layers {', '.join(first)} and {last}" if first else f"layer {last}"

@@ -23,7 +23,11 @@ def _adding_to(total: Array | None) -> dict[str, object]:
 def matmul(a: Array, b: Array, add_to: Array | None = None) -> Array:
     """Return ``a @ b``, added in place to a C-ordered array of its type if given."""
     (left, flip_left), (right, flip_right) = _column_major(b.T), _column_major(a.T)
-    gemm = get_blas_funcs("gemm", (a, b))
+    gemm, gemv = get_blas_funcs(("gemm", "gemv"), (a, b))
+    if add_to is None and len(a) == 1:  # gemm would first repack the whole of b
+        return gemv(1.0, left, a[0], trans=flip_left)[None]
+    if add_to is None and b.shape[1] == 1:
+        return gemv(1.0, right, b[:, 0], trans=not flip_right)[:, None]
     flips = {"trans_a": flip_left, "trans_b": flip_right}
     return gemm(1.0, left, right, **flips, **_adding_to(add_to)).T
 

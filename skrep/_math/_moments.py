@@ -207,7 +207,7 @@ def _measure(
                 part *= roots
             sums[i] += matmul(roots.T, part)[0]
             if (i, i) not in products:
-                squares[i] += np.einsum("ij,ij->j", part, part, dtype=float)
+                squares[i] += np.einsum("ij,ij->j", part, part)
         for (i, j), product in products.items():
             product += lower_gram(parts[i]) if i == j else matmul(parts[i].T, parts[j])
         del parts, part  # or two blocks are alive while the next is read

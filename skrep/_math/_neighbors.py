@@ -18,7 +18,7 @@ from ._rows import row_blocks
 from ._types import Array
 
 QUERY_BLOCK = 1024
-POINT_BLOCK = 4096
+POINT_BLOCK = 2048
 MAX_CANDIDATES = 2**21  # for one block of queries
 
 # Squared distances that differ by less than this share are tied.
@@ -153,7 +153,7 @@ class NeighborIndex:
         # Past this many, multiplying in float64 beats measuring each pair.
         most = m * (4 * k + 64 + len(self.points) // 64) if single else np.inf
         most = min(most, MAX_CANDIDATES if m > 1 else np.inf)
-        best = np.full((k, m), np.inf, dtype)
+        best = np.full((m, k), np.inf, dtype)
         query, point, bound = (
             np.zeros(0, np.intp),
             np.zeros(0, np.intp),
@@ -176,10 +176,12 @@ class NeighborIndex:
                 tile[barred.col[inside] - start, barred.row[inside]] = np.inf
             runs = tile.reshape(-1, length, m)
             minima = runs.min(axis=1)
-            best = np.partition(np.vstack([best, minima]), k - 1, axis=0)[:k]
+            best = np.sort(np.hstack([best, minima.T]), axis=1)[:, :k]
             # k points are no farther than this, since ‖x‖² ≤ 2‖q‖² + 2‖q − x‖².
             reach = (
-                (best[-1] + norms * (1 + 5 * gamma)) / (1 - 4 * gamma) * (1 + 2 * TIE)
+                (best[:, -1] + norms * (1 + 5 * gamma))
+                / (1 - 4 * gamma)
+                * (1 + 2 * TIE)
             )
             limit = np.minimum(
                 reach + self._floor - norms * (1 - gamma), np.finfo(dtype).max

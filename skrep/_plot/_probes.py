@@ -55,7 +55,7 @@ def _draw_target(ax: Any, table: Mapping[str, Any], color: str | None) -> list[A
     x = np.arange(len(table["score"]))
     size = 5 if len(x) < 20 else 3
     lines = ax.plot(x, table["score"], "o-", color=color or BLUE, ms=size, zorder=3)
-    lines[0].set_label("trained")
+    lines[0].set_label("this network")
     if "score_low" in table:
         ax.vlines(
             x, table["score_low"], table["score_high"], color=color or BLUE, zorder=3
@@ -66,7 +66,13 @@ def _draw_target(ax: Any, table: Mapping[str, Any], color: str | None) -> list[A
     ]:
         if not np.isnan(table.get(name, np.nan)).all():
             lines += ax.plot(
-                x, table[name], style, color=color or own, ms=size, label=label
+                x,
+                table[name],
+                style,
+                color=color or own,
+                ms=1.6 * size,
+                mfc="none",
+                label=label,
             )
     for name, label, style, own in [
         ("input_score", "inputs", "-.", GREEN),

@@ -3,6 +3,8 @@
 from base64 import b64encode
 from collections.abc import Sequence
 from io import BytesIO
+from os.path import commonprefix
+from string import digits
 from typing import Any
 from warnings import catch_warnings, filterwarnings
 
@@ -19,7 +21,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLORS = (
 )
 GREY = "#666666"
 
-MAX_TICKS = 24
+MAX_TICKS = 16
 MAX_LABEL = 28
 
 
@@ -47,15 +49,27 @@ def literal(text: str, limit: int = MAX_LABEL) -> str:
     return text.replace("$", r"\$")
 
 
+def tick_labels(names: Sequence[str]) -> list[str]:
+    """Shorten long names, first by dropping the start and the end that all share."""
+    names = list(names)
+    if len(set(names)) > 1 and max(map(len, names)) > MAX_LABEL:
+        start = len(commonprefix(names).rstrip(digits))
+        end = len(commonprefix([name[start:][::-1] for name in names]).rstrip(digits))
+        names = [
+            "…" * (start > 0) + n[start : len(n) - end] + "…" * (end > 0) for n in names
+        ]
+    return [literal(name) for name in names]
+
+
 def room_for(names: Sequence[str]) -> float:
     """Return the inches to add to a figure for tick labels with these names."""
-    return 0.06 * max(len(literal(name)) for name in names)
+    return 0.06 * max(map(len, tick_labels(names)))
 
 
 def name_ticks(axis: Any, names: Sequence[str], positions: Any = None) -> None:
     """Label positions 0, 1, ... of an axis, thinning and slanting labels to fit."""
     step = -(-len(names) // MAX_TICKS)
-    labels = [literal(name) for name in names[::step]]
+    labels = tick_labels(names)[::step]
     crowded = axis.axis_name == "x" and max(map(len, labels)) * len(labels) > 44
     slant = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"}
     style = {**slant, "fontsize": "small"} if crowded else {}

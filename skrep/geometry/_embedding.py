@@ -95,7 +95,7 @@ class MCR2Embedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         The number of steps taken.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples

@@ -79,7 +79,7 @@ class NearestSubspaceClassifier(ClassifierMixin, BaseEstimator):
         An orthonormal basis for each class, of no more rows than the class's rank.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples

@@ -113,7 +113,7 @@ class ControlTaskProbe(MetaEstimatorMixin, BaseEstimator):
         The labels, if the probe is a classifier.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples

@@ -38,7 +38,7 @@ class RidgeProbe(RidgeRegressor):
         The capacity: Σ λ/(λ + alpha) over the eigenvalues of the covariance of Z.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples
@@ -148,7 +148,7 @@ class RidgeProbeClassifier(RidgeClassifier):
         The capacity of the map to each class, as in `RidgeProbe`.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples

@@ -36,7 +36,7 @@ class RidgeProbeCV(AlphaSearch, RidgeRegressor):
         The capacity at `alpha_`, as in `RidgeProbe`.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples
@@ -115,7 +115,7 @@ class RidgeProbeClassifierCV(AlphaSearch, RidgeClassifier):
         The capacity at `alpha_`, as in `RidgeProbe`.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples

@@ -32,7 +32,7 @@ from ._findings import findings, many_comparisons
 from ._page import page_body, whole_page
 from ._probe_layers import probe_layers
 from ._probe_report import ProbeReport, by_target
-from ._survey import GEOMETRY_COLUMNS, NEIGHBOR_COLUMNS, Survey, as_table
+from ._survey import GEOMETRY_COLUMNS, Survey, as_table
 from ._twins import read_twins, stand_in_layers
 
 
@@ -215,13 +215,8 @@ def audit(
     survey = Survey([target.take(rows) for target in targets], groups, seed)
     cka, cka_twin = cka_matrix(own), cka_matrix(own, twin) if twin else None
     survey.check_cka(own, cka)
-    of_inputs, neighbors, geometry = (
-        survey.neighbor_errors(inputs, "The inputs")[0],
-        [],
-        [],
-    )
-    for name, X in progress(own.items(), verbose, "Surveying"):
-        neighbors += survey.neighbor_rows(name, X, twin.get(name), of_inputs)
+    neighbors, geometry = survey.neighbor_table(own, twin, inputs), []
+    for name, X in progress(own.items(), verbose, "Coding rates"):
         geometry += survey.geometry_rows(name, X, twin.get(name))
     pca = {}
     for target, table in zip(
@@ -232,7 +227,8 @@ def audit(
             pca[target.name, best] = curve
 
     settings = {
-        "rows": f"{n_rows:,} for the probes, {len(rows):,} for the rest",
+        "rows": f"{n_rows:,}"
+        + f", of which {len(rows):,} for all but the probes" * (len(rows) < n_rows),
         "layers": ", ".join(f"{name} ({X.shape[1]:,})" for name, X in own.items()),
         "twins": f"{probes.n_twins}{' random ReLU stand-ins' * probes.stand_ins}",
         "groups": "none" if groups is None else f"{probes.n_groups:,}",
@@ -262,7 +258,7 @@ def audit(
         probes=probes,
         cka=cka,
         cka_twin=cka_twin,
-        neighbors=as_table(NEIGHBOR_COLUMNS, neighbors),
+        neighbors=neighbors,
         pca=pca,
         geometry=as_table(GEOMETRY_COLUMNS, geometry),
         settings=settings,

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._math._types import Array
-from .._results import METRIC_NAMES, number
+from .._results import METRIC_NAMES, listing, number
 from ..similarity import CKAMatrix
 from ._probe_report import ProbeReport, by_target
-from ._survey import listing
 
 # A baseline this close to a layer's score "does as well".
 SAME_SCORE = 0.01
@@ -54,7 +53,8 @@ def _about_target(target: str, table: dict[str, Array], net: str) -> Iterator[st
     elif row["gain"] <= SAME_SCORE:
         rival = max(known, key=known.__getitem__)
         verb = "does" if rival == net else "do"
-        yield f"{opening}, but {rival} {verb} as well ({number(known[rival])})."
+        how = "better" if row["gain"] < -2 * SAME_SCORE else "as well"
+        yield f"{opening}, but {rival} {verb} {how} ({number(known[rival])})."
     else:
         yield f"{opening}, but its lead over {baselines} is within the uncertainty."
 

@@ -38,6 +38,7 @@ def _sections(audit: Any) -> Iterator[str]:
     yield f"<h2>Findings</h2>{_bullets(audit.findings, 'findings')}"
     if audit.cautions:
         yield f"<h2>Cautions</h2>{_bullets(audit.cautions, 'cautions')}"
+    yield f"<p>Rows: {escape(audit.settings['rows'])}.</p>"
     yield _section(
         "Can it be read out?",
         " ".join(["A probe's held-out score on each layer.", *audit.probes._method()]),
@@ -75,8 +76,7 @@ def _similarity(audit: Any) -> str:
     return _section(
         "Which layers are alike?",
         "Linear CKA, which is 1 for layers that differ by a rotation and a scale. "
-        f"Unrelated layers give its chance level, here up to {highest:.2f}. Rows: "
-        f"{audit.settings['rows']}.",
+        f"Unrelated layers give its chance level, here up to {highest:.2f}.",
         (_figure(matrix.plot(), caption) for caption, matrix in matrices.items()),
         [
             Table(f"{caption}: CKA (chance)", t.header, t.rows)

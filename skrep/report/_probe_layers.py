@@ -10,6 +10,7 @@ from .._jobs import progress, run_jobs
 from .._math._intervals import margin_over_twins, margin_over_units
 from .._math._scores import Scores
 from .._math._types import Array, Rows, Seed
+from .._results import listing
 from .._validation import check_int, check_real, check_rng, draw_seed, name_layers
 from ..exceptions import SkrepWarning
 from ..probing._study import Study, plan_study
@@ -227,18 +228,19 @@ def _cautions(
     inputs: Scores | None,
     twins: Sequence[Sequence[Scores]],
 ) -> Iterator[str]:
-    places = [
-        repr(name)
+    at_edge = [
+        name
         for name, layer, layer_twins in zip(names, own, twins, strict=True)
         if any(scores.at_edge.any() for scores in [layer, *layer_twins])
     ]
+    places = [f"{listing(at_edge)} (or a twin)"] if at_edge else []
     if inputs is not None and inputs.at_edge.any():
         places.append("the inputs")
     if places:
         yield (
-            f"For {', '.join(places)} (or a twin), alpha is at the edge of its grid "
-            "and the score is still improving there. Pass a ridge probe with wider "
-            "alphas."
+            f"For {' and '.join(places)}, alpha is at the edge of its grid and the "
+            "score "
+            "is still improving there. Pass a ridge probe with wider alphas."
         )
     if len(twins[0]) > 1 and all(
         twin.influence.any() and np.array_equal(twin.influence, layer[0].influence)

@@ -13,6 +13,7 @@ from .._math._neighbors import NeighborIndex
 from .._math._pca import principal_axes
 from .._math._shuffle import shuffled_rows
 from .._math._types import Array
+from .._results import listing
 from .._targets import Target
 from ..neighbors import check_projection
 from ..neighbors._error import MANY_COLUMNS, dominant_column, leave_one_out
@@ -42,32 +43,36 @@ class Survey:
     seed: int
     cautions: list[str] = field(default_factory=list)
 
-    def neighbor_errors(
-        self, X: Array | None, label: str | None = None
-    ) -> tuple[Array, Array]:
-        """Return each target's error and chance error; NaN without X."""
-        if X is None:
-            return (np.full(len(self.targets), np.nan),) * 2
-        index = NeighborIndex(X)
-        if label and (caution := dominant_column(index)):
-            self.cautions.append(f"{label}: {caution}")
-        result = leave_one_out(index, X, self.targets, 1, self.groups)
-        return result.error, result.chance_error
+    def neighbor_table(
+        self,
+        layers: Mapping[str, Array],
+        twin: Mapping[str, Array],
+        inputs: Array | None,
+    ) -> dict[str, Array]:
+        """Return the table of NEIGHBOR_COLUMNS, and note dominant columns."""
+        missing, rows, dominated = np.full(len(self.targets), np.nan), [], {}
 
-    def neighbor_rows(
-        self, name: str, X: Array, twin: Array | None, of_inputs: Array
-    ) -> list[tuple[Any, ...]]:
-        """Return a layer's rows of the table of NEIGHBOR_COLUMNS."""
-        error, chance = self.neighbor_errors(X, f"Layer “{name}”")
-        columns = zip(
-            self.targets,
-            error,
-            of_inputs,
-            self.neighbor_errors(twin)[0],
-            chance,
-            strict=True,
-        )
-        return [(name, target.name, *numbers) for target, *numbers in columns]
+        def errors(X: Array | None) -> Array:
+            if X is None:
+                return missing
+            return leave_one_out(
+                NeighborIndex(X), X, self.targets, 1, self.groups
+            ).error
+
+        of_inputs = errors(inputs)
+        for name, X in layers.items():
+            own = leave_one_out(
+                index := NeighborIndex(X), X, self.targets, 1, self.groups
+            )
+            numbers = own.error, of_inputs, errors(twin.get(name)), own.chance_error
+            rows += [(name, *row) for row in zip(own.targets, *numbers, strict=True)]
+            if caution := dominant_column(index):
+                dominated[name] = caution
+        if dominated:
+            first, *others = dominated
+            also = f" One column also dominates {listing(others)}." if others else ""
+            self.cautions.append(f"Layer “{first}”: {dominated[first]}{also}")
+        return as_table(NEIGHBOR_COLUMNS, rows)
 
     def geometry_rows(
         self, name: str, X: Array, twin: Array | None
@@ -148,18 +153,6 @@ class Survey:
                 f"{cka.values[i, j]:.2f}, "
                 f"near its chance level of {cka.chance[i, j]:.2f}{others}."
             )
-
-
-def listing(names: Sequence[str]) -> str:
-    """Name a few layers in a sentence."""
-    quoted = [f"“{name}”" for name in names]
-    if len(quoted) > 4:
-        quoted[3:] = [f"{len(quoted) - 3} more"]
-    return (
-        f"layer {quoted[0]}"
-        if len(quoted) == 1
-        else f"layers {', '.join(quoted[:-1])} and {quoted[-1]}"
-    )
 
 
 def as_table(

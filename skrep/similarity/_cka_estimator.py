@@ -54,7 +54,7 @@ class LinearCKA(BaseEstimator):
         The number of rows so far.
     n_features_in_ : int
         The number of columns of X.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
 
     Examples

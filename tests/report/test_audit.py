@@ -41,7 +41,7 @@ def test_the_untrained_net_is_found_out(oscillations):
         r"ω can be read from layer “1” \(R² 0.9.*net does as well", result.findings[0]
     )
     assert "picture of layer “1” hides ω" in result.cautions[-1]
-    assert result.settings["rows"] == "2,000 for the probes, 700 for the rest"
+    assert result.settings["rows"] == "2,000, of which 700 for all but the probes"
 
 
 def test_numbers_are_those_of_the_parts_and_the_seed_repeats_them(rng):
