@@ -4,20 +4,17 @@ Run: python examples/benchmarks/scale.py (it writes 3 GB to the temporary folder
 """
 
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from cases import layer
-from speed import describe_machine, peak_megabytes
+from speed import best_times, describe_machine, peak_megabytes
 
 import skrep
 
 
 def show(label, function):
-    start = time.perf_counter()
-    function()
-    seconds = time.perf_counter() - start
+    seconds = best_times(function, budget=60)[0][0]
     print(f"| {label} | {seconds:.1f} | {peak_megabytes(function):.0f} |", flush=True)
 
 
@@ -40,7 +37,7 @@ if __name__ == "__main__":
         path, shape = Path(folder, "layer.npy"), (2_000_000, 768)
         X = np.lib.format.open_memmap(path, "w+", np.float16, shape)
         for part in np.split(X, 100):
-            part[:] = rng.standard_normal(part.shape, dtype=np.float32)
+            part[:] = np.maximum(rng.standard_normal(part.shape, dtype=np.float32), 0)
         X.flush()
         X = np.load(path, mmap_mode="r")
         y = X[:, 0] + rng.normal(size=len(X))

@@ -9,7 +9,14 @@ import numpy as np
 
 from ._blas import lower_gram, matmul, mirror
 from ._memory import memory_limit
-from ._rows import reduce_rows, row_blocks, split_into_cells, work_dtype
+from ._rows import (
+    MAX_BLOCK_ROWS,
+    read,
+    reduce_rows,
+    row_blocks,
+    split_into_cells,
+    work_dtype,
+)
 from ._types import Array, Rows
 
 Pair = tuple[int, int]
@@ -96,7 +103,7 @@ def moments_of_sets(
     n_rows = views[0].shape[0]
     measure = partial(_measure, pairs=pairs, dtype=dtype or work_dtype(*views))
 
-    def read(row_sets: Sequence[Array | None]) -> list[Moments]:
+    def measure_all(row_sets: Sequence[Array | None]) -> list[Moments]:
         jobs = [(measure, rows) for rows in row_sets]
         return reduce_rows([*views, weights], jobs, merge_moments)
 
@@ -108,9 +115,9 @@ def moments_of_sets(
         plan = split_into_cells(n_rows, explicit, max_cells)
     if plan is None:
         for rows in sets:
-            yield from read([rows])
+            yield from measure_all([rows])
     else:
-        cells = read(plan[0])
+        cells = measure_all(plan[0])
         for times in plan[1]:
             yield merge_moments([cells[i] for i in np.repeat(range(len(cells)), times)])
 
@@ -143,7 +150,7 @@ def find_origin(sample: Array) -> tuple[Array, bool]:
 def subtract(block: Rows, origin: Array, dtype: Any) -> Array:
     """Return ``block - origin`` as `dtype`, rounding only after the subtraction."""
     wide = np.promote_types(origin.dtype, dtype)
-    return np.subtract(np.asarray(block), origin, dtype=wide).astype(dtype, copy=False)
+    return np.subtract(read(block), origin, dtype=wide).astype(dtype, copy=False)
 
 
 def centre(block: Rows, mean: Array, dtype: Any) -> Array:
@@ -194,7 +201,7 @@ def _measure(
     sums = [np.zeros(width) for width in widths]
     squares = [np.zeros(width) for width in widths]
     products = {(i, j): np.zeros((widths[i], widths[j])) for i, j in pairs}
-    at_least = 2048 if pairs else 1
+    at_least = MAX_BLOCK_ROWS if pairs else 1
     for block in row_blocks(n_rows, sum(widths), rows, at_least=at_least):
         parts = [
             subtract(v[block], o, dtype) for v, o in zip(views, origins, strict=True)

@@ -41,6 +41,19 @@ def work_dtype(*views: Rows) -> type[np.floating]:
     return np.float32 if single else np.float64
 
 
+def read(block: Rows) -> Array:
+    """Return finite rows as an array, with float16 widened to float32."""
+    block = np.asarray(block)
+    if block.dtype != np.float16:
+        return block
+    # NumPy's cast branches on every zero, which makes it five times as slow on ReLU
+    # layers. This moves the bits into place, and then corrects the exponent's bias.
+    bits = block.view(np.int16).astype(np.int32)
+    bits <<= 13
+    bits &= ~0x7000_0000
+    return np.multiply(wide := bits.view(np.float32), np.float32(2.0**112), out=wide)
+
+
 def find_remote(*views: Rows | None) -> Any:
     """Return the first view whose rows live on a cluster, or None."""
     return next((view for view in views if hasattr(view, "reduce_chunks")), None)
@@ -67,7 +80,7 @@ class Derived:
         values = np.empty(self.shape, dtype or self.dtype)
         width = self.width + sum(source.shape[1] for source in self.sources)
         for block in row_blocks(len(values), width):
-            values[block] = self.function(*(np.asarray(s[block]) for s in self.sources))
+            values[block] = self.function(*(read(s[block]) for s in self.sources))
         return values
 
 

@@ -3,7 +3,7 @@
 from base64 import b64encode
 from collections.abc import Sequence
 from io import BytesIO
-from os.path import commonprefix
+from itertools import takewhile
 from string import digits
 from typing import Any
 from warnings import catch_warnings, filterwarnings
@@ -53,12 +53,20 @@ def tick_labels(names: Sequence[str]) -> list[str]:
     """Shorten long names, first by dropping the start and the end that all share."""
     names = list(names)
     if len(set(names)) > 1 and max(map(len, names)) > MAX_LABEL:
-        start = len(commonprefix(names).rstrip(digits))
-        end = len(commonprefix([name[start:][::-1] for name in names]).rstrip(digits))
+        start = _shared_start(names)
+        end = _shared_start([name[start:][::-1] for name in names])
         names = [
             "…" * (start > 0) + n[start : len(n) - end] + "…" * (end > 0) for n in names
         ]
     return [literal(name) for name in names]
+
+
+def _shared_start(names: Sequence[str]) -> int:
+    """Return the length of the start that all names share, not cutting a number."""
+    shared = takewhile(
+        lambda letters: len(set(letters)) == 1, zip(*names, strict=False)
+    )
+    return len("".join(letters[0] for letters in shared).rstrip(digits))
 
 
 def room_for(names: Sequence[str]) -> float:

@@ -85,7 +85,7 @@ def extract_layers(
             )
 
     known = layer_names(model)
-    names = select_layers("*" if layers is None else layers, known)
+    names = select_layers(layers, known)
     if pooling is not None:
         raise ValueError("pooling must be None: this model's layers have no positions.")
     net, X = network_inputs(model, inputs)

@@ -9,7 +9,7 @@ from typing import Any
 from .._math._types import Array
 from .._torch import is_hugging_face
 from ._feed import Call, is_sequence_first
-from ._names import select_layers
+from ._names import as_patterns, select_layers
 from ._pooling import Pooling, main_tensor
 
 
@@ -49,16 +49,19 @@ class Catcher:
         self.flipped = [
             name for name, m in self.modules.items() if is_sequence_first(m)
         ]
-        self.has_states = is_hugging_face(model)
-        self.layers = layers
+        self.layers = None if layers is None else as_patterns(layers)
+        self.has_states = is_hugging_face(model) and all(
+            name.startswith("hidden_") and name not in self.modules
+            for name in self.layers or []
+        )
         self.names: list[str] | None = None
 
     def __call__(self, call: Call) -> dict[str, Array]:
         """Run one batch. The first also settles which layers there are."""
         layers = self.layers if self.names is None else self.names
-        if self.has_states and (layers is None or _wants_states(layers)):
+        if self.has_states:
             states = hidden_states(self.model, *call.args, **call.kwargs)
-            self.names = select_layers(layers or "*", list(states))
+            self.names = select_layers(layers, list(states))
             return {
                 name: self.pool(states[name], call.mask, name) for name in self.names
             }
@@ -70,9 +73,7 @@ class Catcher:
                 )
             self.names = list(caught)
             return caught
-        names = self.names or select_layers(
-            layers, [name for name in self.modules if name or layers == ""]
-        )
+        names = self.names or select_layers(layers, list(self.modules))
         caught, problems = self._run(call, names)
         for name, problem in problems.items():
             raise ValueError(f"Layer {name!r} {problem}.")
@@ -116,8 +117,3 @@ class Catcher:
             elif name not in caught:
                 problems[name] = "does not return a tensor with one row for each input"
         return {k: v for k, v in caught.items() if k not in problems}, problems
-
-
-def _wants_states(layers: Any) -> bool:
-    names = layers if isinstance(layers, list | tuple) else [layers]
-    return any(str(name).startswith("hidden_") for name in names)

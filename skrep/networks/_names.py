@@ -6,20 +6,21 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 
-def select_layers(layers: Any, known: Sequence[str]) -> list[str]:
-    """Return the known names that `layers` asks for, in the order asked."""
-    patterns = (
-        list(layers)
-        if isinstance(layers, Iterable) and not isinstance(layers, str)
-        else [layers]
-    )
+def as_patterns(layers: Any) -> list[str]:
+    """Return a ``layers`` argument as a list; None stands for all."""
+    single = isinstance(layers, str) or not isinstance(layers, Iterable)
+    patterns = ["*" if layers is None else layers] if single else list(layers)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise ValueError(
-            f"layers must be a name, a pattern or a list of them, got {layers!r}. The "
-            f"names begin {list(known[:8])}."
+            f"layers must be a name, a pattern or a list of them, got {layers!r}."
         )
+    return patterns
+
+
+def select_layers(layers: Any, known: Sequence[str]) -> list[str]:
+    """Return the known names that `layers` asks for, in the order asked."""
     chosen = []
-    for pattern in patterns:
+    for pattern in as_patterns(layers):
         found = (
             [pattern] if pattern in known else [n for n in known if _fits(n, pattern)]
         )
@@ -33,6 +34,10 @@ def select_layers(layers: Any, known: Sequence[str]) -> list[str]:
 
 
 def _fits(name: str, pattern: str) -> bool:
-    """Match part by part, so that a star never crosses a dot."""
+    """Match part by part, so that a star never crosses a dot or takes the root."""
     parts, wanted = name.split("."), pattern.split(".")
-    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
+    return (
+        bool(name)
+        and len(parts) == len(wanted)
+        and all(map(fnmatchcase, parts, wanted))
+    )

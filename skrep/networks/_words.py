@@ -10,7 +10,7 @@ from .._math._types import Array
 from .._torch import as_input, evaluating, is_hugging_face
 from .._validation import check_int, check_option, unwrap
 from ._hooks import hidden_states
-from ._names import select_layers
+from ._names import as_patterns, select_layers
 from ._store import Batch, collect
 
 
@@ -84,6 +84,7 @@ def extract_words(
             f"model must be a transformers model, got {type(model).__name__}."
         )
     check_option(pooling, "pooling", ("first", "last", "mean"))
+    patterns = as_patterns(layers)
     size = check_int(batch_size, "batch_size")
     limit = min(
         tokenizer.model_max_length,
@@ -110,7 +111,7 @@ def extract_words(
                 [s.starts + i * counts[0] for i, s in enumerate(batch)]
             )
             lengths = np.concatenate([sentence.lengths for sentence in batch])
-            names = select_layers("*" if layers is None else layers, list(states))
+            names = select_layers(patterns, list(states))
             yield (
                 np.concatenate([sentence.rows for sentence in batch]),
                 {

@@ -62,3 +62,9 @@ def test_sets_may_overlap_and_repeat_rows(rng, n_sets):
     sets = [rng.integers(3000, size=1000) for _ in range(n_sets)]
     for rows, moments in zip(sets, moments_of_sets([A, B], PAIRS, sets), strict=True):
         assert_moments(moments, A[rows], B[rows])
+
+
+def test_every_finite_float16_is_read_exactly():
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    values = values[np.isfinite(values)]
+    assert _rows.read(values).tobytes() == values.astype(np.float32).tobytes()
