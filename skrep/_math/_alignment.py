@@ -15,7 +15,7 @@ from ._rows import find_remote, reduce_rows, row_blocks, work_dtype
 from ._types import Array, Rows
 
 # One task multiplies layers of this total width with as many others.
-GROUP_WIDTH = 6144
+GROUP_WIDTH = 3072
 
 # The values in one task's tiles, for all layers together, and the most rows of a tile.
 TILE_SIZE = 2**27
