@@ -13,8 +13,6 @@ extensions = [
 exclude_patterns = ["_build", "_templates"]
 templates_path = ["_templates"]
 default_role = "literal"
-# Docstrings inherited from scikit-learn link to labels in its own manual.
-suppress_warnings = ["ref.ref"]
 myst_heading_anchors = 3
 autodoc_typehints = "none"
 autosummary_ignore_module_all = False

@@ -2,7 +2,12 @@
 
 from typing import Any
 
+from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.pipeline import Pipeline
+
+from ._targets import check_classes
+from ._validation import check_weights
 
 
 def last_step(estimator: Any, X: Any) -> tuple[Any, Any]:
@@ -24,3 +29,29 @@ def represent(estimator: Any, X: Any) -> Any:
             f"Pipeline, got {type(estimator).__name__}."
         )
     return X
+
+
+class AccuracyMixin(ClassifierMixin):
+    """A classifier whose score takes labels in every form that its fit does."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The representation.
+        y : array-like of shape (n_samples,)
+            The true labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row.
+
+        Returns
+        -------
+        float
+            The weighted share of rows predicted correctly.
+        """
+        predicted = self.predict(X)
+        classes, codes = check_classes(y, len(predicted))
+        weights = check_weights(sample_weight, len(codes))
+        return float(accuracy_score(classes[codes], predicted, sample_weight=weights))

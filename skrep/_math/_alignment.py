@@ -41,16 +41,27 @@ def gram_sums(
     is_better = in_features <= on_tiles and needed <= memory_limit()
     if is_better or find_remote(*views) is not None:
         check_memory(needed, f"CKA on {max(widths):,} columns")
-        tasks = _feature_tasks(views, [*own, *pairs], debiased)
+        plan: Callable[..., list[Task]] = partial(
+            _feature_tasks, views, [*own, *pairs], debiased
+        )
     else:
-        tasks = _tile_tasks(views)
-    parts = run(tasks) if run else (task() for task in tasks)
-    whole, diagonal = sum(parts, np.zeros((2, len(views), len(views))))
-    return GramSums(n, whole, diagonal)
+        plan = partial(_tile_tasks, views)
+
+    def add_up(dtype: type[np.floating]) -> GramSums:
+        parts = run(plan(dtype)) if run else (task() for task in plan(dtype))
+        return GramSums(n, *sum(parts, np.zeros((2, len(views), len(views)))))
+
+    sums = add_up(dtype := work_dtype(*views))
+    # Debiasing can cancel most digits, as when one row has a huge activation.
+    cancels = sums.hsic(debiased).diagonal() < 0.01 * sums.whole.diagonal()
+    return add_up(np.float64) if dtype == np.float32 and cancels.any() else sums
 
 
 def _feature_tasks(
-    views: Sequence[Rows], pairs: Sequence[Pair], debiased: bool
+    views: Sequence[Rows],
+    pairs: Sequence[Pair],
+    debiased: bool,
+    dtype: type[np.floating],
 ) -> list[Task]:
     group = np.cumsum([0, *(view.shape[1] for view in views)]) // GROUP_WIDTH
     batches = defaultdict(list)
@@ -63,21 +74,26 @@ def _feature_tasks(
             batch,
             len(views),
             debiased,
+            dtype,
         )
         for batch in batches.values()
     ]
 
 
 def _in_feature_space(
-    views: dict[int, Rows], pairs: Sequence[Pair], n_views: int, debiased: bool
+    views: dict[int, Rows],
+    pairs: Sequence[Pair],
+    n_views: int,
+    debiased: bool,
+    dtype: type[np.floating],
 ) -> Array:
     place, rows = {i: k for k, i in enumerate(views)}, list(views.values())
     local = [(place[i], place[j]) for i, j in pairs]
-    moments = moments_of(rows, local)
+    moments = moments_of(rows, local, dtype=dtype)
     scale = reciprocal(np.array([moments.spread(k) for k in place.values()]))
     norms = np.zeros((len(rows), len(rows)))
     if debiased:
-        job = partial(_norm_products, means=moments.means, scale=scale)
+        job = partial(_norm_products, means=moments.means, scale=scale, dtype=dtype)
         norms = reduce_rows(rows, [(job, None)], partial(np.sum, axis=0))[0]
     sums = np.zeros((2, n_views, n_views))
     for (i, j), (a, b) in zip(pairs, local, strict=True):
@@ -89,13 +105,17 @@ def _in_feature_space(
 
 
 def _norm_products(
-    *views: Rows, rows: None, means: Sequence[Array], scale: Array
+    *views: Rows,
+    rows: None,
+    means: Sequence[Array],
+    scale: Array,
+    dtype: type[np.floating],
 ) -> Array:
     """Return the products of the views' squared row norms, summed over rows."""
     norms = np.empty((views[0].shape[0], len(views)))
     for i, view in enumerate(views):
         for block in row_blocks(view.shape[0], 16 * view.shape[1]):
-            part = _unit(view[block], means[i], scale[i], work_dtype(view))
+            part = _unit(view[block], means[i], scale[i], dtype)
             norms[block, i] = np.einsum("ij,ij->i", part, part)
     return matmul(norms.T, norms)
 
@@ -107,15 +127,18 @@ def _unit(block: Rows, mean: Array, scale: float, dtype: type[np.floating]) -> A
     return part
 
 
-def _tile_tasks(views: Sequence[Rows]) -> list[Task]:
-    n, moments = views[0].shape[0], [moments_of([view], []) for view in views]
+def _tile_tasks(views: Sequence[Rows], dtype: type[np.floating]) -> list[Task]:
+    n, moments = (
+        views[0].shape[0],
+        [moments_of([view], [], dtype=dtype) for view in views],
+    )
     means = [own.means[0] for own in moments]
     scale = reciprocal(np.array([own.spread(0) for own in moments]))
     most = min(int(np.sqrt(TILE_SIZE / len(views))), MAX_TILE_ROWS)
     edges = np.linspace(0, n, -(-n // most) + 1).astype(int)
     strips = [[view[start:stop] for view in views] for start, stop in pairwise(edges)]
     return [
-        partial(_on_tile, left, None if left is right else right, means, scale)
+        partial(_on_tile, left, None if left is right else right, means, scale, dtype)
         for left, right in combinations_with_replacement(strips, 2)
     ]
 
@@ -125,9 +148,10 @@ def _on_tile(
     right: Sequence[Rows] | None,
     means: Sequence[Array],
     scale: Array,
+    dtype: type[np.floating],
 ) -> Array:
     """Add up one tile and its mirror image; without `right` it is on the diagonal."""
-    dtype, n = work_dtype(*left), left[0].shape[0]
+    n = left[0].shape[0]
     tiles = np.zeros((len(left), n, (right or left)[0].shape[0]), dtype)
     for i, tile in enumerate(tiles):
         for columns in row_blocks(len(means[i]), n, at_least=2048):

@@ -17,7 +17,6 @@ from ._hsic import GramSums, reciprocal
 from ._moments import Moments, centre, find_origin, merge_moments, moments_of
 from ._pca import leading_eigen
 from ._rows import map_rows
-from ._solvers import rank_tolerance
 from ._types import Array, Rows
 
 # The views are A, B, and the two columns of their squared norms.
@@ -46,7 +45,7 @@ class CKAStream:
                 kept = _without(products[i, j], bases[j][:, :-1])
                 products[i, j] = _without(kept.T, bases[i][:, :-1]).T
             left = np.array([products[i, i].trace() for i in (0, 1)])
-            spreads = left * (left > rank_tolerance(1) * spreads) * (spreads > 0)
+            spreads = left * (left > 1e-10 * spreads) * (spreads > 0)
         roots = np.sqrt(reciprocal(spreads))
         whole, diagonal = np.zeros((2, 2, 2))
         for i, j in SIDES:

@@ -31,7 +31,7 @@ class GramSums:
         own = self.hsic(debiased).diagonal()
         # Debiasing leaves only rounding of a layer whose rows are all equally far
         # apart.
-        defined = own > 1e-6 * self.whole.diagonal()
+        defined = own > 1e-11 * self.whole.diagonal()
         return np.sqrt(np.where(defined, own, np.nan))
 
     def cka(self, debiased: bool) -> Array:

@@ -25,13 +25,24 @@ class Erasure(NamedTuple):
     mean: Array  # (d,)
     readouts: Array  # (rank, d)
     directions: Array  # (rank, d)
+    emptied: Array  # (d,); True for a column that was nothing but the concept
 
     def apply(self, block: Array) -> Array:
         """Return erased rows in float64."""
         if not len(self.directions):
             return block.astype(float)
         amounts = matmul(centre(block, self.mean, float), self.readouts.T)
-        return block - matmul(amounts, self.directions)
+        erased = block - matmul(amounts, self.directions)
+        # Standardising would blow the rounding in such a column back up to a signal.
+        erased[:, self.emptied] = self.mean[self.emptied]
+        return erased
+
+    def leading(self, rank: int) -> "Erasure":
+        """Return the erasure of the first `rank` directions alone."""
+        if rank >= len(self.directions):
+            return self
+        none = np.zeros_like(self.emptied)
+        return Erasure(self.mean, self.readouts[:rank], self.directions[:rank], none)
 
 
 def erasure_pairs(n_concepts: int) -> list[Pair]:
@@ -66,8 +77,11 @@ def erasures(moments: Moments) -> list[Erasure]:
         kept = np.flatnonzero(values > rank_tolerance(len(values)))[::-1]
         basis = (vectors[:, kept] / np.sqrt(values[kept])).T
         root = np.sqrt(moments.weight)  # so that readouts have unit variance
+        readouts, directions = basis @ solved.T * root, basis @ cross.T / root
+        removed = moments.weight * np.square(directions).sum(axis=0)
+        emptied = removed > (1 - 1e-10) * moments.squares[0]
         found.append(
-            Erasure(moments.means[0], basis @ solved.T * root, basis @ cross.T / root)
+            Erasure(moments.means[0], readouts, directions, emptied & (live[:, 0] > 0))
         )
     return found
 

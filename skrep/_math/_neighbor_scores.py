@@ -109,8 +109,11 @@ def own_neighbors(index: NeighborIndex, k: int) -> Iterator[sparse.csr_array]:
         yield as_matrix(found, len(index.points))
 
 
-def shared_neighbors(a: NeighborIndex, b: NeighborIndex, k: int) -> float:
-    """Return the mean overlap of each row's k neighbours in two spaces."""
+def shared_neighbors(a: NeighborIndex, b: NeighborIndex, k: int) -> tuple[float, float]:
+    """Return the mean overlap of each row's k neighbours in two spaces.
+
+    Ties are broken alike in both for the first value, and independently for the second.
+    """
     # Rows that are copies of each other in both spaces make one cell, and fare alike.
     joint = a.point_of_row * len(b.points) + b.point_of_row
     _, firsts, sizes = np.unique(joint, return_index=True, return_counts=True)
@@ -121,11 +124,14 @@ def shared_neighbors(a: NeighborIndex, b: NeighborIndex, k: int) -> float:
         )
         places = (index.point_of_row[firsts], np.arange(len(firsts)))
         members.append(sparse.csr_array((np.ones(len(firsts)), places)))
-    total, step = 0.0, max(4 * MAX_CANDIDATES // len(firsts), 1)
+    totals, step = np.zeros(2), max(4 * MAX_CANDIDATES // len(firsts), 1)
     for start in range(0, len(firsts), step):
         left, right = (
             s[start : start + step] @ m for s, m in zip(shares, members, strict=True)
         )
-        both = left.minimum(right)
-        total += sizes[start : start + step] @ (both @ sizes - both.diagonal(start))
-    return round(float(total / len(joint)), 12)
+        for i, both in enumerate([left.minimum(right), k * left.multiply(right)]):
+            totals[i] += sizes[start : start + step] @ (
+                both @ sizes - both.diagonal(start)
+            )
+    alike, apart = (totals / len(joint)).round(12).tolist()
+    return alike, apart

@@ -21,6 +21,8 @@ QUERY_BLOCK = 1024
 POINT_BLOCK = 2048
 MAX_CANDIDATES = 2**21  # for one block of queries
 
+CROWD = 4096  # this many close calls around one point are settled together
+
 # Squared distances that differ by less than this share are tied.
 TIE = 1e-10
 
@@ -71,6 +73,8 @@ class NeighborIndex:
         if cosine and not standardize:
             self.scale = np.ones(X.shape[1])
         variances = moments.squares[0] * self.scale**2 / len(X)
+        # Constant columns add the same to all of a query's distances, so come last.
+        self.constant = (self.scale == 0) & (not standardize)
         # Distances are found in this unit, so that float32 can hold their squares.
         self.unit = 1.0 if cosine else float(np.sqrt(variances.sum())) or 1.0
         self.scale = self.scale / self.unit
@@ -124,16 +128,34 @@ class NeighborIndex:
             operand[block, -1] = norms * (1 - self._rounding(dtype))
         return operand
 
-    def _squared_distances(self, queries: Array, query: Array, point: Array) -> Array:
-        squared = np.empty(len(query))
-        for block in row_blocks(len(query), 32 * queries.shape[1]):
-            a, b = queries[query[block]], self.points[point[block]]
-            if self.cosine:
-                gaps = self._embed(a) - self._embed(b)
-            else:
-                gaps = np.subtract(a, b, dtype=float) * self.scale
+    def _gaps(self, a: Array, b: Array) -> Array:
+        if self.cosine:
+            return self._embed(a) - self._embed(b)
+        return np.subtract(a, b, dtype=float) * self.scale
+
+    def _settle(
+        self, queries: Array, query: Array, point: Array, squared: Array, error: Array
+    ) -> None:
+        """Measure again, in place, the squared distances whose error could matter."""
+        unsure = np.flatnonzero(error > TIE / 4 * squared)
+        # Near-copies of a row are all close calls with each other. Products about one
+        # of them are accurate enough, and far cheaper than measuring every pair.
+        anchors = np.full(len(queries), len(self.points))
+        np.minimum.at(anchors, query[unsure], point[unsure])
+        anchors, left = anchors[query[unsure]], np.ones(len(unsure), dtype=bool)
+        for anchor in np.flatnonzero(np.bincount(anchors) > CROWD):
+            pairs = unsure[crowd := anchors == anchor]
+            (a, i), (b, j) = (_distinct(own[pairs]) for own in (query, point))
+            a, b = (
+                self._gaps(rows, self.points[[anchor]])
+                for rows in (queries[a], self.points[b])
+            )
+            norms = np.square(a).sum(axis=1)[i] + np.square(b).sum(axis=1)[j]
+            squared[pairs] = norms - 2 * matmul(a, b.T)[i, j]
+            left[crowd] = self._rounding(np.float64) * norms > TIE / 4 * squared[pairs]
+        for block in row_blocks(len(query), 32 * queries.shape[1], unsure[left]):
+            gaps = self._gaps(queries[query[block]], self.points[point[block]])
             squared[block] = np.einsum("ij,ij->i", gaps, gaps)
-        return squared
 
     def _candidates(
         self,
@@ -196,9 +218,9 @@ class NeighborIndex:
             if len(query) > most:
                 return None
         squared = bound + norms[query]
-        unsure = gamma * (6 * norms[query] + 4 * squared) > TIE / 4 * squared
-        squared[unsure] = self._squared_distances(queries, query[unsure], point[unsure])
-        return query, point, squared
+        error = gamma * (6 * norms[query] + 4 * squared)
+        self._settle(queries, query, point, squared, error)
+        return _nearest_first(query, point, squared, k, self._floor)
 
     @property
     def _floor(self) -> float:
@@ -237,7 +259,7 @@ class NeighborIndex:
             if found is None:
                 size = max(size // 4, 1)
                 continue
-            query, point, squared = (a[np.lexsort(found[::-2])] for a in found)
+            query, point, squared = found
             counts = self.counts[point]
             if groups is not None and own is not None:
                 counts = counts - own[groups[block][query], point]
@@ -259,7 +281,32 @@ class NeighborIndex:
             order = order[rank_within(found.query[pair]) < k]
             squared[found.block] = found.squared[pair[order]].reshape(-1, k)
             rows[found.block] = self.rows[places[order]].reshape(-1, k)
-        return squared / 2 if self.cosine else np.sqrt(squared) * self.unit, rows
+        if self.cosine:
+            return squared / 2, rows
+        apart = np.linalg.norm(
+            queries[:, self.constant] - self.mean[self.constant], axis=1
+        )
+        return np.hypot(np.sqrt(squared) * self.unit, apart[:, None]), rows
+
+
+def _distinct(indices: Array) -> tuple[Array, Array]:
+    """Return the distinct indices and each one's place among them, without sorting."""
+    present = np.bincount(indices) > 0
+    return np.flatnonzero(present), (present.cumsum() - 1)[indices]
+
+
+def _nearest_first(
+    query: Array, point: Array, squared: Array, k: int, floor: float
+) -> tuple[Array, Array, Array]:
+    """Sort pairs by query and distance, after dropping most that are too far."""
+    # Each of k sets of points has a nearest, so k points lie within the farthest of
+    # those.
+    nearest = np.full(k * (query.max() + 1), np.inf)
+    np.minimum.at(nearest, query * k + point % k, squared)
+    reach = nearest.reshape(-1, k).max(axis=1) * (1 + 2 * TIE) + floor
+    kept = np.flatnonzero(squared <= reach[query])
+    kept = kept[np.lexsort((squared[kept], query[kept]))]
+    return query[kept], point[kept], squared[kept]
 
 
 def _share_places(

@@ -46,10 +46,32 @@ def leading_eigen(lower: Array, k: int) -> tuple[Array, Array]:
     return np.pad(values * kept, spare), np.pad(vectors * kept, [(0, 0), spare])
 
 
+def _is_graded(squares: Array) -> bool:
+    """Tell whether some columns are so small that squaring the rest drowns them."""
+    return bool(squares.any() and squares[squares > 0].min() < 1e-9 * squares.max())
+
+
+def _axes_of_factor(factor: Array, k: int) -> tuple[Array, Array]:
+    """Return `leading_eigen` of FᵀF, over twice the range of sizes."""
+    _, values, vectors = linalg.svd(factor, full_matrices=False)
+    kept = values[:k] > rank_tolerance(1) * values[0]
+    spare = (0, k - len(kept))
+    return np.pad(values[:k] ** 2 * kept, spare), np.pad(
+        vectors[:k].T * kept, [(0, 0), spare]
+    )
+
+
 def axes_of_moments(moments: Moments, view: int, k: int) -> Axes:
     """Return the k leading axes of a view, from its product with itself."""
-    squares, directions = leading_eigen(moments.products[view, view], k)
-    return Axes(moments.means[view], directions, squares, moments.squares[view].sum())
+    product, own = moments.products[view, view], moments.squares[view]
+    if _is_graded(own):
+        scale = moments.inverse_scale(view)
+        values, vectors = leading_eigen(product * scale * scale[:, None], len(own))
+        factor = (vectors * np.sqrt(values)).T * np.sqrt(own / moments.weight)
+        squares, directions = _axes_of_factor(factor, k)
+    else:
+        squares, directions = leading_eigen(product, k)
+    return Axes(moments.means[view], directions, squares, own.sum())
 
 
 def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
@@ -59,6 +81,9 @@ def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
         return axes_of_moments(moments_of([X], [(0, 0)], rows, dtype=float), 0, k)
     moments = moments_of([X], [], rows, dtype=float)
     mean, chosen = moments.means[0], slice(None) if rows is None else rows
+    if _is_graded(own := moments.squares[0]):
+        squares, directions = _axes_of_factor(X[chosen] - mean, k)
+        return Axes(mean, directions, squares, own.sum())
     blocks = list(row_blocks(X.shape[1], n_rows, at_least=1024))
     kernel = np.zeros((n_rows, n_rows))
     for block in blocks:
@@ -66,7 +91,7 @@ def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
     squares, left = leading_eigen(kernel, k)
     left /= np.sqrt(np.where(squares > 0, squares, 1))
     directions = np.vstack([matmul((X[chosen, b] - mean[b]).T, left) for b in blocks])
-    return Axes(mean, directions, squares, moments.squares[0].sum())
+    return Axes(mean, directions, squares, own.sum())
 
 
 def rotate_moments(moments: Moments, axes: Axes) -> Moments:

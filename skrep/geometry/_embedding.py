@@ -165,16 +165,14 @@ class MCR2Embedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         if self._n_features_out < len(classes):
             warnings.warn(
                 f"{len(classes)} classes cannot be orthogonal in "
-                f"{self._n_features_out} "
-                "components, so they will share directions.",
+                f"{self._n_features_out} components, so they will share directions.",
                 SkrepWarning,
                 stacklevel=2,
             )
         if self.bound_share_ < MIN_BOUND_SHARE:
             warnings.warn(
                 f"Training reached only {self.bound_share_:.0%} of the bound on ΔR. "
-                "Try "
-                "more steps, wider layers or less noise; or X may not hold the "
+                "Try more steps, wider layers or less noise; or X may not hold the "
                 "classes.",
                 SkrepWarning,
                 stacklevel=2,

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -13,6 +13,7 @@ from .._math._pca import axes_memory
 from .._math._rows import map_rows
 from .._math._subspaces import class_basis, smallest_angles
 from .._math._types import Array, Rows
+from .._scoring import AccuracyMixin
 from .._targets import check_classes
 from .._validation import check_features, check_int, require_y, unchanged_on_error
 from ._rates import check_labelled
@@ -60,7 +61,7 @@ def subspace_angles(Z: Any, y: Any, *, n_components: int | None = None) -> Array
     return np.degrees(smallest_angles(bases))
 
 
-class NearestSubspaceClassifier(ClassifierMixin, BaseEstimator):
+class NearestSubspaceClassifier(AccuracyMixin, BaseEstimator):
     """Give a row the class whose subspace, through the origin, lies nearest to it.
 
     It suits the output of `MCR2Embedding`, where a class's mean may well be 0.

@@ -42,10 +42,19 @@ def judge_clusters(
         NeighborIndex(picture[inside]).kneighbors(picture, 1)[1][:, 0]
     ]
     k = min(k, np.bincount(labels).min() - 1) or 1
-    spreads = np.linalg.svdvals(centred_copy(X))
+    spreads = np.linalg.svdvals(centred_copy(X))[: _intrinsic_dimension(X)]
     cloud = rng.normal(size=(len(X), len(spreads))) * (spreads / spreads[0])
     pieces = KMeans(count, n_init=1, random_state=draw_seed(rng)).fit_predict(cloud)
     return Clusters(count, _leak(X, labels, k), _leak(cloud, pieces, k))
+
+
+def _intrinsic_dimension(X: Array) -> int:
+    """Estimate by maximum likelihood the dimension of the surface that rows lie on."""
+    points = NeighborIndex(X).points
+    distances = NeighborIndex(points).kneighbors(points, min(11, len(points)))[0][:, 1:]
+    distances = distances[distances[:, 0] > 0]
+    growth = np.log(distances[:, -1:] / distances[:, :-1])
+    return max(round(1 / growth.mean()), 1) if growth.any() else X.shape[1]
 
 
 def _leak(X: Array, labels: Array, k: int) -> float:

@@ -74,10 +74,8 @@ def dominant_column(
         return None
     return (
         f"Column {top if columns is None else columns[top]!r} holds {shares[top]:.1%} "
-        "of "
-        "the squared distance between rows, so neighbours mostly match on it alone. "
-        "Drop "
-        "it or standardise the columns."
+        "of the squared distance between rows, so neighbours mostly match on it "
+        "alone. Drop it or standardise the columns."
     )
 
 

@@ -45,9 +45,9 @@ class ProjectionCheck(TableResult):
     cluster_leak : float
         The share of full-space neighbours that lie in another of those clusters.
     cluster_leak_chance : float
-        That share for as many k-means pieces of one Gaussian with the same covariance.
+        That share for as many k-means pieces of one Gaussian like the data.
     clusters_exist : bool or None
-        Whether the leak is under half of that; None if the picture has no clusters.
+        Whether the leak is under 0.3 of that; None if the picture has no clusters.
     targets : list of str
         The names of the targets.
     full_error : ndarray of shape (n_targets,)
@@ -104,7 +104,7 @@ class ProjectionCheck(TableResult):
         verdict = {
             None: "The picture shows no clusters.",
             True: f"{clusters} exist in the full space.",
-            False: f"{clusters} do not exist in the full space: they are no better "
+            False: f"{clusters} do not exist in the full space: they are not much better "
             "separated there than pieces of a single cloud.",
         }[self.clusters_exist]
         hidden = [
@@ -185,13 +185,13 @@ def check_projection(
     distances = [pdist(centred_copy(Z[few])) for Z in spaces]
     count, leak, chance_leak = judge_clusters(X, picture, k, rng)
     return ProjectionCheck(
-        neighbors_kept=shared_neighbors(*indexes, k),
+        neighbors_kept=shared_neighbors(*indexes, k)[0],
         neighbors_chance=k / (len(X) - 1),
         distance_correlation=float(spearmanr(*distances).statistic),
         n_clusters=count,
         cluster_leak=leak,
         cluster_leak_chance=chance_leak,
-        clusters_exist=leak < chance_leak / 2 if count > 1 else None,
+        clusters_exist=leak < 0.3 * chance_leak if count > 1 else None,
         targets=[target.name for target in targets],
         full_error=full,
         picture_error=shown,

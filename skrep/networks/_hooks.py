@@ -111,8 +111,7 @@ class Catcher:
             if calls[name] != 1:
                 problems[name] = (
                     f"is called {calls[name]} times in a forward pass, so it has no "
-                    "single "
-                    "output; choose a module around it or inside it"
+                    "single output; choose a module around it or inside it"
                 )
             elif name not in caught:
                 problems[name] = "does not return a tensor with one row for each input"

@@ -73,8 +73,8 @@ class Pooling:
         if mask.shape != output.shape[:2]:
             raise ValueError(
                 f"Layer {name!r} has {output.shape[1]} positions, which a mask of "
-                "shape "
-                f"{tuple(mask.shape)} does not describe. Pass a function as pooling."
+                f"shape {tuple(mask.shape)} does not describe. Pass a function as "
+                "pooling."
             )
         if not mask.any(dim=1).all():
             raise ValueError("A row of inputs is all padding, so it cannot be pooled.")
@@ -93,8 +93,7 @@ class Pooling:
         if output.shape[2] in self.units:
             raise ValueError(
                 f"Either axis of layer {name!r}, of shape {tuple(output.shape[1:])}, "
-                "may "
-                "be the positions. Pass a function as pooling."
+                "may be the positions. Pass a function as pooling."
             )
         return True
 

@@ -75,8 +75,7 @@ def _reinitialised(model: Any) -> Any:
     if stale:
         raise ValueError(
             f"Cannot redraw {stale}: no reset_parameters() sets them. Give their "
-            "module "
-            "such a method, or build a new instance of the model as its twin."
+            "module such a method, or build a new instance of the model as its twin."
         )
     saved = twin.state_dict(keep_vars=True).items()
     if copied := [name for name, b in saved if id(b) in kept and b.is_floating_point()]:

@@ -114,7 +114,9 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
                 moments = merge_moments([earlier, moments])
             self._moments = moments
             self._concept = [target.take(np.arange(1)) for target in concept]
-            self.mean_, self.readouts_, self.directions_ = erasures(moments)[0]
+            self.mean_, self.readouts_, self.directions_, self._emptied = erasures(
+                moments
+            )[0]
         return self
 
     def transform(self, X: Any) -> Array:
@@ -132,7 +134,7 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         X = check_features(self, X, reset=False, cost=lambda n, d: 4.0 * n * d)
-        erase = Erasure(self.mean_, self.readouts_, self.directions_)
+        erase = Erasure(self.mean_, self.readouts_, self.directions_, self._emptied)
         return np.asarray(derive(erase.apply, [X], X.shape[1], work_dtype(X)))
 
     def __sklearn_tags__(self) -> Tags:

@@ -1,23 +1,22 @@
 """Does the rest of the network use a concept, or is it only readable?"""
 
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier, is_regressor
-from sklearn.metrics import accuracy_score, r2_score
 
 from .._jobs import progress
-from .._math._leace import Erasure, erasure_memory, erasure_pairs, erasures
+from .._math._leace import erasure_memory, erasure_pairs, erasures
 from .._math._moments import moments_of_sets
-from .._math._rows import derive, row_blocks, work_dtype
+from .._math._rows import derive
 from .._math._shuffle import shuffled_rows
-from .._math._types import Array, Rows, Seed
+from .._math._types import Array, Seed
 from .._results import Result
-from .._targets import Target, check_targets
-from .._torch import as_input, evaluating, is_module
-from .._validation import as_array, check_int, check_matrix, check_rng
+from .._targets import check_targets
+from .._validation import check_int, check_matrix, check_rng
+from ..exceptions import SkrepWarning
+from ._head import Head
 from ._study import chance_scores, plan_study
 
 
@@ -124,9 +123,10 @@ def erasure_test(
     (1.0, 1.0)
     """
     n_controls, rng = check_int(n_controls, "n_controls"), check_rng(random_state)
+    model = Head(head, X, y)
+    concept = check_targets(concept, model.n_rows, role="Concept")
     study = plan_study(concept, probe=None, cv=cv, groups=groups, rng=rng)
     Z, splits = study.Y, study.splits
-    targets, predict = _check_head(head, X, y, study.n_rows)
     n_columns = Z.shape[1] * (1 + n_controls)
     X = check_matrix(
         X, "X", n_rows=study.n_rows, cost=lambda n, d: erasure_memory(d, n_columns)
@@ -141,91 +141,27 @@ def erasure_test(
     scores, after = [], []
     for split in progress(splits, verbose, "Erasing"):
         real, *random = erasures(next(moments))
-        rank = len(real.directions)
-        random = [
-            Erasure(e.mean, e.readouts[:rank], e.directions[:rank]) for e in random
-        ]
-        maps: list[Callable[[Array], Array]] = [
-            np.array,
-            *(e.apply for e in [real, *random]),
-        ]
-        scores.append([_score(predict, erase, X, targets, split[1]) for erase in maps])
+        maps = [real, *(erasure.leading(len(real.directions)) for erasure in random)]
+        intact = model.score(X, split[1], np.array)
+        scores.append([intact, *(model.score(X, split[1], e.apply) for e in maps)])
         erased = derive(real.apply, [X], X.shape[1], float)
         after.append(replace(study, splits=[split]).score(erased).task)
     score, erased_score, *random_scores = np.mean(scores, axis=0).tolist()
+    if score <= (chance := float(chance_scores(model.targets, splits).mean())):
+        warnings.warn(
+            f"The head scores {score:.3f} before any erasure, and chance is "
+            f"{chance:.3f}, so it has nothing to lose. Check that its outputs match "
+            "y; scores for classes must come in the sorted order of the labels.",
+            SkrepWarning,
+            stacklevel=2,
+        )
     return ErasureResult(
         score=score,
         erased_score=erased_score,
         random_score=float(np.mean(random_scores)),
         random_scores=np.array(random_scores),
-        chance=float(chance_scores(targets, splits).mean()),
+        chance=chance,
         concept_before=float(study.score(X).task.mean()),
         concept_after=float(np.mean(after)),
         concept_chance=float(study.chance().mean()),
     )
-
-
-def _check_head(
-    head: Any, X: Any, y: Any, n_rows: int
-) -> tuple[list[Target], Callable[[Array], Array]]:
-    """Return the head's targets, and a function from flat rows to its outputs."""
-    task, function = None, getattr(head, "predict", head)
-    if hasattr(head, "__sklearn_tags__"):
-        task = (
-            "classification"
-            if is_classifier(head)
-            else "regression"
-            if is_regressor(head)
-            else None
-        )
-    if not callable(function):
-        raise TypeError(f"head must be a fitted estimator or a function, got {head!r}.")
-    targets, shape = check_targets(y, n_rows, task=task), np.shape(X)[1:]
-    if len(targets) > 1 and any(target.n_classes for target in targets):
-        raise ValueError("y must be one column of classes, or columns of floats.")
-
-    def predict(rows: Array) -> Array:
-        rows = rows.reshape(len(rows), *shape)
-        if is_module(head):
-            with evaluating(head):
-                return as_array(head(as_input(rows, head)))
-        return as_array(
-            function(
-                type(X)(rows, columns=X.columns) if hasattr(X, "columns") else rows
-            )
-        )
-
-    return targets, predict
-
-
-def _score(
-    predict: Callable[[Array], Array],
-    erase: Callable[[Array], Array],
-    X: Rows,
-    targets: list[Target],
-    rows: Array,
-) -> float:
-    blocks = row_blocks(len(X), X.shape[1], rows)
-    outputs = np.concatenate(
-        [predict(erase(X[b]).astype(work_dtype(X))) for b in blocks]
-    )
-    outputs = outputs.reshape(len(rows), -1)
-    truth = np.column_stack([target.labels(target.values[rows]) for target in targets])
-    if (classes := targets[0].classes) is None:
-        return float(r2_score(truth, outputs))
-    if (width := outputs.shape[1]) == len(classes):
-        outputs = classes[outputs.argmax(axis=1)]
-    elif (
-        width > 1
-        and classes.dtype.kind in "iu"
-        and 0 <= classes[0] <= classes[-1] < width
-    ):
-        outputs = outputs.argmax(axis=1)  # y lacks some of the head's classes
-    elif width > 1 or (outputs.dtype.kind == "f" and (outputs % 1).any()):
-        raise ValueError(
-            f"y has {len(classes)} classes, so head must return labels or a score for "
-            "each "
-            f"class; got {width} columns of {outputs.dtype}. For a quantity, pass "
-            "floats."
-        )
-    return float(accuracy_score(truth, outputs))

@@ -128,12 +128,18 @@ class MDLProbe(BaseEstimator):
             prior = (counts + 1) / (start + K)
             chances = prior[codes[block]]
             if (seen := counts > 0).sum() > 1:
-                fitted = seeded_clone(probe, seed).fit(
-                    X[sent].astype(float), classes[codes[sent]]
-                )
-                shares = (
-                    fitted.predict_proba(X[block].astype(float)) * prior[seen].sum()
-                )
+                try:
+                    fitted = seeded_clone(probe, seed).fit(
+                        X[sent].astype(float), classes[codes[sent]]
+                    )
+                    shares = (
+                        fitted.predict_proba(X[block].astype(float)) * prior[seen].sum()
+                    )
+                except ValueError as error:
+                    raise ValueError(
+                        f"The probe failed on the first {start} rows. If it needs "
+                        f"more, start fractions higher. It said: {error}"
+                    ) from error
                 own = shares[np.arange(len(block)), (seen.cumsum() - 1)[codes[block]]]
                 chances = np.where(seen[codes[block]], own, chances)
             both = np.maximum([chances, prior[codes[block]]], np.finfo(float).eps)

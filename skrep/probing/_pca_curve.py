@@ -23,6 +23,7 @@ from .._math._targets import Targets
 from .._math._types import Array, Rows, Seed
 from .._plot._probes import plot_pca_curve
 from .._results import METRIC_NAMES, Table, TableResult, number, to_frame
+from .._targets import check_targets
 from .._validation import check_int, check_matrix, check_rng
 from ._study import Study, plan_study
 
@@ -169,7 +170,7 @@ def pca_probe_curve(
     array([False, False,  True])
     """
     study = plan_study(
-        y, probe=probe, cv=cv, groups=groups, rng=check_rng(random_state)
+        check_targets(y), probe=probe, cv=cv, groups=groups, rng=check_rng(random_state)
     )
 
     def cost(n: int, d: int) -> float:

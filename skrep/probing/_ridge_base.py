@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags, compute_sample_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._math._ridge import Penalty, RidgeFit, fit_ridge, predict, ridge_memory
 from .._math._targets import Targets, pick_class
 from .._math._types import Array, Split
+from .._scoring import AccuracyMixin
 from .._targets import check_classes
 from .._validation import (
     as_array,
@@ -145,7 +146,7 @@ class RidgeRegressor(RegressorMixin, BaseRidgeProbe):
         return tags
 
 
-class RidgeClassifier(ClassifierMixin, BaseRidgeProbe):
+class RidgeClassifier(AccuracyMixin, BaseRidgeProbe):
     """A ridge probe for classes, which regresses on targets of ±1."""
 
     def _encode(self, y: Any) -> Targets:
@@ -205,28 +206,6 @@ class RidgeClassifier(ClassifierMixin, BaseRidgeProbe):
         """
         codes = pick_class(self._outputs(X), len(self.classes_))
         return self.classes_[codes]
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the accuracy.
-
-        Parameters
-        ----------
-        X : array-like of shape (n_samples, n_features)
-            The representation.
-        y : array-like of shape (n_samples,)
-            The true labels.
-        sample_weight : array-like of shape (n_samples,), default=None
-            The weight of each row.
-
-        Returns
-        -------
-        float
-            The weighted share of rows predicted correctly.
-        """
-        predicted = self.predict(X)
-        classes, codes = check_classes(y, len(predicted))
-        weights = check_weights(sample_weight, len(codes))
-        return float(accuracy_score(classes[codes], predicted, sample_weight=weights))
 
 
 def fit_together(

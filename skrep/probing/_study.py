@@ -176,7 +176,7 @@ def _tally_ridge(
 
 
 def plan_study(
-    y: Any,
+    targets: list[Target],
     *,
     probe: Any,
     cv: Any,
@@ -186,18 +186,11 @@ def plan_study(
     n_controls: int = 0,
 ) -> Study:
     """Validate the arguments of a study, and draw its folds and controls."""
-    targets = check_targets(y)
-    if probe is not None:
-        if isinstance(check_probe(probe), ControlTaskProbe):
-            raise TypeError("Pass the inner probe: the controls are run for you.")
-        targets = [_match(target, probe) for target in targets]
+    targets = match_targets(targets, probe)
     n_rows = len(targets[0].values)
     groups = check_groups(groups, n_rows)
     fold_seed, control_seed, probe_seed = (draw_seed(rng) for _ in range(3))
-    lead = next((target for target in targets if target.n_classes), targets[0])
-    splits = make_splits(
-        cv, lead.values, groups, stratify=lead.n_classes > 0, seed=fold_seed
-    )
+    splits = splits_for(targets, cv, groups, fold_seed)
 
     cautions = list(_check_design(targets, splits, groups))
     if types is not None:
@@ -222,6 +215,23 @@ def plan_study(
     # On the fast path only the probe's penalty counts, so one default serves all.
     probe = RidgeProbeCV() if probe is None else probe
     return Study(targets, Y, splits, groups, probe, probe_seed, tuple(cautions))
+
+
+def splits_for(
+    targets: list[Target], cv: Any, groups: Array | None, seed: int
+) -> list[Split]:
+    """Return the folds of `cv`; those of an int are stratified by the first classes."""
+    lead = next((target for target in targets if target.n_classes), targets[0])
+    return make_splits(cv, lead.values, groups, stratify=lead.n_classes > 0, seed=seed)
+
+
+def match_targets(targets: list[Target], probe: Any) -> list[Target]:
+    """Return the targets as a user's probe, if there is one, will see them."""
+    if probe is None:
+        return targets
+    if isinstance(check_probe(probe), ControlTaskProbe):
+        raise TypeError("Pass the inner probe: the controls are run for you.")
+    return [_match(target, probe) for target in targets]
 
 
 def _match(target: Target, probe: Any) -> Target:

@@ -27,6 +27,7 @@ from .._validation import (
     name_layers,
 )
 from ..probing import PCACurve
+from ..probing._study import match_targets, splits_for
 from ..similarity import CKAMatrix, cka_matrix
 from ._findings import findings, many_comparisons
 from ._page import page_body, whole_page
@@ -157,12 +158,12 @@ def audit(
     rng, layers, targets = (
         check_rng(random_state),
         name_layers(layers),
-        check_targets(y),
+        match_targets(check_targets(y), probe),
     )
     seed = int(random_state) if isinstance(random_state, Integral) else draw_seed(rng)
     n_rows, rng = len(targets[0].values), np.random.default_rng(seed + 1)
     rows = subsample(n_rows, check_int(max_samples, "max_samples", 20), rng)
-    kept_bytes = 0
+    kept_bytes, cv = 0, list(cv) if isinstance(cv, Iterator) else cv
 
     def sample(data: Any, name: str) -> Array:
         nonlocal kept_bytes
@@ -211,8 +212,12 @@ def audit(
         twin = dict(zip(own, map(np.asarray, made), strict=True))
 
     groups = check_groups(groups, n_rows)
-    groups = None if groups is None else check_groups(groups[rows], len(rows))
-    survey = Survey([target.take(rows) for target in targets], groups, seed)
+    splits = (
+        None
+        if cv is None or isinstance(cv, Integral)
+        else splits_for(targets, cv, groups, seed)
+    )
+    survey = Survey.of_rows(rows, targets, groups, splits, seed)
     cka, cka_twin = cka_matrix(own), cka_matrix(own, twin) if twin else None
     survey.check_cka(own, cka)
     neighbors, geometry = survey.neighbor_table(own, twin, inputs), []

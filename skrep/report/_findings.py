@@ -66,8 +66,7 @@ def _about_target(target: str, table: dict[str, Array], net: str) -> Iterator[st
     if row["control"] == "type":
         yield (
             f"The same probe scores {number(row['control_score'])} on the type "
-            "control, "
-            f"which leaves a selectivity of {number(row['selectivity'])}."
+            f"control, which leaves a selectivity of {number(row['selectivity'])}."
         )
 
 
@@ -78,6 +77,5 @@ def many_comparisons(probes: ProbeReport) -> Iterator[str]:
     if lucky >= 0.25 and 0 < (verdicts == "above baselines").sum() <= 4 * lucky:
         yield (
             f"The {len(verdicts)} verdicts are not corrected for their number: up to "
-            "about "
-            f"{lucky:.1f} would be “above baselines” by luck."
+            f"about {lucky:.1f} would be “above baselines” by luck."
         )

@@ -11,6 +11,7 @@ from .._math._intervals import margin_over_twins, margin_over_units
 from .._math._scores import Scores
 from .._math._types import Array, Rows, Seed
 from .._results import listing
+from .._targets import check_targets
 from .._validation import check_int, check_real, check_rng, draw_seed, name_layers
 from ..exceptions import SkrepWarning
 from ..probing._study import Study, plan_study
@@ -107,7 +108,7 @@ def probe_layers(
     layers, rng = name_layers(layers), check_rng(random_state)
     names = list(layers)
     study = plan_study(
-        y,
+        check_targets(y),
         probe=probe,
         cv=cv,
         groups=groups,
@@ -239,8 +240,7 @@ def _cautions(
     if places:
         yield (
             f"For {' and '.join(places)}, alpha is at the edge of its grid and the "
-            "score "
-            "is still improving there. Pass a ridge probe with wider alphas."
+            "score is still improving there. Pass a ridge probe with wider alphas."
         )
     if len(twins[0]) > 1 and all(
         twin.influence.any() and np.array_equal(twin.influence, layer[0].influence)

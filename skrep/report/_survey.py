@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .._math._moments import centred_copy
 from .._math._neighbors import NeighborIndex
 from .._math._pca import principal_axes
 from .._math._shuffle import shuffled_rows
-from .._math._types import Array
+from .._math._types import Array, Split
 from .._results import listing
 from .._targets import Target
 from ..neighbors import check_projection
@@ -22,6 +22,7 @@ from ..similarity import CKAMatrix
 
 EPS = 0.5
 MAX_COMPONENTS = 256
+MAX_FOLDS = 5
 
 NEIGHBOR_COLUMNS = (
     "layer",
@@ -40,8 +41,39 @@ class Survey:
 
     targets: list[Target]
     groups: Array | None
+    cv: int | list[Split]
     seed: int
     cautions: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_rows(
+        cls,
+        rows: Array,
+        targets: list[Target],
+        groups: Array | None,
+        splits: list[Split] | None,
+        seed: int,
+    ) -> Self:
+        """Restrict a study to ascending `rows`, keeping the user's own folds if any."""
+        groups = (
+            None if groups is None else np.unique(groups[rows], return_inverse=True)[1]
+        )
+        n_folds = MAX_FOLDS if groups is None else min(MAX_FOLDS, int(groups.max()) + 1)
+        survey = cls([target.take(rows) for target in targets], groups, n_folds, seed)
+        if splits is not None:
+            survey.cv = [
+                (
+                    np.flatnonzero(np.isin(rows, train)),
+                    np.flatnonzero(np.isin(rows, test)),
+                )
+                for train, test in splits[:: -(-len(splits) // MAX_FOLDS)]
+            ]
+        if splits is not None and groups is None:
+            survey.cautions.append(
+                "Neighbour errors leave out single rows, not the folds of cv. If rows "
+                "that belong together flatter them, pass groups."
+            )
+        return survey
 
     def neighbor_table(
         self,
@@ -101,14 +133,16 @@ class Survey:
     def pca_curve(self, name: str, X: Array, target: Target) -> PCACurve | None:
         """Return a target's PCA curve in one layer, and check that layer's picture."""
         y = {target.name: target.values}
-        n_groups = len(X) if self.groups is None else len(np.unique(self.groups))
         largest = 0 if self.groups is None else np.bincount(self.groups).max()
-        most = min(MAX_COMPONENTS, X.shape[1], max((len(X) - largest) // 2, 1))
+        fewest = (
+            (len(X) - largest) // 2
+            if isinstance(self.cv, int)
+            else min(len(train) for train, _ in self.cv)
+        )
+        most = min(MAX_COMPONENTS, X.shape[1], max(fewest, 1))
         options: dict[str, Any] = {"groups": self.groups, "random_state": self.seed}
         try:
-            curve = pca_probe_curve(
-                X, y, n_components=most, cv=min(5, n_groups), **options
-            )
+            curve = pca_probe_curve(X, y, n_components=most, cv=self.cv, **options)
             picture = principal_axes(X, 2).project(X)
             hidden = check_projection(X, picture, y, **options).hidden
         except ValueError as error:
@@ -141,8 +175,7 @@ class Survey:
         if peaked:
             self.cautions.append(
                 f"In {listing(peaked)}, one direction has over 80% of the weight in "
-                "CKA. "
-                "Compare with linear_cka(..., drop_top=1)."
+                "CKA. Compare with linear_cka(..., drop_top=1)."
             )
         near = np.argwhere(np.triu(cka.values < cka.chance + 0.05, 1))
         if len(near):
@@ -150,8 +183,8 @@ class Survey:
             others = f", as it is for {len(near) - 1} more pairs" * (len(near) > 1)
             self.cautions.append(
                 f"CKA of “{cka.rows[i]}” and “{cka.rows[j]}” is "
-                f"{cka.values[i, j]:.2f}, "
-                f"near its chance level of {cka.chance[i, j]:.2f}{others}."
+                f"{cka.values[i, j]:.2f}, near its chance level of "
+                f"{cka.chance[i, j]:.2f}{others}."
             )
 
 

@@ -11,7 +11,6 @@ from .._math._alignment import gram_sums
 from .._math._hsic import GramSums, min_rows
 from .._math._memory import check_memory
 from .._math._pca import axes_memory, drop_leading, regress_out, total_squares
-from .._math._solvers import rank_tolerance
 from .._math._types import Array, Rows
 from .._scoring import represent
 from .._targets import as_columns, check_targets
@@ -82,7 +81,7 @@ def sums_of_pair(
     if drop_top:
         left = [drop_leading(view, drop_top) for view in left]
     # A remainder that is only rounding has no shape to compare.
-    live = total_squares(left) > rank_tolerance(1) * total_squares(views)
+    live = total_squares(left) > 1e-24 * total_squares(views)
     sums = gram_sums(left, [(0, 1)], debiased)
     return replace(sums, whole=sums.whole * np.outer(live, live)), left
 
@@ -97,7 +96,7 @@ def defined_cka(sums: GramSums, debiased: bool, names: Sequence[str]) -> Array:
             why = (
                 "nothing is left of it after debiasing"
                 if whole
-                else "it has no variance"
+                else "it has no variance, or none that rounding has left"
             )
             warnings.warn(
                 f"CKA is undefined (NaN) for {name}: {why}.", SkrepWarning, stacklevel=3

@@ -86,6 +86,18 @@ class LinearCKA(BaseEstimator):
         X = check_features(self, X, reset=reset, cost=cost)
         return X, check_matrix(y, "y", n_rows=X.shape[0], cost=cost)
 
+    def _extend(
+        self,
+        stream: CKAStream | None,
+        views: tuple[Rows, Rows],
+        weights: Array | None = None,
+    ) -> CKAStream:
+        width = views[0].shape[1] + views[1].shape[1]
+        check_memory(32.0 * width**2, f"Keeping the moments of {width:,} columns")
+        # Both options subtract what may be nearly everything, and cannot try again.
+        dtype = float if self.debiased or self.drop_top else work_dtype(*views)
+        return add_rows(stream, views, dtype, weights)
+
     def _store(self, sums: GramSums, top_share: float) -> None:
         self.n_samples_seen_ = int(sums.n_rows)
         self.cka_ = self.chance_ = self.top_share_ = np.nan
@@ -115,12 +127,14 @@ class LinearCKA(BaseEstimator):
             check_enough_rows(n, min_rows(self.debiased))
             self._stream: CKAStream | None = None
             needs_rows = self.debiased and self.drop_top
-            if needs_rows or width > max(2 * n, ALWAYS_STREAMED_WIDTH):
+            if not needs_rows and width <= max(2 * n, ALWAYS_STREAMED_WIDTH):
+                self._stream = self._extend(None, views)
+                sums, share = self._stream.sums(self.drop_top)
+            # Moments cannot resolve what a vastly larger direction leaves behind.
+            if not self._stream or (self.drop_top and not sums.whole.diagonal().all()):
                 sums, left = sums_of_pair(views, self.debiased, self.drop_top)
-                self._store(sums, _top_share(left, sums))
-            else:
-                self._stream = _extend(None, views, self.drop_top)
-                self._store(*self._stream.sums(self.drop_top))
+                share = _top_share(left, sums)
+            self._store(sums, share)
         return self
 
     def partial_fit(self, X: Any, y: Any) -> Self:
@@ -159,7 +173,7 @@ class LinearCKA(BaseEstimator):
                 raise ValueError(
                     f"y has {views[1].shape[1]} columns; earlier batches had {width}."
                 )
-            self._stream = _extend(stream, views, self.drop_top)
+            self._stream = self._extend(stream, views)
             self._store(*self._stream.sums(self.drop_top))
         return self
 
@@ -186,7 +200,7 @@ class LinearCKA(BaseEstimator):
             return self(*views)
         if self.debiased:
             raise ValueError("Debiased CKA is not defined for unequal sample_weight.")
-        sums = _extend(None, views, self.drop_top, weights).sums(self.drop_top)[0]
+        sums = self._extend(None, views, weights).sums(self.drop_top)[0]
         return float(defined_cka(sums, False, ["X", "y"])[0, 1])
 
     def __call__(self, A: Any, B: Any) -> float:
@@ -197,18 +211,6 @@ class LinearCKA(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.target_tags.multi_output = True
         return tags
-
-
-def _extend(
-    stream: CKAStream | None,
-    views: tuple[Rows, Rows],
-    drop_top: int,
-    weights: Array | None = None,
-) -> CKAStream:
-    width = views[0].shape[1] + views[1].shape[1]
-    check_memory(32.0 * width**2, f"Keeping the moments of {width:,} columns")
-    # In float32, a huge direction that is to be dropped would drown the others.
-    return add_rows(stream, views, float if drop_top else work_dtype(*views), weights)
 
 
 def _top_share(views: Any, sums: GramSums) -> float:

@@ -127,4 +127,13 @@ def mutual_knn(A: Any, B: Any, *, n_neighbors: int = 10) -> float:
     a, b = (NeighborIndex(X, cosine=True, name=n) for X, n in [(A, "A"), (B, "B")])
     if lack_variance(a.points[1:], b.points[1:]):
         return np.nan
-    return shared_neighbors(a, b, k)
+    overlap, by_luck = shared_neighbors(a, b, k)
+    if overlap > by_luck + 0.1:
+        warnings.warn(
+            f"Much of this overlap of {overlap:.2f} is rows that tie in both layers; "
+            f"with ties broken at random it is {by_luck:.2f}. Drop copies of rows, or "
+            "raise n_neighbors.",
+            SkrepWarning,
+            stacklevel=2,
+        )
+    return overlap

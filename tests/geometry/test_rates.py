@@ -145,3 +145,9 @@ def test_errors():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("n", [8, 300])
+def test_a_huge_column_does_not_drown_the_rest(rng, n):
+    Z = rng.normal(size=(n, 10)) * [1e9, *[1] * 9]
+    assert coding_rate(Z) == pytest.approx(definition(Z, 0.5))

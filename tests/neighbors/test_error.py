@@ -43,6 +43,7 @@ def test_reference_values(oscillations, rng):
     assert evaluate(sensor, standardize=True).error[0] == pytest.approx(0.64, abs=0.03)
 
 
+@pytest.mark.filterwarnings("ignore:Much of this overlap")
 @given(
     st.integers(0, 999),
     st.integers(1, 6),
@@ -113,7 +114,8 @@ def test_thousands_of_copies_take_little_memory(rng):
     X, y = rng.normal(size=(3, 16))[np.arange(30_000) % 3], np.arange(30_000) % 6
     tracemalloc.start()
     error = nn_error(X, y).error
-    assert mutual_knn(X, 2 * X) == pytest.approx(1)
+    with pytest.warns(SkrepWarning, match="tie in both"):
+        assert mutual_knn(X, 2 * X) == pytest.approx(1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert error == pytest.approx(5000 / 9999)
@@ -182,3 +184,18 @@ def test_errors_and_the_named_column(rng):
     with pytest.warns(SkrepWarning, match="Column 'pa'"):
         scorer = NNErrorScorer().fit(frame, y)
     assert_allclose(scorer.distance_shares_, frame.var() / frame.var().sum())
+
+
+def test_distances_count_a_column_that_was_constant():
+    assert NNErrorScorer().fit([[0, 1], [9, 1]], [0, 1]).kneighbors([[3, 5]])[
+        0
+    ] == pytest.approx(5)
+
+
+@pytest.mark.parametrize("k", [1, 4])
+def test_near_copies_are_told_apart(rng, k):
+    X = rng.normal(size=(2, 32))[np.arange(600) % 2] * (
+        1 + 1e-9 * rng.normal(size=(600, 32))
+    )
+    rows = NNErrorScorer(k).fit(X[:300], np.zeros(300)).kneighbors(X[300:])[1]
+    assert_array_equal(rows, cdist(X[300:], X[:300]).argsort(axis=1)[:, :k])

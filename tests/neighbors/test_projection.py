@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits, make_blobs, make_moons
+from sklearn.datasets import load_digits, make_blobs, make_moons, make_swiss_roll
 from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
@@ -54,3 +54,8 @@ def test_a_faithful_and_a_random_picture(rng, disguise):
     random = check_projection(X, rng.permutation(X), random_state=0)
     assert random.neighbors_kept == pytest.approx(random.neighbors_chance, abs=0.015)
     assert np.abs(random.distance_correlation) < 0.1
+
+
+def test_pieces_of_one_sheet_are_not_clusters():
+    X = make_swiss_roll(600, random_state=0)[0]
+    assert check_projection(X, tsne(X, 5), random_state=0).clusters_exist is False

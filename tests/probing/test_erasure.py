@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 from sklearn.linear_model import LogisticRegression
 
-from skrep import ConceptEraser, erasure_test
+from skrep import ConceptEraser, SkrepWarning, erasure_test
 
 
 def leace(X, Z, new):
@@ -104,3 +104,22 @@ def test_scale_and_offset_do_not_matter(rng, disguise):
         np.abs(ConceptEraser().fit(H, y).readouts_[:, :4]) for H in (X, disguise(X))
     )
     assert_allclose(found / found.max(), expected / expected.max(), atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_column_that_is_the_concept_leaves_no_readable_residue(seed):
+    X = np.random.default_rng(seed).normal(size=(500, 20))
+    assert not np.ptp(ConceptEraser().fit_transform(X, X[:, 1])[:, 1])
+    result = erasure_test(lambda H: H[:, 0], X, X[:, 1], X[:, 0], random_state=0)
+    assert result.concept_after < 0.01
+
+
+def test_score_columns_are_matched_to_labels_or_doubted(rng):
+    y = np.arange(300) % 3 + 1
+    X = 6 * np.eye(4)[y] + rng.normal(size=(300, 4))
+    head, X, y = LogisticRegression().fit(X, y), X[y < 3], y[y < 3]
+    assert erasure_test(head.predict_proba, X, X[:, 0], y).score == head.score(X, y)
+    with pytest.warns(SkrepWarning, match="nothing to lose"):
+        erasure_test(lambda H: head.predict_proba(H), X, X[:, 0], y)
+    with pytest.raises(ValueError, match="Concept 'y' has 9 rows"):
+        erasure_test(head, X, X[:9, 0], y)

@@ -55,3 +55,10 @@ def test_form_of_the_data_does_not_matter(rng, disguise):
     assert_allclose(found[[0, 1, -1]], expected, atol=1e-6)
     with pytest.raises(ValueError, match="numbers up to 4"):
         pca_probe_curve(X, y, n_components=[5])
+
+
+@pytest.mark.parametrize("scales", [(1e8, 1), (1, 1e-12)])
+def test_a_faint_column_still_counts(rng, scales):
+    X = rng.normal(size=(300, 10))
+    y, X[:, :2] = X[:, 1].copy(), X[:, :2] * scales
+    assert pca_probe_curve(X, y, n_components=[10]).scores > 0.99

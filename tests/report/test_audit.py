@@ -6,8 +6,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.model_selection import KFold
 
 from skrep import (
+    RidgeProbe,
+    RidgeProbeClassifier,
     SkrepWarning,
     audit,
     linear_cka,
@@ -114,3 +117,16 @@ def test_the_demos_page(pyplot, tmp_path):
     assert "digit can be read from" in (tmp_path / "demo.html").read_text("utf-8")
     with pytest.raises(SystemExit, match="1"):
         main(["--html", str(tmp_path)])
+
+
+def test_the_pca_curve_keeps_to_the_users_folds_and_task(rng):
+    X, y = rng.normal(size=(400, 20)).cumsum(axis=0), rng.normal(size=400).cumsum()
+    result = audit(
+        X, y, probe=RidgeProbe(), cv=KFold().split(X), max_samples=300, random_state=0
+    )
+    assert result.pca["y", "0"].scores.max() < 0
+    assert "not the folds of cv" in " ".join(result.cautions)
+    result = audit(
+        X, np.sign(y - y.mean()), probe=RidgeProbeClassifier(), random_state=0
+    )
+    assert result.pca["y", "0"].metrics == ["accuracy"]

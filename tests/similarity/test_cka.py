@@ -273,3 +273,19 @@ def test_errors(rng, monkeypatch):
     monkeypatch.setenv("SKREP_MEMORY_GIB", "0.01")
     with pytest.raises(MemoryError, match="5,000 columns"):
         LinearCKA().partial_fit(np.eye(2, 2500), np.eye(2, 2500))
+
+
+@pytest.mark.parametrize("width", [6, 600])
+def test_one_huge_activation_or_column(rng, width):
+    A, B = (X.astype("f4") for X in related(rng, 100, width, width))
+    loud = A * np.array([1e8, *[1] * (width - 1)])
+    expected = pytest.approx(definition(loud, B, drop_top=1), abs=1e-6)
+    assert linear_cka(loud, B, drop_top=1) == expected
+    assert LinearCKA(drop_top=1).fit(loud, B).cka_ == expected
+    A[0, 3] = B[0, 5] = 1e4
+    expected = pytest.approx(definition(A, B, True), abs=1e-5)
+    assert linear_cka(A, B, debiased=True) == expected
+    assert (
+        LinearCKA(True).partial_fit(A[:50], B[:50]).partial_fit(A[50:], B[50:]).cka_
+        == expected
+    )
