@@ -1,14 +1,13 @@
-"""The one door that users' arrays and options come through.
+"""The one door that users' arrays come through.
 
 Arrays keep their storage: nothing here copies or converts a numeric NumPy array, so
 memory-mapped and half-precision layers stay as they are until a block is read.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from sklearn.utils.validation import validate_data
 from ._dask import checked_rows
 from ._math._memory import check_memory
 from ._math._rows import row_blocks
-from ._math._types import Array, Rows, Seed
+from ._math._types import Array, Rows
 
 # The bytes that a job needs for an input of n rows and d columns.
 Cost = Callable[[int, int], float]
@@ -263,55 +262,6 @@ def check_weights(sample_weight: Any, n_rows: int) -> Array | None:
     if weights.min() < 0 or not weights.any():
         raise ValueError("sample_weight must be non-negative and not all zero.")
     return weights
-
-
-def check_rng(random_state: Seed) -> np.random.Generator:
-    """Return the generator that `random_state` stands for."""
-    if isinstance(random_state, np.random.RandomState):
-        return np.random.default_rng(random_state.randint(2**32, size=4, dtype="u4"))
-    try:
-        return np.random.default_rng(random_state)
-    except (TypeError, ValueError):
-        raise ValueError(
-            "random_state must be None, a non-negative int, a Generator or a "
-            f"RandomState, got {random_state!r}."
-        ) from None
-
-
-def draw_seed(rng: np.random.Generator) -> int:
-    """Draw a seed that scikit-learn and torch accept."""
-    return int(rng.integers(2**31))
-
-
-def check_int(value: Any, name: str, minimum: int = 1) -> int:
-    """Return an integer option that is at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
-        raise ValueError(f"{name} must be an integer >= {minimum}, got {value!r}.")
-    return int(value)
-
-
-def check_real(
-    value: Any, name: str, *, allow_zero: bool = False, below: float = np.inf
-) -> float:
-    """Return a finite, positive option that is less than `below`."""
-    number = float(value) if isinstance(value, Real) else np.nan
-    if not (0 < number < below or (allow_zero and number == 0)):
-        interval = f"{'[' if allow_zero else '('}0, {below:g})"
-        raise ValueError(f"{name} must be a number in {interval}, got {value!r}.")
-    return number
-
-
-def check_option(value: Any, name: str, options: Collection[Any]) -> Any:
-    """Return an option that is one of `options`."""
-    if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
-        listed = ", ".join(repr(option) for option in options)
-        raise ValueError(f"{name} must be one of {listed}, got {value!r}.")
-    return value
-
-
-def check_flag(value: Any, name: str) -> bool:
-    """Return an option that is True or False."""
-    return bool(check_option(value, name, (True, False)))
 
 
 @contextmanager

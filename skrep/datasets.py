@@ -3,7 +3,7 @@
 import numpy as np
 
 from ._math._types import Array, Seed
-from ._validation import check_int, check_real, check_rng
+from ._options import check_int, check_real, check_rng
 
 __all__ = ["make_damped_oscillations"]
 

@@ -86,14 +86,18 @@ def test_survives_a_killed_worker(client, tmp_path, name):
 
 
 def test_joblibs_dask_backend(client):
-    with (
-        distributed.get_task_stream() as stream,
-        joblib.parallel_config(backend="dask"),
-    ):
+    def tasks_run():
+        return sum(
+            client.run(lambda dask_worker: dask_worker.state.executed_count).values()
+        )
+
+    client.wait_for_workers(2)
+    before = tasks_run()
+    with joblib.parallel_config(backend="dask"):
         found = sweep(X, B, n_jobs=2), JOBS["cka_matrix"](X, B)
     assert_allclose(found[0], sweep(X, B), atol=1e-6)
     assert_allclose(found[1], skrep.cka_matrix([X, B], debiased=True).values)
-    assert len(stream.data) > 5
+    assert tasks_run() > before + 5
 
 
 def test_errors_name_the_cause(client):

@@ -22,6 +22,8 @@ def words_and_numbers(text):
     ids=lambda p: p.name,
 )
 def test_page(page, capsys, monkeypatch, tmp_path, pyplot):
+    if page.name == "models.md":
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     namespace = {}
     with config_context():

@@ -1,5 +1,8 @@
 """Memory-mapped half-precision layers are read in blocks, never copied whole."""
 
+import os
+import subprocess
+import sys
 import tracemalloc
 import weakref
 from collections import UserDict
@@ -84,3 +87,17 @@ def test_a_job_past_the_limit_is_refused_before_its_rows_are_read(name):
     X = np.broadcast_to(np.float16("nan"), (200_000, 100_000))
     with pytest.raises(MemoryError, match="SKREP_MEMORY_GIB"):
         JOBS[name](X, np.resize([-1.0, 1, 2], 200_000))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+def test_the_refusal_comes_before_any_allocation_fails():
+    code = """
+import resource, numpy as np, skrep
+resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+X = np.broadcast_to(np.float16(1), (200_000, 30_000))
+skrep.probe_layers({"big": X}, np.arange(200_000.0))
+"""
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, env=env)
+    assert b"MemoryError: Layer 'big'" in run.stderr
+    assert b"over the limit of 8 GiB" in run.stderr

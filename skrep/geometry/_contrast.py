@@ -8,8 +8,9 @@ from scipy.special import logsumexp
 from .._math._coding import class_rows
 from .._math._kernels import unit_rows
 from .._math._rows import row_blocks
+from .._options import check_int, check_real
 from .._plot._matrices import plot_sorted_cosines
-from .._validation import check_int, check_pair, check_real
+from .._validation import check_pair
 from ._rates import check_labelled
 
 

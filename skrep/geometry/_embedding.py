@@ -28,16 +28,9 @@ from .._math._memory import check_memory
 from .._math._moments import moments_of
 from .._math._rows import derive, map_rows
 from .._math._types import Array, Rows, Seed
+from .._options import check_int, check_real, check_rng
 from .._targets import check_classes, require_classes
-from .._validation import (
-    check_features,
-    check_int,
-    check_real,
-    check_rng,
-    check_weights,
-    require_y,
-    unchanged_on_error,
-)
+from .._validation import check_features, check_weights, require_y, unchanged_on_error
 from ..exceptions import SkrepWarning
 from ._points import RateHistory
 

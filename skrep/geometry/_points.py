@@ -12,10 +12,10 @@ from .._math._kernels import unit_rows
 from .._math._mcr2 import move_points
 from .._math._memory import check_memory
 from .._math._types import Array
+from .._options import check_int, check_real
 from .._plot._rates import plot_rates
 from .._results import Result, to_frame
 from .._targets import require_classes
-from .._validation import check_int, check_real
 from ._rates import check_labelled
 
 

@@ -8,8 +8,9 @@ from .._math._coding import class_rows, rate, rates, reduction_bound
 from .._math._kernels import unit_rows
 from .._math._pca import axes_memory
 from .._math._types import Array, Rows
+from .._options import check_int, check_real
 from .._scoring import represent
-from .._validation import check_int, check_labels, check_matrix, check_real
+from .._validation import check_labels, check_matrix
 
 
 def check_labelled(Z: Any, y: Any) -> tuple[Rows, Array, Array]:

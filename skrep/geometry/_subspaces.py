@@ -13,9 +13,10 @@ from .._math._pca import axes_memory
 from .._math._rows import map_rows
 from .._math._subspaces import class_basis, smallest_angles
 from .._math._types import Array, Rows
+from .._options import check_int
 from .._scoring import AccuracyMixin
 from .._targets import check_classes
-from .._validation import check_features, check_int, require_y, unchanged_on_error
+from .._validation import check_features, require_y, unchanged_on_error
 from ._rates import check_labelled
 
 

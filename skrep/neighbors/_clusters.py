@@ -10,7 +10,7 @@ from .._math._moments import centred_copy
 from .._math._neighbor_scores import own_neighbors
 from .._math._neighbors import NeighborIndex
 from .._math._types import Array
-from .._validation import draw_seed
+from .._options import draw_seed
 
 
 class Clusters(NamedTuple):

@@ -11,15 +11,10 @@ from .._jobs import progress
 from .._math._neighbor_scores import chance_errors, neighbor_errors
 from .._math._neighbors import QUERY_BLOCK, NeighborIndex, index_memory
 from .._math._types import Array
+from .._options import check_flag, check_int, check_option
 from .._results import Result
 from .._targets import Target, check_targets
-from .._validation import (
-    check_flag,
-    check_groups,
-    check_int,
-    check_matrix,
-    check_option,
-)
+from .._validation import check_groups, check_matrix
 from ..exceptions import SkrepWarning
 
 TASKS = ("regression", "classification")

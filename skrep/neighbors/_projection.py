@@ -12,15 +12,10 @@ from .._math._neighbor_scores import shared_neighbors
 from .._math._neighbors import NeighborIndex, index_memory
 from .._math._shuffle import subsample
 from .._math._types import Array, Seed
+from .._options import check_int, check_rng
 from .._results import Table, TableResult, number
 from .._targets import check_targets
-from .._validation import (
-    check_enough_rows,
-    check_groups,
-    check_int,
-    check_matrix,
-    check_rng,
-)
+from .._validation import check_enough_rows, check_groups, check_matrix
 from ._clusters import judge_clusters
 from ._error import build_index, leave_one_out
 
@@ -104,8 +99,8 @@ class ProjectionCheck(TableResult):
         verdict = {
             None: "The picture shows no clusters.",
             True: f"{clusters} exist in the full space.",
-            False: f"{clusters} do not exist in the full space: they are not much better "
-            "separated there than pieces of a single cloud.",
+            False: f"{clusters} do not exist in the full space: they are not much "
+            "better separated there than pieces of a single cloud.",
         }[self.clusters_exist]
         hidden = [
             f"The picture hides {name}, which neighbours in the full space share."

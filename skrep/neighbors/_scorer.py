@@ -11,15 +11,13 @@ from sklearn.utils.validation import check_is_fitted
 from .._math._neighbor_scores import as_matrix, chance_errors, neighbor_errors
 from .._math._neighbors import index_memory
 from .._math._types import Array
+from .._options import check_flag, check_int, check_option
 from .._scoring import represent
 from .._targets import Target, check_classes, check_targets
 from .._validation import (
     as_array,
     check_features,
-    check_flag,
-    check_int,
     check_matrix,
-    check_option,
     check_weights,
     require_y,
     unchanged_on_error,

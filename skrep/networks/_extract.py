@@ -1,15 +1,18 @@
 """Read the layers of a network."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from .._jobs import progress
 from .._math._types import Array
+from .._options import check_int
 from .._torch import evaluating, is_module
-from .._validation import check_int
+from ..exceptions import SkrepWarning
 from ._feed import Feed
 from ._hooks import Catcher
 from ._names import select_layers
+from ._padding import padding_caution
 from ._sklearn import hidden_layers, layer_names, network_inputs
 from ._store import Batch, collect
 from ._torch_twin import calibrate
@@ -46,8 +49,9 @@ def extract_layers(
         scikit-learn or Hugging Face model, named like "hidden_1", and the top-level
         blocks of any other.
     pooling : {"mean", "first", "last", "flatten"} or callable, default=None
-        How to reduce tokens or pixels. None keeps the shape, with padding set to 0.
-        A function gets the output tensor, and the mask if it takes a second argument.
+        How to reduce tokens or pixels; "first" is the class token. None keeps the
+        shape, with padding set to 0. A function gets the output tensor, and the mask if
+        it takes a second argument.
     batch_size : int, default=None
         The rows in a pass: by default 32 for torch. A loader keeps its own.
     out : str or path-like, default=None
@@ -76,13 +80,10 @@ def extract_layers(
     default = 32 if is_module(model) else 4096
     size = check_int(default if batch_size is None else batch_size, "batch_size")
     if is_module(model):
-        feed, catch = Feed(model, inputs, size), Catcher(model, layers, pooling)
+        feed = Feed(model, inputs, size)
         with evaluating(model):
-            calibrate(model, feed)
-            calls = progress(feed, verbose, "Extracting", feed.n_batches)
-            return collect(
-                ((rows, catch(c)) for rows, c in calls), feed.n_rows, out, dtype
-            )
+            batches = _torch_batches(model, feed, layers, pooling, verbose)
+            return collect(batches, feed.n_rows, out, dtype)
 
     known = layer_names(model)
     names = select_layers(layers, known)
@@ -90,10 +91,23 @@ def extract_layers(
         raise ValueError("pooling must be None: this model's layers have no positions.")
     net, X = network_inputs(model, inputs)
 
-    def batches() -> Iterator[Batch]:
+    def sklearn_batches() -> Iterator[Batch]:
         for start in progress(range(0, X.shape[0], size), verbose, "Extracting"):
             rows = slice(start, start + size)
             found = dict(zip(known, hidden_layers(net, X[rows]), strict=True))
             yield rows, {name: found[name] for name in names}
 
-    return collect(batches(), X.shape[0], out, dtype)
+    return collect(sklearn_batches(), X.shape[0], out, dtype)
+
+
+def _torch_batches(
+    model: Any, feed: Feed, layers: Any, pooling: Any, verbose: bool
+) -> Iterator[Batch]:
+    catch, caution = Catcher(model, layers, pooling), None
+    calibrate(model, feed)
+    for rows, call in progress(feed, verbose, "Extracting", feed.n_batches):
+        if not rows.start:
+            catch.settle(feed, call)
+        if not caution and (caution := padding_caution(model, call)):
+            warnings.warn(caution, SkrepWarning, stacklevel=5)
+        yield rows, catch(call)

@@ -1,8 +1,11 @@
 """A frozen network's layer as a Pipeline step."""
 
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import (
     BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
@@ -16,7 +19,7 @@ from .._torch import is_module
 from .._validation import unchanged_on_error, unwrap
 from ._extract import extract_layers
 from ._feed import spread_rows
-from ._torch_twin import CALIBRATION_ROWS
+from ._torch_twin import CALIBRATION_ROWS, uncalibrated_norms
 
 
 class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -67,6 +70,8 @@ class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self.batch_size = batch_size
 
     def _check(self, X: Any, *, reset: bool) -> Any:
+        if isinstance(X, Mapping) and not issparse(X):  # as from a tokenizer
+            return X
         # A Pipeline checks its own inputs, which may be text or mixed columns.
         skip = not is_module(self.model)
         return validate_data(
@@ -75,7 +80,7 @@ class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
     def _extract(self, X: Any) -> Array:
         layers = extract_layers(
-            self.model,
+            self.model if self._twin is None else self._twin,
             X,
             layers=self.layer,
             pooling=self.pooling,
@@ -93,7 +98,7 @@ class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, ...)
+        X : array-like of shape (n_samples, ...), or dict of them
             The network's inputs.
         y : None
             Ignored.
@@ -105,12 +110,11 @@ class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """
         with unchanged_on_error(self):
             X = self._check(X, reset=True)
-            few = (
-                X[spread_rows(len(X), CALIBRATION_ROWS)]
-                if isinstance(X, np.ndarray)
-                else X[:1]
-            )
-            self._n_features_out = self._extract(few).shape[1]
+            # A new twin takes its statistics from this fit's rows, so each fit has its
+            # own.
+            is_new = is_module(self.model) and uncalibrated_norms(self.model)
+            self._twin = deepcopy(self.model) if is_new else None
+            self._n_features_out = self._extract(_few_rows(X)).shape[1]
         return self
 
     def transform(self, X: Any) -> Array:
@@ -118,7 +122,7 @@ class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, ...)
+        X : array-like of shape (n_samples, ...), or dict of them
             The network's inputs.
 
         Returns
@@ -126,8 +130,11 @@ class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         ndarray of shape (n_samples, width)
             The activations.
         """
-        check_is_fitted(self, "_n_features_out")
+        check_is_fitted(self)
         return self._extract(self._check(X, reset=False))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_n_features_out")
 
     def __sklearn_clone__(self) -> Self:
         clone = type(self)(**self.get_params(deep=False))
@@ -140,3 +147,11 @@ class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         tags.input_tags.three_d_array = True
         tags.transformer_tags.preserves_dtype = []  # the network decides
         return tags
+
+
+def _few_rows(X: Any) -> Any:
+    if isinstance(X, Mapping):
+        return {key: _few_rows(np.asarray(unwrap(column))) for key, column in X.items()}
+    return (
+        X[spread_rows(len(X), CALIBRATION_ROWS)] if isinstance(X, np.ndarray) else X[:1]
+    )

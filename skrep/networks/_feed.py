@@ -18,6 +18,19 @@ class Call(NamedTuple):
     mask: Any  # (n_rows, n_positions), True where there is a token; or None
     n_rows: int
 
+    @property
+    def tensors(self) -> list[Any]:
+        """All the arguments."""
+        return [*self.args, *self.kwargs.values()]
+
+    @property
+    def is_square(self) -> bool:
+        """Whether it has as many positions as rows, which shapes confuse."""
+        return any(
+            t.ndim == 2 + t.is_floating_point() and t.shape[0] == t.shape[1] > 1
+            for t in self.tensors
+        )
+
 
 def is_sequence_first(module: Any) -> bool:
     """Tell whether one of torch's own sequence modules puts positions before rows."""
@@ -145,15 +158,16 @@ def spread_rows(n_rows: int, size: int) -> Any:
 def _column(values: Any, name: str) -> Any:
     if is_tensor(values):
         return values
+    way_out = (
+        "Tokenise text, pad sequences, put a Dataset in a DataLoader, and pass several "
+        "arguments as a dict."
+    )
     try:
         array = np.asarray(values)
     except ValueError as error:
-        raise ValueError(f"{name} has rows of different shapes; pad them.") from error
+        raise ValueError(f"{name} is not one array. {way_out}") from error
     if array.dtype.kind not in "biuf" or not array.ndim:
-        raise TypeError(
-            f"{name} must be an array or tensor of numbers, a dict of them, or a "
-            f"DataLoader; got {type(values).__name__} of {array.dtype}."
-        )
+        raise TypeError(f"{name} is not an array of numbers. {way_out}")
     return array
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from .._math._types import Array
 from .._torch import is_hugging_face
-from ._feed import Call, is_sequence_first
+from ._feed import Call, Feed, is_sequence_first
 from ._names import as_patterns, select_layers
-from ._pooling import Pooling, main_tensor
+from ._pooling import Pooling, is_packed, main_tensor, unpack
 
 
 def hidden_states(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -34,6 +34,9 @@ def _blocks(module: Any, prefix: str = "") -> Iterator[str]:
         opens |= isinstance(child, nn.Sequential) and not isinstance(
             module, nn.Sequential
         )
+        opens |= len(list(module.children())) == 1 and any(
+            True for _ in child.children()
+        )
         if opens and not isinstance(module, lists):
             yield from _blocks(child, f"{prefix}{name}.")
         elif not isinstance(child, nn.Dropout | nn.Flatten | nn.Identity):
@@ -51,10 +54,25 @@ class Catcher:
         ]
         self.layers = None if layers is None else as_patterns(layers)
         self.has_states = is_hugging_face(model) and all(
-            name.startswith("hidden_") and name not in self.modules
-            for name in self.layers or []
+            map(self._is_state, self.layers or [])
         )
         self.names: list[str] | None = None
+        if (
+            is_hugging_face(model)
+            and not self.has_states
+            and any(map(self._is_state, self.layers or []))
+        ):
+            raise ValueError(
+                "layers mixes hidden states with modules; ask for each in turn."
+            )
+
+    def _is_state(self, name: str) -> bool:
+        return name.startswith("hidden_") and name not in self.modules
+
+    def settle(self, feed: Feed, call: Call) -> None:
+        """Find the layers on fewer rows, if the first batch's shape could mislead."""
+        if call.is_square and not self.has_states:
+            self(feed.sample(1 if call.n_rows == 2 else 2))
 
     def __call__(self, call: Call) -> dict[str, Array]:
         """Run one batch. The first also settles which layers there are."""
@@ -91,14 +109,17 @@ class Catcher:
             calls[name] += 1
             if (tensor := main_tensor(output)) is None or calls[name] > 1:
                 return
-            if tensor.is_nested:  # how TransformerEncoder skips padding
-                tensor = tensor.to_padded_tensor(0, (*call.mask.shape, tensor.size(-1)))
-            if tensor.ndim == 3 and any(
+            mask = call.mask
+            if is_packed(tensor):
+                tensor, mask = unpack(tensor)
+            elif tensor.is_nested:  # how TransformerEncoder skips padding
+                tensor = tensor.to_padded_tensor(0, (*mask.shape, tensor.size(-1)))
+            elif tensor.ndim == 3 and any(
                 f"{name}.".startswith(f"{p}.") or not p for p in self.flipped
             ):
                 tensor = tensor.transpose(0, 1)
             if tensor.shape[:1] == (call.n_rows,):
-                caught[name] = self.pool(tensor, call.mask, name)
+                caught[name] = self.pool(tensor, mask, name)
 
         with ExitStack() as hooks:
             for name in names:

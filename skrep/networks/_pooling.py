@@ -5,13 +5,31 @@ from inspect import Parameter, signature
 from typing import Any
 
 from .._math._types import Array
-from .._validation import check_option, is_tensor, unwrap
+from .._options import check_option
+from .._validation import is_tensor, unwrap
 
 POOLINGS = (None, "mean", "first", "last", "flatten")
 
 
+def is_packed(output: Any) -> bool:
+    """Tell whether a recurrent module has returned a packed sequence."""
+    from torch.nn.utils.rnn import PackedSequence
+
+    return isinstance(output, PackedSequence)
+
+
+def unpack(packed: Any) -> tuple[Any, Any]:
+    """Return a packed sequence as (row, position, unit), and its mask."""
+    import torch
+
+    padded, lengths = torch.nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)
+    return padded, (torch.arange(padded.shape[1]) < lengths[:, None]).to(padded.device)
+
+
 def main_tensor(output: Any) -> Any:
     """Return the output if it is a tensor, else the first tensor in it, else None."""
+    if is_packed(output):
+        return output
     if isinstance(output, Mapping):
         output = list(output.values())
     if isinstance(output, list | tuple):

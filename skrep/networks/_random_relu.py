@@ -19,13 +19,8 @@ from .._math._blas import matmul
 from .._math._memory import check_memory
 from .._math._rows import derive, work_dtype
 from .._math._types import Array, Rows, Seed
-from .._validation import (
-    check_features,
-    check_int,
-    check_real,
-    check_rng,
-    unchanged_on_error,
-)
+from .._options import check_int, check_real, check_rng
+from .._validation import check_features, unchanged_on_error
 
 
 class RandomReLUFeatures(

@@ -13,8 +13,9 @@ from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._math._types import Array
+from .._options import draw_seed
 from .._scoring import last_step
-from .._validation import check_features, draw_seed, unwrap
+from .._validation import check_features, unwrap
 from ._random_relu import RandomReLUFeatures
 
 ACTIVATIONS = {

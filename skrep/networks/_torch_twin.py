@@ -97,16 +97,20 @@ def _build_nested(module: Any, built: dict[int, Any]) -> None:
             _build_nested(child, built)
 
 
+def uncalibrated_norms(model: Any) -> list[Any]:
+    """Return the batch norms of a twin that has not yet seen inputs."""
+    return [
+        module for module in model.modules() if getattr(module, UNCALIBRATED, False)
+    ]
+
+
 def calibrate(model: Any, feed: Feed) -> None:
     """Give a new twin's batch norms the statistics of its inputs, once.
 
     With means of 0 and variances of 1 they would do nothing, and the activations of a
     deep network would vanish or explode. The model must be in eval mode.
     """
-    norms = [
-        module for module in model.modules() if getattr(module, UNCALIBRATED, False)
-    ]
-    if not norms:
+    if not (norms := uncalibrated_norms(model)):
         return
     if feed.n_rows < 2:
         raise ValueError(

@@ -3,8 +3,8 @@
 from typing import Any
 
 from .._math._types import Seed
+from .._options import check_rng, draw_seed
 from .._torch import is_module
-from .._validation import check_rng, draw_seed
 from ._sklearn import untrained_copy
 from ._torch_twin import untrained_module
 

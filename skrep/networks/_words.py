@@ -7,8 +7,9 @@ import numpy as np
 
 from .._jobs import progress
 from .._math._types import Array
+from .._options import check_int, check_option
 from .._torch import as_input, evaluating, is_hugging_face
-from .._validation import check_int, check_option, unwrap
+from .._validation import unwrap
 from ._hooks import hidden_states
 from ._names import as_patterns, select_layers
 from ._store import Batch, collect
@@ -53,7 +54,8 @@ def extract_words(
         Which of "hidden_0" (the embeddings), "hidden_1", ... to keep; None is all.
     pooling : {"first", "last", "mean"}, default="first"
         Which of a word's pieces make its row. In a decoder only the last has seen the
-        whole word.
+        whole word, and a sentence's first piece often has a far larger norm than the
+        rest.
     batch_size : int, default=32
         The sentences in a pass.
     out : str or path-like, default=None

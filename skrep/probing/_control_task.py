@@ -11,17 +11,14 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._math._types import Array, Seed
+from .._options import check_int, check_option, check_rng, draw_seed
 from .._results import Result
 from .._targets import check_classes
 from .._validation import (
     check_groups,
-    check_int,
     check_labels,
-    check_option,
     check_quantities,
-    check_rng,
     check_weights,
-    draw_seed,
     require_y,
     unchanged_on_error,
     unwrap,

@@ -12,9 +12,10 @@ from .._math._moments import moments_of_sets
 from .._math._rows import derive
 from .._math._shuffle import shuffled_rows
 from .._math._types import Array, Seed
+from .._options import check_int, check_rng
 from .._results import Result
 from .._targets import check_targets
-from .._validation import check_int, check_matrix, check_rng
+from .._validation import check_matrix
 from ..exceptions import SkrepWarning
 from ._head import Head
 from ._study import chance_scores, plan_study
@@ -87,7 +88,8 @@ def erasure_test(
     ----------
     head : fitted estimator, torch module or callable
         The rest of the network: it maps rows of X to predictions of y. For classes it
-        may return a score for each class, in sorted order.
+        may return a score for each class, in sorted order, or for two classes one
+        logit or probability. A plain function is given NumPy arrays.
     X : array-like of shape (n_samples, ...)
         The layer, for rows that the head was not trained on.
     concept : array-like of shape (n_samples,) or (n_samples, k), mapping or DataFrame

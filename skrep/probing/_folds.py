@@ -13,7 +13,7 @@ from sklearn.model_selection import (
 )
 
 from .._math._types import Array, Split
-from .._validation import check_int
+from .._options import check_int
 
 N_INNER_FOLDS = 5
 

@@ -33,6 +33,7 @@ class Head:
         self.targets = check_targets(y, self.n_rows, task=task)
         if len(self.targets) > 1 and any(target.n_classes for target in self.targets):
             raise ValueError("y must be one column of classes, or columns of floats.")
+        self.threshold: float | None = None
         self.classes = getattr(owner, "classes_", self.targets[0].classes)
 
     def _outputs(self, rows: Any) -> Array:
@@ -54,7 +55,13 @@ class Head:
             and 0 <= classes[0] <= classes[-1] < width
         ):
             return outputs.argmax(axis=1)  # y lacks some of the classes 0, 1, ...
-        if width > 1 or (outputs.dtype.kind == "f" and (outputs % 1).any()):
+        is_score = outputs.dtype.kind == "f" and (outputs % 1).any()
+        if width == 1 and len(classes) == 2 and is_score:
+            # The first rows, which are unchanged, tell a probability from a logit.
+            if self.threshold is None:
+                self.threshold = 0.5 * (0 <= outputs.min() <= outputs.max() <= 1)
+            return classes[(outputs[:, 0] > self.threshold).astype(int)]
+        if width > 1 or is_score:
             raise ValueError(
                 f"y has {len(classes)} classes, so head must return labels or a score "
                 f"for each class; got {width} columns of {outputs.dtype}. For a "

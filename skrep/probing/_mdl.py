@@ -12,14 +12,12 @@ from sklearn.utils import Tags
 
 from .._jobs import progress
 from .._math._types import Array, Seed
+from .._options import check_real, check_rng, draw_seed
 from .._targets import check_classes, require_classes
 from .._validation import (
     as_array,
     check_features,
-    check_real,
-    check_rng,
     check_weights,
-    draw_seed,
     require_y,
     unchanged_on_error,
 )

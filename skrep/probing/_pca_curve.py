@@ -21,10 +21,11 @@ from .._math._ridge import PAIRS, fit_moments, is_wide, ridge_memory, sets_to_re
 from .._math._rows import map_rows
 from .._math._targets import Targets
 from .._math._types import Array, Rows, Seed
+from .._options import check_int, check_rng
 from .._plot._probes import plot_pca_curve
 from .._results import METRIC_NAMES, Table, TableResult, number, to_frame
 from .._targets import check_targets
-from .._validation import check_int, check_matrix, check_rng
+from .._validation import check_matrix
 from ._study import Study, plan_study
 
 

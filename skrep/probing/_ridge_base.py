@@ -14,16 +14,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._math._ridge import Penalty, RidgeFit, fit_ridge, predict, ridge_memory
 from .._math._targets import Targets, pick_class
 from .._math._types import Array, Split
+from .._options import check_flag, check_real
 from .._scoring import AccuracyMixin
 from .._targets import check_classes
 from .._validation import (
     as_array,
     check_features,
-    check_flag,
     check_groups,
     check_n_rows,
     check_quantities,
-    check_real,
     check_weights,
     require_y,
     unchanged_on_error,

@@ -20,8 +20,9 @@ from .._math._rows import reduce_rows, row_blocks
 from .._math._scores import Scores, Tally, add_tallies, summarise, tally
 from .._math._targets import Targets
 from .._math._types import Array, Rows, Split
+from .._options import draw_seed
 from .._targets import Target, check_targets
-from .._validation import check_groups, check_labels, check_matrix, draw_seed
+from .._validation import check_groups, check_labels, check_matrix
 from ..exceptions import SkrepWarning
 from ._any_probe import check_probe, fit_probe, seeded_clone, shares_one_system, widen
 from ._control_task import ControlTaskProbe
@@ -256,7 +257,8 @@ def _check_design(
 ) -> Iterator[str]:
     """Refuse folds on which a score is undefined, and yield cautions about the rest."""
     for target in targets:
-        if target.n_classes > max(len(target.values) / 2, 20):
+        is_integer = target.classes is not None and target.classes.dtype.kind in "iu"
+        if target.n_classes > max(len(target.values) / (10 if is_integer else 2), 20):
             yield (
                 f"Target {target.name!r} is read as {target.n_classes} classes, for "
                 f"{len(target.values)} rows. If it is a quantity, pass floats."

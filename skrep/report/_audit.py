@@ -14,18 +14,10 @@ from .._jobs import progress
 from .._math._memory import check_memory
 from .._math._shuffle import subsample
 from .._math._types import Array, Seed
+from .._options import check_int, check_rng, draw_seed
 from .._results import Table, TableResult
 from .._targets import check_targets
-from .._validation import (
-    Layers,
-    check_groups,
-    check_int,
-    check_matrix,
-    check_rng,
-    draw_seed,
-    is_dask,
-    name_layers,
-)
+from .._validation import Layers, check_groups, check_matrix, is_dask, name_layers
 from ..probing import PCACurve
 from ..probing._study import match_targets, splits_for
 from ..similarity import CKAMatrix, cka_matrix

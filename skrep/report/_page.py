@@ -50,8 +50,7 @@ def _sections(audit: Any) -> Iterator[str]:
     yield _section(
         "How many directions does it take?",
         "A ridge probe on the leading principal components of each target's best "
-        "layer, with shuffled folds. A late rise means that the target lies in faint "
-        "directions.",
+        "layer. A late rise means that the target lies in faint directions.",
         (
             _figure(curve.plot(), f"{target} in layer “{layer}”")
             for (target, layer), curve in audit.pca.items()

@@ -1,7 +1,7 @@
 """The main job: probe every layer against its baselines."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from .._jobs import progress, run_jobs
 from .._math._intervals import margin_over_twins, margin_over_units
 from .._math._scores import Scores
 from .._math._types import Array, Rows, Seed
+from .._options import check_int, check_real, check_rng, draw_seed
 from .._results import listing
 from .._targets import check_targets
-from .._validation import check_int, check_real, check_rng, draw_seed, name_layers
+from .._validation import name_layers
 from ..exceptions import SkrepWarning
 from ..probing._study import Study, plan_study
 from ._probe_report import ProbeReport
@@ -118,6 +119,11 @@ def probe_layers(
     )
     baseline = study.without_controls()
     if inputs is not None:
+        if isinstance(inputs, Mapping):
+            raise TypeError(
+                "inputs must be one array of numbers. Token ids are not such: for a "
+                "language model, probe its embeddings as a layer and leave inputs out."
+            )
         inputs = baseline.check_layer(inputs, "inputs")
     stand_ins = random_layers is None and inputs is not None
 

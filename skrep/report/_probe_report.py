@@ -134,6 +134,8 @@ class ProbeReport(TableResult):
             )
         if self.n_twins == 0:
             yield f"No untrained baseline: {how}"
+        if self.n_twins == 2:
+            yield "Two twins make the gain's interval very wide. Use five or more."
         if self.n_twins == 1:
             yield (
                 "With one twin the spread between twins is unknown, so the gain's "

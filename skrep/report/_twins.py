@@ -28,6 +28,10 @@ def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Layers]:
 
     count = 0
     for count, twin in enumerate(random_layers, 1):
+        if callable(twin) or hasattr(twin, "fit"):
+            raise TypeError(
+                "random_layers must hold layers: call extract_layers on each twin."
+            )
         layers = name_layers(twin, "random_layers")
         own = list(layers)
         in_order = not isinstance(twin, Mapping) and len(own) == len(names)

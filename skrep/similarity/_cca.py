@@ -8,7 +8,8 @@ import numpy as np
 from .._math._moments import centred_copy
 from .._math._subspaces import canonical, column_basis, procrustes_angle
 from .._math._types import Array
-from .._validation import check_pair, check_real
+from .._options import check_real
+from .._validation import check_pair
 from ..exceptions import SkrepWarning
 
 

@@ -12,11 +12,10 @@ from .._math._memory import check_memory
 from .._math._pca import axes_memory, principal_axes
 from .._math._rows import map_rows, work_dtype
 from .._math._types import Array, Rows
+from .._options import check_flag, check_int
 from .._validation import (
     check_enough_rows,
     check_features,
-    check_flag,
-    check_int,
     check_matrix,
     check_weights,
     require_y,

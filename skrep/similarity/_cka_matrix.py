@@ -13,15 +13,10 @@ from .._math._alignment import Task, gram_sums
 from .._math._hsic import min_rows
 from .._math._rows import find_remote
 from .._math._types import Array, Rows
+from .._options import check_flag, check_option
 from .._plot._matrices import plot_layer_matrix
 from .._results import Table, TableResult, number, to_frame
-from .._validation import (
-    check_enough_rows,
-    check_flag,
-    check_matrix,
-    check_option,
-    name_layers,
-)
+from .._validation import check_enough_rows, check_matrix, name_layers
 from ._cka import defined_cka
 
 

@@ -12,8 +12,9 @@ from .._math._moments import centred_copy
 from .._math._permutation import cka_by_order
 from .._math._shuffle import group_leaders, shuffled_rows, swapped_groups
 from .._math._types import Array, Seed
+from .._options import check_int, check_rng
 from .._results import Result
-from .._validation import check_groups, check_int, check_pair, check_rng
+from .._validation import check_groups, check_pair
 from ..exceptions import SkrepWarning
 from ._cca import lack_variance
 

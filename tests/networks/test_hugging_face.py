@@ -1,8 +1,18 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
-from skrep import extract_layers, extract_words, random_twin
+from skrep import (
+    LayerFeatures,
+    SkrepWarning,
+    extract_layers,
+    extract_words,
+    random_twin,
+)
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
@@ -130,3 +140,19 @@ def test_a_model_that_its_config_does_not_describe():
     model.extra = torch.nn.Linear(2, 2)
     with pytest.raises(ValueError, match=r"extra\.weight"):
         random_twin(model)
+
+
+def test_text_goes_through_a_pipeline_and_harmful_padding_is_noticed():
+    model, tokenizer = bert()
+    texts, tokenise = (
+        ["cat", "cats purr at a cat"],
+        partial(tokenizer, padding=True, return_tensors="pt"),
+    )
+    pipe = make_pipeline(
+        FunctionTransformer(tokenise), LayerFeatures(model, "hidden_2", pooling="mean")
+    )
+    assert_allclose(pipe.fit_transform(texts)[:1], pipe.transform(texts[:1]), atol=1e-5)
+    with pytest.warns(SkrepWarning, match="seems to be padded"):
+        extract_layers(model, tokenise(texts)["input_ids"])
+    with pytest.warns(SkrepWarning, match="Padding on the left"):
+        extract_layers(model, tokenise(texts, padding_side="left"))

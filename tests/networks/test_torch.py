@@ -191,3 +191,40 @@ def test_layer_features_in_a_search():
 def test_layer_features_pass_the_estimator_checks():
     results = check_estimator(LayerFeatures(nn.Sequential(nn.Tanh()), "0"))
     assert {result["status"] for result in results} == {"passed"}
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(9, 4, padding_idx=0), nn.Embedding(9, 4)
+        self.rnn = nn.LSTM(4, 3)
+
+    def forward(self, ids):
+        x = self.words(ids.T) + self.places(torch.arange(ids.shape[1]))[:, None]
+        lengths = (ids != 0).sum(1)
+        return self.rnn(
+            nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        )
+
+
+def test_positions_are_never_taken_for_rows_and_packed_sequences_are_read():
+    model, ids = Tagger(), torch.randint(1, 9, (5, 5))
+    ids[1, 2:] = 0
+    with pytest.warns(SkrepWarning, match="seems to be padded"):
+        extract_layers(model, ids)
+    inputs = {"ids": ids, "attention_mask": ids != 0}
+    layers = extract_layers(model, inputs, pooling="last")
+    assert list(layers) == ["rnn"]
+    assert_allclose(layers["rnn"], model(ids)[1][0][0].detach(), atol=1e-6)
+    with pytest.raises(ValueError, match="one row for each input"):
+        extract_layers(model, inputs, layers="words")
+
+
+def test_each_fit_of_layer_features_calibrates_its_own_twin():
+    twin = random_twin(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+    X = torch.randn(50, 4)
+    for rows in (X, X + 9):
+        assert (
+            np.abs(LayerFeatures(twin, "1").fit_transform(rows).mean(axis=0)).max()
+            < 1e-4
+        )

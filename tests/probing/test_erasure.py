@@ -63,12 +63,21 @@ def network(rng):
     return (X + rng.normal(size=X.shape)) @ rng.normal(size=(20, 20)), used, unused
 
 
-@pytest.mark.parametrize("kind", ["estimator", "logits", "torch"])
+@pytest.mark.parametrize(
+    "kind", ["estimator", "logits", "one logit", "probability", "torch"]
+)
 def test_tells_a_used_concept_from_a_readable_one(network, kind):
     X, used, unused = network
     head = fitted = LogisticRegression(max_iter=999).fit(X[:500], used[:500])
     if kind == "logits":
         head = fitted.predict_proba
+    if kind == "one logit":
+        head = fitted.decision_function
+    if kind == "probability":
+
+        def head(H):
+            return fitted.predict_proba(H)[:, 1]
+
     if kind == "torch":
         torch = pytest.importorskip("torch")
         head = torch.nn.Sequential(torch.nn.Dropout(0.9), torch.nn.Linear(20, 2))
@@ -95,7 +104,7 @@ def test_the_eraser_sees_training_rows_only(rng, form):
         1 - np.square(guess - y[50:]).mean() / y[50:].var()
     )
     with pytest.raises(ValueError, match="must return labels"):
-        erasure_test(lambda H: H[:, 0] / 7, X, concept, y > 16)
+        erasure_test(lambda H: H[:, 0] / 7, X, concept, (y // 9).astype(int))
 
 
 def test_scale_and_offset_do_not_matter(rng, disguise):

@@ -1,0 +1,58 @@
+"""Check the options of functions and estimators, and name them in errors."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from ._math._types import Seed
+
+
+def check_rng(random_state: Seed) -> np.random.Generator:
+    """Return the generator that `random_state` stands for."""
+    if isinstance(random_state, np.random.RandomState):
+        return np.random.default_rng(random_state.randint(2**32, size=4, dtype="u4"))
+    try:
+        return np.random.default_rng(random_state)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "random_state must be None, a non-negative int, a Generator or a "
+            f"RandomState, got {random_state!r}."
+        ) from None
+
+
+def draw_seed(rng: np.random.Generator) -> int:
+    """Draw a seed that scikit-learn and torch accept."""
+    return int(rng.integers(2**31))
+
+
+def check_int(value: Any, name: str, minimum: int = 1) -> int:
+    """Return an integer option that is at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
+        raise ValueError(f"{name} must be an integer >= {minimum}, got {value!r}.")
+    return int(value)
+
+
+def check_real(
+    value: Any, name: str, *, allow_zero: bool = False, below: float = np.inf
+) -> float:
+    """Return a finite, positive option that is less than `below`."""
+    number = float(value) if isinstance(value, Real) else np.nan
+    if not (0 < number < below or (allow_zero and number == 0)):
+        interval = f"{'[' if allow_zero else '('}0, {below:g})"
+        raise ValueError(f"{name} must be a number in {interval}, got {value!r}.")
+    return number
+
+
+def check_option(value: Any, name: str, options: Collection[Any]) -> Any:
+    """Return an option that is one of `options`."""
+    if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
+        listed = ", ".join(repr(option) for option in options)
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}.")
+    return value
+
+
+def check_flag(value: Any, name: str) -> bool:
+    """Return an option that is True or False."""
+    return bool(check_option(value, name, (True, False)))
