@@ -1,5 +1,6 @@
 """Released programs keep working, and what they stored keeps opening."""
 
+import inspect
 import json
 import pickle
 import re
@@ -7,7 +8,8 @@ import runpy
 from pathlib import Path
 
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
+from sklearn.base import clone
 
 import skrep
 
@@ -17,7 +19,8 @@ RECORDED, CURRENT = (
     json.loads((HERE / "signatures.json").read_text()),
     RECORD["signatures"](),
 )
-NUMBER = re.compile(r"-?\d+\.\d+")
+STORE = runpy.run_path(str(HERE / "store.py"))
+FIXTURES = sorted(path.parent.name for path in HERE.glob("v*/objects.pickle"))
 
 
 @pytest.mark.parametrize("name", sorted(RECORDED | CURRENT))
@@ -34,15 +37,71 @@ def test_the_api_reference_lists_every_name():
     assert sorted(listed) == sorted(skrep.__all__)
 
 
-@pytest.mark.parametrize("version", ["v1"])
-def test_stored_objects_open_whole(version):
-    folder = HERE / version
-    X, y, estimators, results = pickle.loads((folder / "objects.pickle").read_bytes())
-    expected = json.loads((folder / "expected.json").read_text())
-    layers = skrep.load_layers(folder / "layers")
+def load(fixture):
+    stored = pickle.loads((HERE / fixture / "objects.pickle").read_bytes())
+    if fixture == "v1":
+        X, y, estimators, results = stored
+        estimators = [(estimator, {}) for estimator in estimators]
+        stored = {"X": X, "y": y, "estimators": estimators, "results": results}
+    return stored, json.loads((HERE / fixture / "attributes.json").read_text())
+
+
+def assert_holds(found, expected):
+    """Every stored attribute must be there, unchanged. New ones may have joined it."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_holds(found[key], value)
+    elif isinstance(expected, list):
+        for item, value in zip(found, expected, strict=True):
+            assert_holds(item, value)
+    else:
+        assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+@pytest.mark.parametrize("stored_again", [False, True])
+def test_stored_objects_open_whole(fixture, stored_again):
+    stored, expected = load(fixture)
+    if stored_again:
+        stored = pickle.loads(pickle.dumps(stored))
+    estimators = [estimator for estimator, _ in stored["estimators"]]
+    assert_holds(STORE["attributes"](estimators), expected["estimators"])
+    assert_holds(STORE["attributes"](stored["results"]), expected["results"])
+    uses = zip(stored["estimators"], expected["uses"], strict=True)
+    for (estimator, metadata), values in uses:
+        assert clone(estimator).get_params().keys() == estimator.get_params().keys()
+        found = STORE["use"](estimator, stored["X"], stored["y"], **metadata)
+        assert_allclose(found, values, atol=1e-9)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_stored_results_still_print_and_plot(fixture, pyplot):
+    pytest.importorskip("pandas")
+    for result in load(fixture)[0]["results"]:
+        assert re.search(r"\d", repr(result))
+        for method in ["plot", "to_frame", "_repr_html_"]:
+            if hasattr(result, method):
+                assert getattr(result, method)() is not None
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_stored_layers_open(fixture):
+    stored, _ = load(fixture)
+    net, _ = stored["estimators"][0]
+    layers = skrep.load_layers(HERE / fixture / "layers")
     assert list(layers) == ["hidden_1", "hidden_2"]
-    assert_allclose(layers["hidden_2"], estimators[0].transform(X), atol=1e-12)
-    for estimator, values in zip(estimators, expected["estimators"], strict=True):
-        assert_allclose(RECORD["use"](estimator, X, y), values, atol=1e-9)
-    for result, text in zip(results, expected["results"], strict=True):
-        assert NUMBER.findall(repr(result)) == NUMBER.findall(text)
+    assert_allclose(layers["hidden_2"], net.transform(stored["X"]), atol=1e-12)
+
+
+@pytest.mark.parametrize("fixture", sorted(set(FIXTURES) - {"v1"}))
+def test_a_fixture_has_every_class_and_name_of_its_release(fixture):
+    stored, _ = load(fixture)
+    objects = [
+        *(estimator for estimator, _ in stored["estimators"]),
+        *stored["results"],
+    ]
+    classes = {thing for thing in stored["names"].values() if inspect.isclass(thing)}
+    assert classes - {type(thing) for thing in objects} == {skrep.SkrepWarning}
+    for name, thing in stored["names"].items():
+        current = getattr(skrep, name)
+        assert thing is current or type(thing) is type(skrep.selectivity_scorer)

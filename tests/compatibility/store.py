@@ -1,0 +1,133 @@
+"""Store one of every estimator and result, with the values that each must keep.
+
+Run: python tests/compatibility/store.py <a new folder>
+"""
+
+import dataclasses
+import json
+import pickle
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+import skrep
+
+
+def attributes(thing):
+    """Return the public attributes of a result or an estimator, as plain data."""
+    if isinstance(thing, BaseEstimator) or dataclasses.is_dataclass(thing):
+        public = {k: v for k, v in vars(thing).items() if not k.startswith("_")}
+        return {"class": type(thing).__name__, **attributes(public)}
+    if isinstance(thing, Mapping):
+        return {str(key): attributes(value) for key, value in thing.items()}
+    if isinstance(thing, np.ndarray | np.generic):
+        return thing.tolist()
+    if isinstance(thing, list | tuple):
+        return [attributes(item) for item in thing]
+    return thing
+
+
+def use(thing, X, y, **metadata):
+    """Return numbers that depend on all that a fitted estimator has stored."""
+    if hasattr(thing, "partial_fit"):
+        thing.partial_fit(X[:9], y[:9])
+    if hasattr(thing, "transform"):
+        return thing.transform(X[:3])
+    if hasattr(thing, "predict"):
+        return np.append(thing.predict(X[:3]), thing.score(X, y, **metadata))
+    return getattr(thing, "cka_", None) or thing.codelength_
+
+
+def make_data():
+    rng = np.random.default_rng(0)
+    y = np.arange(90) % 3
+    X = rng.normal(size=(90, 4)) + 4 * np.eye(3, 4)[y]
+    metadata = {"types": rng.integers(12, size=90), "groups": np.arange(90) // 6}
+    return X, y, metadata
+
+
+def make_estimators(net, X, y, metadata):
+    """Return each fitted estimator, with the metadata that its score takes."""
+    plain = [
+        skrep.RidgeProbe(),
+        skrep.RidgeProbeCV(),
+        skrep.RidgeProbeClassifier(class_weight="balanced"),
+        skrep.ControlTaskProbe(n_controls=2, random_state=0),
+        skrep.MDLProbe(random_state=0),
+        skrep.ConceptEraser(),
+        skrep.LinearCKA(True),
+        skrep.NNErrorScorer(),
+        skrep.NNErrorScorer(3, task="classification", metric="cosine"),
+        skrep.MCR2Embedding(3, hidden_layer_sizes=[4], max_iter=60, random_state=0),
+        skrep.NearestSubspaceClassifier(),
+        skrep.LayerFeatures(net, "hidden_1"),
+    ]
+    fitted = [(net, {}), *((estimator.fit(X, y), {}) for estimator in plain)]
+    grouped = skrep.RidgeProbeClassifierCV().fit(X, y, groups=metadata["groups"])
+    fitted.append((grouped, {}))
+    for probe in [skrep.RidgeProbeCV(), skrep.RidgeProbeClassifier()]:
+        for control in ["type", "shuffle"]:
+            wrapper = skrep.ControlTaskProbe(probe, control=control, random_state=0)
+            fitted.append((wrapper.fit(X, y, **metadata), metadata))
+    return fitted
+
+
+def make_results(net, layers, X, y, metadata):
+    targets = {"class": np.array(list("abc"))[y], "size": X[:, 0] + X[:, 3]}
+    twins = [
+        skrep.extract_layers(skrep.random_twin(net, random_state=seed), X)
+        for seed in range(3)
+    ]
+    study = {"inputs": X, "random_layers": twins, "random_state": 0, **metadata}
+    classifier = skrep.RidgeProbeClassifier().fit(X, y)
+    controlled = skrep.ControlTaskProbe(classifier, control="type", random_state=0)
+    moved = skrep.maximize_rate_reduction(X, y, max_iter=5)
+    return [
+        skrep.audit(layers, targets, **study),
+        skrep.probe_layers(layers, targets, **study),
+        skrep.probe_layers(layers, y, n_controls=0, random_state=0),
+        controlled.fit(X, y, **metadata).evaluate(X, y, **metadata),
+        skrep.pca_probe_curve(X, targets, groups=metadata["groups"], random_state=0),
+        skrep.erasure_test(classifier, X, y, y, random_state=0),
+        skrep.cka_matrix(layers, debiased=True),
+        skrep.cka_permutation_test(X, y, n_permutations=9, random_state=0),
+        skrep.nn_error(X, targets, groups=metadata["groups"]),
+        skrep.check_projection(X, X[:, :2], y, random_state=0),
+        moved,
+        moved.history,
+        skrep.neural_collapse(X, y),
+    ]
+
+
+def store(folder):
+    X, y, metadata = make_data()
+    net = skrep.RandomReLUFeatures([5, 4], random_state=0).fit(X)
+    layers = skrep.extract_layers(net, X, out=folder / "layers")
+    stored = {
+        "X": X,
+        "y": y,
+        "estimators": make_estimators(net, X, y, metadata),
+        "results": make_results(net, layers, X, y, metadata),
+        # A pickled search names its scorer, and a Pipeline may name any function.
+        "names": {n: getattr(skrep, n) for n in skrep.__all__ if n != "datasets"},
+    }
+    (folder / "objects.pickle").write_bytes(pickle.dumps(stored))
+    expected = {
+        "estimators": [attributes(estimator) for estimator, _ in stored["estimators"]],
+        "results": attributes(stored["results"]),
+        "uses": [
+            attributes(use(estimator, X, y, **own))
+            for estimator, own in stored["estimators"]
+        ],
+    }
+    (folder / "attributes.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", skrep.SkrepWarning)
+    (folder := Path(sys.argv[1])).mkdir()
+    store(folder)
