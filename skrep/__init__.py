@@ -1,6 +1,7 @@
 """Analyse neural representations, each number with the baseline that it needs."""
 
-from . import datasets
+from . import _compat, datasets
+from . import stored as stored
 from .exceptions import SkrepWarning
 from .geometry import (
     MCR2Embedding,
@@ -130,3 +131,7 @@ __all__ = [
     "subspace_angles",
     "svcca",
 ]
+
+_compat.publish(
+    __name__, {name: globals()[name] for name in __all__ if name != "datasets"}
+)

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ._compat import Versioned
+
 METRIC_NAMES = {"r2": "R²", "accuracy": "accuracy"}
 
 
-class Result:
+class Result(Versioned):
     """A base for result dataclasses, whose repr rounds numbers and shortens arrays."""
 
     def __repr__(self) -> str:
@@ -80,7 +82,7 @@ class Table:
         )
 
 
-class TableResult:
+class TableResult(Versioned):
     """A base for results that print as tables, followed by notes."""
 
     def _tables(self) -> Sequence[Table]:

@@ -40,6 +40,8 @@ def imports_of(path):
 def rank(part):
     if part in ("_math", "_plot"):
         return 0
+    if part == "stored":
+        return 4
     return 2 if part in TOPICS else 3 if part == "report" else 1
 
 

@@ -13,6 +13,7 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._compat import Versioned
 from .._jobs import progress
 from .._math._coding import rates, reduction_bound
 from .._math._kernels import unit_rows
@@ -37,7 +38,9 @@ from ._points import RateHistory
 MIN_BOUND_SHARE = 0.5
 
 
-class MCR2Embedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class MCR2Embedding(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versioned, BaseEstimator
+):
     """A network that maps rows to the unit sphere, each class to its own subspace.
 
     It maximises ΔR = R(Z) − R_c(Z): all rows spread wide and each class stays narrow.

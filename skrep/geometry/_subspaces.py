@@ -7,6 +7,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._compat import Versioned
 from .._math._coding import class_rows, gram_factor
 from .._math._memory import check_memory
 from .._math._pca import axes_memory
@@ -62,7 +63,7 @@ def subspace_angles(Z: Any, y: Any, *, n_components: int | None = None) -> Array
     return np.degrees(smallest_angles(bases))
 
 
-class NearestSubspaceClassifier(AccuracyMixin, BaseEstimator):
+class NearestSubspaceClassifier(AccuracyMixin, Versioned, BaseEstimator):
     """Give a row the class whose subspace, through the origin, lies nearest to it.
 
     It suits the output of `MCR2Embedding`, where a class's mean may well be 0.

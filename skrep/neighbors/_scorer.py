@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._compat import Versioned
 from .._math._neighbor_scores import as_matrix, chance_errors, neighbor_errors
 from .._math._neighbors import index_memory
 from .._math._types import Array
@@ -25,7 +26,7 @@ from .._validation import (
 from ._error import TASKS, NNErrorResult, build_index, leave_one_out
 
 
-class NNErrorScorer(BaseEstimator):
+class NNErrorScorer(Versioned, BaseEstimator):
     """How far a row's target is from those of its nearest training rows.
 
     The search is exact, and rows that tie for the last place share it equally. As

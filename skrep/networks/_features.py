@@ -14,6 +14,7 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._compat import Versioned
 from .._math._types import Array
 from .._torch import is_module
 from .._validation import unchanged_on_error, unwrap
@@ -22,7 +23,9 @@ from ._feed import spread_rows
 from ._torch_twin import CALIBRATION_ROWS, uncalibrated_norms
 
 
-class LayerFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class LayerFeatures(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versioned, BaseEstimator
+):
     """One layer of a frozen network, as a transformer.
 
     Clones share the network, so a search neither copies nor unfits it. Each

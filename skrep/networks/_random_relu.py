@@ -15,6 +15,7 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._compat import Versioned
 from .._math._blas import matmul
 from .._math._memory import check_memory
 from .._math._rows import derive, work_dtype
@@ -24,7 +25,7 @@ from .._validation import check_features, unchanged_on_error
 
 
 class RandomReLUFeatures(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versioned, BaseEstimator
 ):
     """The activations of an untrained ReLU network: the baseline for a trained one.
 

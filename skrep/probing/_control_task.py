@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._compat import Versioned
 from .._math._types import Array, Seed
 from .._options import check_int, check_option, check_rng, draw_seed
 from .._results import Result
@@ -78,7 +79,7 @@ class ControlTaskResult(Result):
     control_train_score: float
 
 
-class ControlTaskProbe(MetaEstimatorMixin, BaseEstimator):
+class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
     """A probe whose score is its selectivity, ``task - max(control, chance)``.
 
     Clones of the probe learn control targets that mean nothing, and what they score is

@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from .._compat import Versioned
 from .._math._leace import (
     Erasure,
     erasure_memory,
@@ -24,7 +25,7 @@ from .._targets import Target, as_columns, check_targets
 from .._validation import check_features, require_y, unchanged_on_error
 
 
-class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, Versioned, BaseEstimator):
     """LEACE: the least change to X that leaves it uncorrelated with a concept.
 
     The map is ``x − W⁺PW(x − μ)``, where W whitens X and P projects onto the columns of

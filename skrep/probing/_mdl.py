@@ -10,6 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags
 
+from .._compat import Versioned
 from .._jobs import progress
 from .._math._types import Array, Seed
 from .._options import check_real, check_rng, draw_seed
@@ -26,7 +27,7 @@ from ._any_probe import check_probe, seeded_clone
 FRACTIONS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 
 
-class MDLProbe(BaseEstimator):
+class MDLProbe(Versioned, BaseEstimator):
     """The bits needed to send the labels to someone who has the layer.
 
     This is Voita and Titov's online code. The rows are shuffled and cut into growing

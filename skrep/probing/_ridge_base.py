@@ -11,6 +11,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags, compute_sample_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._compat import Versioned
 from .._math._ridge import Penalty, RidgeFit, fit_ridge, predict, ridge_memory
 from .._math._targets import Targets, pick_class
 from .._math._types import Array, Split
@@ -34,7 +35,7 @@ from ._folds import inner_splits, make_splits
 USE_A_CLASSIFIER = "For class labels, use a classifier such as RidgeProbeClassifier."
 
 
-class BaseRidgeProbe(BaseEstimator):
+class BaseRidgeProbe(Versioned, BaseEstimator):
     """A linear probe. Subclasses say how y becomes columns and how alpha is set."""
 
     def _penalty(self) -> Penalty:

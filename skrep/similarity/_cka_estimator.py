@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
+from .._compat import Versioned
 from .._math._cka_stream import CKAStream, add_rows
 from .._math._hsic import GramSums, min_rows
 from .._math._memory import check_memory
@@ -27,7 +28,7 @@ from ._cka import defined_cka, linear_cka, sums_of_pair
 ALWAYS_STREAMED_WIDTH = 1024
 
 
-class LinearCKA(BaseEstimator):
+class LinearCKA(Versioned, BaseEstimator):
     """Linear CKA between X and a second representation y, with its chance level.
 
     An instance is also a metric, ``LinearCKA()(A, B)``, which ``make_scorer`` accepts.

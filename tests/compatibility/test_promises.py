@@ -1,10 +1,13 @@
 """Released programs keep working, and what they stored keeps opening."""
 
 import inspect
+import io
 import json
 import pickle
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -105,3 +108,34 @@ def test_a_fixture_has_every_class_and_name_of_its_release(fixture):
     for name, thing in stored["names"].items():
         current = getattr(skrep, name)
         assert thing is current or type(thing) is type(skrep.selectivity_scorer)
+
+
+class PathRecorder(pickle.Unpickler):
+    def find_class(self, module, name):
+        self.paths.add(module)
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_new_pickles_name_only_public_paths(fixture):
+    recorder = PathRecorder(io.BytesIO(pickle.dumps(load(fixture)[0])))
+    recorder.paths = set()
+    recorder.load()
+    own = {path for path in recorder.paths if path.startswith("skrep")}
+    assert own == {"skrep", "skrep.stored"}
+
+
+@pytest.mark.parametrize("fixture", FIXTURES)
+def test_state_from_a_later_release_is_refused(fixture):
+    stored, _ = load(fixture)
+    for thing in [*(pair[0] for pair in stored["estimators"]), *stored["results"]]:
+        state = thing.__getstate__()
+        state["_skrep_version"] += 1
+        with pytest.raises(ValueError, match="Upgrade skrep"):
+            thing.__setstate__(state)
+
+
+def test_an_old_pickle_opens_before_skrep_is_imported():
+    code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
+    path = HERE / "v1_complete/objects.pickle"
+    subprocess.run([sys.executable, "-c", code, path], check=True)

@@ -1,0 +1,87 @@
+"""Keep what users stored with earlier releases opening.
+
+This is the only module that knows old module paths and old pickled state. A new pickle
+names public paths and carries `STATE_VERSION`, so code may move freely. To change what
+an object stores, raise that version and add the step to `_upgrade`.
+"""
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+STATE_VERSION = 2
+VERSION_KEY = "_skrep_version"
+
+# Pickles of version 1 name the private modules in which things were then defined.
+OLD_PATHS = {
+    "skrep._math._cka_stream": ["CKAStream"],
+    "skrep._math._moments": ["Moments"],
+    "skrep._math._neighbors": ["NeighborIndex"],
+    "skrep._targets": ["Target"],
+    "skrep.geometry._collapse": ["NeuralCollapse", "neural_collapse"],
+    "skrep.geometry._contrast": ["info_nce", "plot_cosines"],
+    "skrep.geometry._embedding": ["MCR2Embedding"],
+    "skrep.geometry._points": ["MovedPoints", "RateHistory", "maximize_rate_reduction"],
+    "skrep.geometry._rates": [
+        "coding_length",
+        "coding_rate",
+        "rate_reduction",
+        "rate_reduction_bound",
+        "rate_reduction_scorer",
+    ],
+    "skrep.geometry._subspaces": ["NearestSubspaceClassifier", "subspace_angles"],
+    "skrep.neighbors._error": ["NNErrorResult", "nn_error"],
+    "skrep.neighbors._projection": ["ProjectionCheck", "check_projection"],
+    "skrep.neighbors._scorer": ["NNErrorScorer"],
+    "skrep.networks._extract": ["extract_layers"],
+    "skrep.networks._features": ["LayerFeatures"],
+    "skrep.networks._random_relu": ["RandomReLUFeatures"],
+    "skrep.networks._store": ["load_layers"],
+    "skrep.networks._twin": ["random_twin"],
+    "skrep.networks._words": ["extract_words"],
+    "skrep.probing._control_task": ["ControlTaskProbe", "ControlTaskResult"],
+    "skrep.probing._eraser": ["ConceptEraser"],
+    "skrep.probing._erasure_test": ["ErasureResult", "erasure_test"],
+    "skrep.probing._mdl": ["MDLProbe"],
+    "skrep.probing._pca_curve": ["PCACurve", "pca_probe_curve"],
+    "skrep.probing._ridge": ["RidgeProbe", "RidgeProbeClassifier"],
+    "skrep.probing._ridge_cv": ["RidgeProbeCV", "RidgeProbeClassifierCV"],
+    "skrep.probing._selectivity": ["SelectivityScorer"],
+    "skrep.report._audit": ["Audit", "audit"],
+    "skrep.report._probe_layers": ["probe_layers"],
+    "skrep.report._probe_report": ["ProbeReport"],
+    "skrep.similarity._cca": ["mean_cca", "procrustes_distance", "pwcca", "svcca"],
+    "skrep.similarity._cka": ["cka_scorer", "linear_cka"],
+    "skrep.similarity._cka_estimator": ["LinearCKA"],
+    "skrep.similarity._cka_matrix": ["CKAMatrix", "cka_matrix"],
+    "skrep.similarity._pairwise": ["mutual_knn", "rbf_cka", "rsa"],
+    "skrep.similarity._permutation": ["PermutationResult", "cka_permutation_test"],
+}
+
+
+class Versioned:
+    """A base for estimators and results, whose pickles carry a state version."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), VERSION_KEY: STATE_VERSION}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        state = dict(state)
+        version = state.pop(VERSION_KEY, 1)
+        if version > STATE_VERSION:
+            raise ValueError(
+                f"This {type(self).__name__} was stored by a later release of skrep, "
+                f"with state version {version}. Upgrade skrep to open it."
+            )
+        vars(self).update(state)
+
+
+def publish(module: str, things: Mapping[str, Any]) -> None:
+    """Make pickles name `things` by a public module, and let old paths find them."""
+    for thing in things.values():
+        thing.__module__ = module
+    for path, names in OLD_PATHS.items():
+        for name in things.keys() & names:
+            old_module = sys.modules.setdefault(path, ModuleType(path))
+            setattr(old_module, name, things[name])

@@ -1,0 +1,16 @@
+"""The names by which pickles find the parts inside estimators and results.
+
+These classes are not for direct use. They are listed here so that a stored object does
+not depend on where in the package its parts are defined.
+"""
+
+from ._compat import publish
+from ._math._cka_stream import CKAStream
+from ._math._moments import Moments
+from ._math._neighbors import NeighborIndex
+from ._targets import Target
+from .probing._selectivity import SelectivityScorer
+
+PARTS = (CKAStream, Moments, NeighborIndex, SelectivityScorer, Target)
+
+publish(__name__, {part.__name__: part for part in PARTS})
