@@ -2,6 +2,7 @@
 
 from . import _compat, datasets
 from . import stored as stored
+from .causal import ErasureResult, erasure_test
 from .exceptions import SkrepWarning
 from .geometry import (
     MCR2Embedding,
@@ -39,14 +40,12 @@ from .probing import (
     ConceptEraser,
     ControlTaskProbe,
     ControlTaskResult,
-    ErasureResult,
     MDLProbe,
     PCACurve,
     RidgeProbe,
     RidgeProbeClassifier,
     RidgeProbeClassifierCV,
     RidgeProbeCV,
-    erasure_test,
     pca_probe_curve,
     selectivity_scorer,
 )

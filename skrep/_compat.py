@@ -59,6 +59,9 @@ OLD_PATHS = {
     "skrep.similarity._permutation": ["PermutationResult", "cka_permutation_test"],
 }
 
+# Public names that have moved to another package, by the one that still offers them.
+OLD_EXPORTS = {"skrep.probing": ["ErasureResult", "erasure_test"]}
+
 
 class Versioned:
     """A base for estimators and results, whose pickles carry a state version."""
@@ -85,3 +88,7 @@ def publish(module: str, things: Mapping[str, Any]) -> None:
         for name in things.keys() & names:
             old_module = sys.modules.setdefault(path, ModuleType(path))
             setattr(old_module, name, things[name])
+    for path, names in OLD_EXPORTS.items():
+        for name in sorted(things.keys() & names):
+            setattr(sys.modules[path], name, things[name])
+            sys.modules[path].__all__.append(name)

@@ -5,10 +5,10 @@ not depend on where in the package its parts are defined.
 """
 
 from ._compat import publish
+from ._inputs._targets import Target
 from ._math._cka_stream import CKAStream
+from ._math._cpu._neighbors import NeighborIndex
 from ._math._moments import Moments
-from ._math._neighbors import NeighborIndex
-from ._targets import Target
 from .probing._selectivity import SelectivityScorer
 
 PARTS = (CKAStream, Moments, NeighborIndex, SelectivityScorer, Target)

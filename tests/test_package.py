@@ -14,7 +14,17 @@ import skrep
 from skrep.__main__ import main
 
 ROOT = Path(skrep.__file__).parent
-TOPICS = {"probing", "similarity", "neighbors", "geometry", "networks"}
+LEVELS = [
+    {"stored", "datasets"},
+    {"report"},
+    {"causal"},
+    {"probing", "similarity", "neighbors", "geometry", "networks"},
+    {"_evaluation"},
+    {"_inputs"},
+    {"_display"},
+    {"_math"},
+    {"_compat", "_optional", "exceptions"},
+]
 PUBLIC = [getattr(skrep, name) for name in skrep.__all__ if name != "datasets"]
 PUBLIC += [getattr(skrep.datasets, name) for name in skrep.datasets.__all__]
 CLASSES = [c for c in PUBLIC if inspect.isclass(c) and issubclass(c, BaseEstimator)]
@@ -38,11 +48,7 @@ def imports_of(path):
 
 
 def rank(part):
-    if part in ("_math", "_plot"):
-        return 0
-    if part == "stored":
-        return 4
-    return 2 if part in TOPICS else 3 if part == "report" else 1
+    return next(i for i, level in enumerate(reversed(LEVELS)) if part in level)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.rglob("*.py")), ids=lambda p: p.name)
@@ -50,7 +56,7 @@ def test_imports_go_one_way(path):
     own = path.relative_to(ROOT).parts[0].removesuffix(".py")
     for top, *rest in imports_of(path):
         if top == "skrep" and not own.startswith("__") and rest[0] != own:
-            assert rank(rest[0]) < rank(own) or rank(rest[0]) == rank(own) == 1
+            assert rank(rest[0]) < rank(own)
         if top == "sklearn":
             assert not any(part.startswith("_") for part in rest)
         if own == "_math":

@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
 
-from ._blas import lower_gram, matmul
+from ._cpu._blas import lower_gram, matmul
 from ._hsic import GramSums, reciprocal
 from ._memory import check_memory, memory_limit
 from ._moments import Pair, centre, moments_of

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from ._blas import matmul
+from ._cpu._blas import matmul
 from ._hsic import reciprocal
 from ._moments import Moments, Pair, centre
 from ._pca import leading_eigen

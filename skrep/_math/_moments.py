@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._blas import lower_gram, matmul, mirror
+from ._cpu._blas import lower_gram, matmul, mirror
 from ._memory import memory_limit
 from ._rows import (
     MAX_BLOCK_ROWS,

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
-from ._neighbors import MAX_CANDIDATES, NeighborIndex, Neighbors
+from ._cpu._neighbors import MAX_CANDIDATES, NeighborIndex, Neighbors
 from ._types import Array
 
 

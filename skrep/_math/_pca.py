@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from ._blas import lower_gram, matmul
+from ._columns import TargetColumns
+from ._cpu._blas import lower_gram, matmul
 from ._moments import Moments, centre, moments_of
 from ._rows import derive, row_blocks
 from ._solvers import DirectSolver, rank_tolerance
-from ._targets import Targets
 from ._types import Array, Rows
 
 
@@ -117,7 +117,7 @@ def truncate_moments(moments: Moments, k: int) -> Moments:
     )
 
 
-def regress_out(X: Rows, confounds: Targets) -> Rows:
+def regress_out(X: Rows, confounds: TargetColumns) -> Rows:
     """Return the residuals of X after least squares on `confounds`."""
     moments = moments_of([X, confounds], [(1, 1), (1, 0)], dtype=float)
     scale = moments.inverse_scale(1)[:, None]

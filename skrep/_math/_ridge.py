@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._blas import lower_gram, matmul, mirror
+from ._columns import TargetColumns
+from ._cpu._blas import lower_gram, matmul, mirror
 from ._moments import Moments, moments_of, moments_of_sets
 from ._rows import BLOCK_SIZE, map_rows, row_blocks, work_dtype
-from ._solvers import Solution, make_solver
-from ._targets import Targets
-from ._types import Array, Rows, Split
+from ._solvers import make_solver
+from ._types import Array, Rows, Solution, Split
 
 PAIRS = ((0, 0), (0, 1))  # XᵀX and XᵀY
 
@@ -103,7 +103,7 @@ class _System:
                 np.hstack([self.solver.solve(alpha).x for alpha in alphas])
             )
 
-    def fit(self, targets: Targets, errors: Array | None = None) -> RidgeFit:
+    def fit(self, targets: TargetColumns, errors: Array | None = None) -> RidgeFit:
         """Solve each target at the alpha with the least error, by default GCV's."""
         if errors is None:
             several = len(self.alphas) > 1
@@ -166,7 +166,12 @@ class Dual(_System):
     """The n × n kernel equations, for more columns than rows."""
 
     def __init__(
-        self, X: Rows, Y: Targets, rows: Array, weights: Array | None, penalty: Penalty
+        self,
+        X: Rows,
+        Y: TargetColumns,
+        rows: Array,
+        weights: Array | None,
+        penalty: Penalty,
     ) -> None:
         self.X, self.Y = X, Y
         self.weights = np.ones(X.shape[0]) if weights is None else weights
@@ -224,7 +229,9 @@ def sets_to_read(rows: Array | None, splits: Sequence[Split]) -> list[Array | No
     return [rows, *(part for split in splits for part in split)]
 
 
-def fit_moments(moments: Iterator[Moments], Y: Targets, penalty: Penalty) -> RidgeFit:
+def fit_moments(
+    moments: Iterator[Moments], Y: TargetColumns, penalty: Penalty
+) -> RidgeFit:
     """Fit to the first moments; any others are the folds that choose the alphas."""
     system, errors, held_weight = Primal(next(moments), penalty), [], 0.0
     for train, held in zip(moments, moments, strict=True):
@@ -236,7 +243,7 @@ def fit_moments(moments: Iterator[Moments], Y: Targets, penalty: Penalty) -> Rid
 
 def fit_ridge(
     X: Rows,
-    Y: Targets,
+    Y: TargetColumns,
     penalty: Penalty,
     rows: Array | None = None,
     *,
@@ -260,7 +267,7 @@ def fit_ridge(
 
 
 def fit_ridge_to_sets(
-    X: Rows, Y: Targets, penalty: Penalty, sets: Sequence[Array]
+    X: Rows, Y: TargetColumns, penalty: Penalty, sets: Sequence[Array]
 ) -> Iterator[RidgeFit]:
     """Yield a fit for each set of rows, with alphas by GCV, sharing one read of X."""
     tall = [rows for rows in sets if not is_wide(X, rows)]

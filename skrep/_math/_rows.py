@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ._cpu._float16 import widen_float16
 from ._types import Array, Rows
 
 T = TypeVar("T")
@@ -44,14 +45,7 @@ def work_dtype(*views: Rows) -> type[np.floating]:
 def read(block: Rows) -> Array:
     """Return finite rows as an array, with float16 widened to float32."""
     block = np.asarray(block)
-    if block.dtype != np.float16:
-        return block
-    # NumPy's cast branches on every zero, which makes it five times as slow on ReLU
-    # layers. This moves the bits into place, and then corrects the exponent's bias.
-    bits = block.view(np.int16).astype(np.int32)
-    bits <<= 13
-    bits &= ~0x7000_0000
-    return np.multiply(wide := bits.view(np.float32), np.float32(2.0**112), out=wide)
+    return widen_float16(block) if block.dtype == np.float16 else block
 
 
 def find_remote(*views: Rows | None) -> Any:

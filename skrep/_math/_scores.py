@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._targets import Targets
+from ._columns import TargetColumns
 from ._types import Array, Split
 
 
@@ -34,7 +34,7 @@ class Scores:
 
 
 def tally(
-    truth: Targets, guesses: Sequence[Array], units: Array, n_units: int
+    truth: TargetColumns, guesses: Sequence[Array], units: Array, n_units: int
 ) -> Tally:
     """Add up the losses of predictions shaped like the parts of `truth`."""
     losses = [
@@ -53,7 +53,7 @@ def add_tallies(tallies: Sequence[Tally]) -> Tally:
 
 
 def summarise(
-    Y: Targets,
+    Y: TargetColumns,
     splits: Sequence[Split],
     units: Array,
     tallies: Sequence[Tally],

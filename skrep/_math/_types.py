@@ -1,6 +1,6 @@
 """Type names shared across the package."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,3 +15,11 @@ Rows: TypeAlias = Any
 Split: TypeAlias = tuple[Array, Array]
 
 Seed: TypeAlias = int | np.random.Generator | np.random.RandomState | None
+
+
+class Solution(NamedTuple):
+    """The x of (A + αI)x = b, in a solver's own orthonormal basis."""
+
+    x: Array
+    dof: float  # trace of A(A + αI)⁺
+    unreached: Array | float = 0.0  # squared norm of b outside the range of A + αI

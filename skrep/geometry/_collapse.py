@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from .._display._results import Result
+from .._inputs._targets import require_classes
 from .._math._coding import class_rows, gram_factor
 from .._math._moments import moments_of
 from .._math._subspaces import class_basis, column_basis
 from .._math._types import Array
-from .._results import Result
-from .._targets import require_classes
 from ._rates import check_labelled
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
+from .._display._matrix_plots import plot_sorted_cosines
+from .._inputs._arrays import check_pair
+from .._inputs._options import check_int, check_real
 from .._math._coding import class_rows
 from .._math._kernels import unit_rows
 from .._math._rows import row_blocks
-from .._options import check_int, check_real
-from .._plot._matrices import plot_sorted_cosines
-from .._validation import check_pair
 from ._rates import check_labelled
 
 

@@ -14,7 +14,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._jobs import progress
+from .._display._progress import progress
+from .._inputs._arrays import check_features, unchanged_on_error
+from .._inputs._labels import check_weights, require_y
+from .._inputs._options import check_int, check_real, check_rng
+from .._inputs._targets import check_classes, require_classes
 from .._math._coding import rates, reduction_bound
 from .._math._kernels import unit_rows
 from .._math._mcr2 import (
@@ -29,9 +33,6 @@ from .._math._memory import check_memory
 from .._math._moments import moments_of
 from .._math._rows import derive, map_rows
 from .._math._types import Array, Rows, Seed
-from .._options import check_int, check_real, check_rng
-from .._targets import check_classes, require_classes
-from .._validation import check_features, check_weights, require_y, unchanged_on_error
 from ..exceptions import SkrepWarning
 from ._points import RateHistory
 

@@ -6,16 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._jobs import progress
+from .._display._progress import progress
+from .._display._rate_plots import plot_rates
+from .._display._results import Result, to_frame
+from .._inputs._options import check_int, check_real
+from .._inputs._targets import require_classes
 from .._math._coding import Rates, reduction_bound
 from .._math._kernels import unit_rows
 from .._math._mcr2 import move_points
 from .._math._memory import check_memory
 from .._math._types import Array
-from .._options import check_int, check_real
-from .._plot._rates import plot_rates
-from .._results import Result, to_frame
-from .._targets import require_classes
 from ._rates import check_labelled
 
 

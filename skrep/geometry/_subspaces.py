@@ -8,16 +8,17 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
+from .._evaluation._scorers import AccuracyMixin
+from .._inputs._arrays import check_features, unchanged_on_error
+from .._inputs._labels import require_y
+from .._inputs._options import check_int
+from .._inputs._targets import check_classes
 from .._math._coding import class_rows, gram_factor
 from .._math._memory import check_memory
 from .._math._pca import axes_memory
 from .._math._rows import map_rows
 from .._math._subspaces import class_basis, smallest_angles
 from .._math._types import Array, Rows
-from .._options import check_int
-from .._scoring import AccuracyMixin
-from .._targets import check_classes
-from .._validation import check_features, require_y, unchanged_on_error
 from ._rates import check_labelled
 
 

@@ -6,11 +6,11 @@ import numpy as np
 from scipy import sparse
 from sklearn.cluster import HDBSCAN, KMeans
 
+from .._inputs._options import draw_seed
+from .._math._cpu._neighbors import NeighborIndex
 from .._math._moments import centred_copy
 from .._math._neighbor_scores import own_neighbors
-from .._math._neighbors import NeighborIndex
 from .._math._types import Array
-from .._options import draw_seed
 
 
 class Clusters(NamedTuple):

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .._jobs import progress
+from .._display._progress import progress
+from .._display._results import Result
+from .._inputs._arrays import check_matrix
+from .._inputs._labels import check_groups
+from .._inputs._options import check_flag, check_int, check_option
+from .._inputs._targets import Target, check_targets
+from .._math._cpu._neighbors import QUERY_BLOCK, NeighborIndex, index_memory
 from .._math._neighbor_scores import chance_errors, neighbor_errors
-from .._math._neighbors import QUERY_BLOCK, NeighborIndex, index_memory
 from .._math._types import Array
-from .._options import check_flag, check_int, check_option
-from .._results import Result
-from .._targets import Target, check_targets
-from .._validation import check_groups, check_matrix
 from ..exceptions import SkrepWarning
 
 TASKS = ("regression", "classification")

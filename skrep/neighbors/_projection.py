@@ -7,15 +7,16 @@ import numpy as np
 from scipy.spatial.distance import pdist
 from scipy.stats import spearmanr
 
+from .._display._results import Table, TableResult, number
+from .._inputs._arrays import check_enough_rows, check_matrix
+from .._inputs._labels import check_groups
+from .._inputs._options import check_int, check_rng
+from .._inputs._targets import check_targets
+from .._math._cpu._neighbors import NeighborIndex, index_memory
 from .._math._moments import centred_copy
 from .._math._neighbor_scores import shared_neighbors
-from .._math._neighbors import NeighborIndex, index_memory
 from .._math._shuffle import subsample
 from .._math._types import Array, Seed
-from .._options import check_int, check_rng
-from .._results import Table, TableResult, number
-from .._targets import check_targets
-from .._validation import check_enough_rows, check_groups, check_matrix
 from ._clusters import judge_clusters
 from ._error import build_index, leave_one_out
 
@@ -128,7 +129,7 @@ def check_projection(
     X_2d : array-like of shape (n_samples, 2)
         The picture's coordinates. Other widths work too.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
-        Targets, as in `nn_error`.
+        TargetColumns, as in `nn_error`.
     groups : array-like of shape (n_samples,), default=None
         For the targets' errors, no row gets a neighbour from its own group.
     n_neighbors : int, default=10

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from .._jobs import progress
+from .._display._progress import progress
+from .._inputs._options import check_int
+from .._inputs._torch import evaluating, is_module
 from .._math._types import Array
-from .._options import check_int
-from .._torch import evaluating, is_module
 from ..exceptions import SkrepWarning
 from ._feed import Feed
 from ._hooks import Catcher

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._torch import as_input
-from .._validation import check_n_rows, is_tensor
+from .._inputs._arrays import check_n_rows, is_tensor
+from .._inputs._torch import as_input
 
 
 class Call(NamedTuple):

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from .._inputs._torch import is_hugging_face
 from .._math._types import Array
-from .._torch import is_hugging_face
 from ._feed import Call, Feed, is_sequence_first
 from ._names import as_patterns, select_layers
 from ._pooling import Pooling, is_packed, main_tensor, unpack

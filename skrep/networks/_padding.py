@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._torch import is_hugging_face
+from .._inputs._torch import is_hugging_face
 from ._feed import Call
 
 

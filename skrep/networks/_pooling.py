@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from inspect import Parameter, signature
 from typing import Any
 
+from .._inputs._arrays import is_tensor, unwrap
+from .._inputs._options import check_option
 from .._math._types import Array
-from .._options import check_option
-from .._validation import is_tensor, unwrap
 
 POOLINGS = (None, "mean", "first", "last", "flatten")
 

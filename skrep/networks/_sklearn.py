@@ -12,10 +12,10 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._evaluation._scorers import last_step
+from .._inputs._arrays import check_features, unwrap
+from .._inputs._options import draw_seed
 from .._math._types import Array
-from .._options import draw_seed
-from .._scoring import last_step
-from .._validation import check_features, unwrap
 from ._random_relu import RandomReLUFeatures
 
 ACTIVATIONS = {

@@ -4,7 +4,7 @@ import warnings
 from copy import deepcopy
 from typing import Any
 
-from .._torch import is_hugging_face
+from .._inputs._torch import is_hugging_face
 from ..exceptions import SkrepWarning
 from ._feed import Feed
 

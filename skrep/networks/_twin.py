@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from .._inputs._options import check_rng, draw_seed
+from .._inputs._torch import is_module
 from .._math._types import Seed
-from .._options import check_rng, draw_seed
-from .._torch import is_module
 from ._sklearn import untrained_copy
 from ._torch_twin import untrained_module
 

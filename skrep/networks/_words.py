@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._jobs import progress
+from .._display._progress import progress
+from .._inputs._arrays import unwrap
+from .._inputs._options import check_int, check_option
+from .._inputs._torch import as_input, evaluating, is_hugging_face
 from .._math._types import Array
-from .._options import check_int, check_option
-from .._torch import as_input, evaluating, is_hugging_face
-from .._validation import unwrap
 from ._hooks import hidden_states
 from ._names import as_patterns, select_layers
 from ._store import Batch, collect

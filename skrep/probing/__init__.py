@@ -1,8 +1,7 @@
-"""Can a target be read out of a layer, and is it used?"""
+"""Can a target be read out of a layer?"""
 
 from ._control_task import ControlTaskProbe, ControlTaskResult
 from ._eraser import ConceptEraser
-from ._erasure_test import ErasureResult, erasure_test
 from ._mdl import MDLProbe
 from ._pca_curve import PCACurve, pca_probe_curve
 from ._ridge import RidgeProbe, RidgeProbeClassifier
@@ -13,14 +12,12 @@ __all__ = [
     "ConceptEraser",
     "ControlTaskProbe",
     "ControlTaskResult",
-    "ErasureResult",
     "MDLProbe",
     "PCACurve",
     "RidgeProbe",
     "RidgeProbeCV",
     "RidgeProbeClassifier",
     "RidgeProbeClassifierCV",
-    "erasure_test",
     "pca_probe_curve",
     "selectivity_scorer",
 ]

@@ -11,28 +11,27 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._compat import Versioned
-from .._math._types import Array, Seed
-from .._options import check_int, check_option, check_rng, draw_seed
-from .._results import Result
-from .._targets import check_classes
-from .._validation import (
-    check_groups,
-    check_labels,
-    check_quantities,
-    check_weights,
-    require_y,
-    unchanged_on_error,
-    unwrap,
-)
-from ..exceptions import SkrepWarning
-from ._any_probe import check_probe, fit_probe, seeded_clone, shares_one_system, widen
-from ._controls import (
+from .._display._results import Result
+from .._evaluation._controls import (
     few_types_seen,
     shuffled_targets,
     target_distribution,
     type_key,
     type_targets,
 )
+from .._inputs._arrays import unchanged_on_error, unwrap
+from .._inputs._labels import (
+    check_groups,
+    check_labels,
+    check_quantities,
+    check_weights,
+    require_y,
+)
+from .._inputs._options import check_int, check_option, check_rng, draw_seed
+from .._inputs._targets import check_classes
+from .._math._types import Array, Seed
+from ..exceptions import SkrepWarning
+from ._any_probe import check_probe, fit_probe, seeded_clone, shares_one_system, widen
 from ._ridge import RidgeProbe
 from ._ridge_base import USE_A_CLASSIFIER, fit_together
 

@@ -9,6 +9,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
+from .._inputs._arrays import check_features, unchanged_on_error
+from .._inputs._labels import require_y
+from .._inputs._targets import Target, as_columns, check_targets
+from .._math._columns import TargetColumns
 from .._math._leace import (
     Erasure,
     erasure_memory,
@@ -19,10 +23,7 @@ from .._math._leace import (
 from .._math._memory import check_memory
 from .._math._moments import Moments, merge_moments, moments_of
 from .._math._rows import derive, work_dtype
-from .._math._targets import Targets
 from .._math._types import Array
-from .._targets import Target, as_columns, check_targets
-from .._validation import check_features, require_y, unchanged_on_error
 
 
 class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, Versioned, BaseEstimator):
@@ -145,7 +146,7 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, Versioned, BaseEstim
         return tags
 
 
-def _columns(concept: list[Target]) -> Targets:
+def _columns(concept: list[Target]) -> TargetColumns:
     """Give every class a column, even one of two, since more classes may follow."""
     Z = as_columns(concept)
     return replace(Z, n_classes=tuple(k and max(k, 3) for k in Z.n_classes))

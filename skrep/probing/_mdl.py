@@ -11,17 +11,12 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags
 
 from .._compat import Versioned
-from .._jobs import progress
+from .._display._progress import progress
+from .._inputs._arrays import check_features, unchanged_on_error
+from .._inputs._labels import as_array, check_weights, require_y
+from .._inputs._options import check_real, check_rng, draw_seed
+from .._inputs._targets import check_classes, require_classes
 from .._math._types import Array, Seed
-from .._options import check_real, check_rng, draw_seed
-from .._targets import check_classes, require_classes
-from .._validation import (
-    as_array,
-    check_features,
-    check_weights,
-    require_y,
-    unchanged_on_error,
-)
 from ._any_probe import check_probe, seeded_clone
 
 FRACTIONS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)

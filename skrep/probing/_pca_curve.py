@@ -7,8 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .._jobs import progress
-from .._math._blas import matmul
+from .._display._probe_plots import plot_pca_curve
+from .._display._progress import progress
+from .._display._results import METRIC_NAMES, Table, TableResult, number, to_frame
+from .._inputs._arrays import check_matrix
+from .._inputs._options import check_int, check_rng
+from .._inputs._targets import check_targets
+from .._math._columns import TargetColumns
+from .._math._cpu._blas import matmul
 from .._math._moments import moments_of_sets
 from .._math._pca import (
     Axes,
@@ -19,13 +25,7 @@ from .._math._pca import (
 )
 from .._math._ridge import PAIRS, fit_moments, is_wide, ridge_memory, sets_to_read
 from .._math._rows import map_rows
-from .._math._targets import Targets
 from .._math._types import Array, Rows, Seed
-from .._options import check_int, check_rng
-from .._plot._probes import plot_pca_curve
-from .._results import METRIC_NAMES, Table, TableResult, number, to_frame
-from .._targets import check_targets
-from .._validation import check_matrix
 from ._study import Study, plan_study
 
 
@@ -229,7 +229,7 @@ def _from_rows(study: Study, X: Rows, ks: Array) -> Iterator[tuple[Axes, Array]]
 def _from_moments(study: Study, X: Rows, ks: Array) -> Iterator[tuple[Axes, Array]]:
     """Yield the same for a ridge probe, without ever projecting the rows."""
     Y, penalty = study.Y, study.probe._penalty()
-    repeated = Targets(Y.parts * len(ks), Y.n_classes * len(ks))
+    repeated = TargetColumns(Y.parts * len(ks), Y.n_classes * len(ks))
     trains = [train for train, _ in study.splits]
     shared = moments_of_sets([X, Y], PAIRS, trains, dtype=float)
     for train, test in study.splits:

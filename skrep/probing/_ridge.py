@@ -2,15 +2,10 @@
 
 from typing import Any, Self
 
+from .._inputs._arrays import check_features, check_n_rows, unchanged_on_error
+from .._inputs._labels import as_array, require_y
 from .._math._moments import merge_moments, moments_of
 from .._math._ridge import PAIRS, Primal, ridge_memory
-from .._validation import (
-    as_array,
-    check_features,
-    check_n_rows,
-    require_y,
-    unchanged_on_error,
-)
 from ._ridge_base import RidgeClassifier, RidgeRegressor, fit_together
 
 

@@ -12,25 +12,22 @@ from sklearn.utils import Tags, compute_sample_weight
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._compat import Versioned
-from .._math._ridge import Penalty, RidgeFit, fit_ridge, predict, ridge_memory
-from .._math._targets import Targets, pick_class
-from .._math._types import Array, Split
-from .._options import check_flag, check_real
-from .._scoring import AccuracyMixin
-from .._targets import check_classes
-from .._validation import (
+from .._evaluation._folds import inner_splits, make_splits
+from .._evaluation._scorers import AccuracyMixin
+from .._inputs._arrays import check_features, check_n_rows, unchanged_on_error, unwrap
+from .._inputs._labels import (
     as_array,
-    check_features,
     check_groups,
-    check_n_rows,
     check_quantities,
     check_weights,
     require_y,
-    unchanged_on_error,
-    unwrap,
 )
+from .._inputs._options import check_flag, check_real
+from .._inputs._targets import check_classes
+from .._math._columns import TargetColumns, pick_class
+from .._math._ridge import Penalty, RidgeFit, fit_ridge, predict, ridge_memory
+from .._math._types import Array, Split
 from ..exceptions import SkrepWarning
-from ._folds import inner_splits, make_splits
 
 USE_A_CLASSIFIER = "For class labels, use a classifier such as RidgeProbeClassifier."
 
@@ -42,13 +39,13 @@ class BaseRidgeProbe(Versioned, BaseEstimator):
         alphas = np.array([check_real(self.alpha, "alpha", allow_zero=True)])
         return Penalty(alphas, check_flag(self.standardize, "standardize"))
 
-    def _splits(self, Y: Targets, groups: Array | None) -> list[Split]:
+    def _splits(self, Y: TargetColumns, groups: Array | None) -> list[Split]:
         return []
 
-    def _encode(self, y: Any) -> Targets:
+    def _encode(self, y: Any) -> TargetColumns:
         raise NotImplementedError
 
-    def _weights(self, Y: Targets, sample_weight: Any) -> Array | None:
+    def _weights(self, Y: TargetColumns, sample_weight: Any) -> Array | None:
         return check_weights(sample_weight, Y.shape[0])
 
     def _store(self, fit: RidgeFit, flat: bool) -> None:
@@ -77,7 +74,7 @@ class AlphaSearch(BaseRidgeProbe):
         ]
         return Penalty(np.unique(grid), check_flag(self.standardize, "standardize"))
 
-    def _splits(self, Y: Targets, groups: Array | None) -> list[Split]:
+    def _splits(self, Y: TargetColumns, groups: Array | None) -> list[Split]:
         if self.cv is not None:
             y, stratify = Y.parts[0][:, 0], Y.n_classes[0] > 0
             return make_splits(self.cv, y, groups, stratify=stratify)
@@ -92,9 +89,9 @@ class AlphaSearch(BaseRidgeProbe):
 class RidgeRegressor(RegressorMixin, BaseRidgeProbe):
     """A ridge probe for quantities."""
 
-    def _encode(self, y: Any) -> Targets:
+    def _encode(self, y: Any) -> TargetColumns:
         y = check_quantities(y, None, USE_A_CLASSIFIER)
-        return Targets((y.reshape(len(y), -1),), (0,))
+        return TargetColumns((y.reshape(len(y), -1),), (0,))
 
     def _store(self, fit: RidgeFit, flat: bool) -> None:
         self.coef_ = fit.coef[:, 0] if flat else fit.coef.T
@@ -149,11 +146,11 @@ class RidgeRegressor(RegressorMixin, BaseRidgeProbe):
 class RidgeClassifier(AccuracyMixin, BaseRidgeProbe):
     """A ridge probe for classes, which regresses on targets of ±1."""
 
-    def _encode(self, y: Any) -> Targets:
+    def _encode(self, y: Any) -> TargetColumns:
         self.classes_, codes = check_classes(y)
-        return Targets((codes[:, None],), (len(self.classes_),))
+        return TargetColumns((codes[:, None],), (len(self.classes_),))
 
-    def _weights(self, Y: Targets, sample_weight: Any) -> Array | None:
+    def _weights(self, Y: TargetColumns, sample_weight: Any) -> Array | None:
         weights = super()._weights(Y, sample_weight)
         if self.class_weight is None:
             return weights
@@ -224,7 +221,7 @@ def fit_together(
         require_y(first, ys[0])
         penalty = first._penalty()
         encoded = [probe._encode(y) for probe, y in zip(probes, ys, strict=True)]
-        Y = Targets(
+        Y = TargetColumns(
             tuple(own.parts[0] for own in encoded),
             tuple(own.n_classes[0] for own in encoded),
         )

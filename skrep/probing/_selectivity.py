@@ -4,7 +4,7 @@ from typing import Any
 
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .._scoring import last_step
+from .._evaluation._scorers import last_step
 from ._control_task import ControlTaskProbe
 
 

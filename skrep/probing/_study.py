@@ -9,6 +9,18 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
+from .._evaluation._controls import (
+    few_types_seen,
+    shuffled_targets,
+    target_distribution,
+    type_targets,
+)
+from .._evaluation._folds import inner_splits, make_splits
+from .._inputs._arrays import check_matrix
+from .._inputs._labels import check_groups, check_labels
+from .._inputs._options import draw_seed
+from .._inputs._targets import Target, check_targets
+from .._math._columns import TargetColumns
 from .._math._ridge import (
     RidgeFit,
     fit_ridge,
@@ -18,21 +30,10 @@ from .._math._ridge import (
 )
 from .._math._rows import reduce_rows, row_blocks
 from .._math._scores import Scores, Tally, add_tallies, summarise, tally
-from .._math._targets import Targets
 from .._math._types import Array, Rows, Split
-from .._options import draw_seed
-from .._targets import Target, check_targets
-from .._validation import check_groups, check_labels, check_matrix
 from ..exceptions import SkrepWarning
 from ._any_probe import check_probe, fit_probe, seeded_clone, shares_one_system, widen
 from ._control_task import ControlTaskProbe
-from ._controls import (
-    few_types_seen,
-    shuffled_targets,
-    target_distribution,
-    type_targets,
-)
-from ._folds import inner_splits, make_splits
 from ._ridge_base import USE_A_CLASSIFIER, AlphaSearch
 from ._ridge_cv import RidgeProbeCV
 
@@ -49,7 +50,7 @@ class Study:
     """
 
     targets: list[Target]
-    Y: Targets
+    Y: TargetColumns
     splits: list[Split]
     groups: Array | None
     probe: Any
@@ -75,7 +76,7 @@ class Study:
     def without_controls(self) -> "Study":
         """Return the study of the real targets alone, for baselines."""
         parts = tuple(part[:, :1] for part in self.Y.parts)
-        return replace(self, Y=Targets(parts, self.Y.n_classes))
+        return replace(self, Y=TargetColumns(parts, self.Y.n_classes))
 
     def check_layer(self, layer: Any, name: str) -> Rows:
         """Validate a layer against this study's rows and the memory limit."""
@@ -167,7 +168,7 @@ def chance_scores(targets: Sequence[Target], splits: Sequence[Split]) -> Array:
 
 
 def _tally_ridge(
-    X: Rows, Y: Targets, units: Array, *, rows: Array, fit: RidgeFit, n_bins: int
+    X: Rows, Y: TargetColumns, units: Array, *, rows: Array, fit: RidgeFit, n_bins: int
 ) -> Tally:
     tallies = []
     for block in row_blocks(X.shape[0], X.shape[1] + len(fit.intercept), rows):
@@ -212,7 +213,7 @@ def plan_study(
             distribution = target_distribution(values)
             controls = type_targets(distribution, types, n_controls, control_seed)
         parts.append(np.column_stack([values, *controls]))
-    Y = Targets(tuple(parts), tuple(target.n_classes for target in targets))
+    Y = TargetColumns(tuple(parts), tuple(target.n_classes for target in targets))
     # On the fast path only the probe's penalty counts, so one default serves all.
     probe = RidgeProbeCV() if probe is None else probe
     return Study(targets, Y, splits, groups, probe, probe_seed, tuple(cautions))

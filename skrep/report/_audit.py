@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from .._jobs import progress
+from .._display._progress import progress
+from .._display._results import Table, TableResult
+from .._inputs._arrays import check_matrix, is_dask
+from .._inputs._labels import check_groups
+from .._inputs._layers import Layers, name_layers
+from .._inputs._options import check_int, check_rng, draw_seed
+from .._inputs._targets import check_targets
 from .._math._memory import check_memory
 from .._math._shuffle import subsample
 from .._math._types import Array, Seed
-from .._options import check_int, check_rng, draw_seed
-from .._results import Table, TableResult
-from .._targets import check_targets
-from .._validation import Layers, check_groups, check_matrix, is_dask, name_layers
 from ..probing import PCACurve
 from ..probing._study import match_targets, splits_for
 from ..similarity import CKAMatrix, cka_matrix

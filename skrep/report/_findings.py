@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .._display._results import METRIC_NAMES, listing, number
 from .._math._types import Array
-from .._results import METRIC_NAMES, listing, number
 from ..similarity import CKAMatrix
 from ._probe_report import ProbeReport, by_target
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from .._display._probe_plots import plot_probe_scores
+from .._display._results import METRIC_NAMES, Table, number
+from .._display._style import to_data_url
 from .._math._types import Array
-from .._plot._probes import plot_probe_scores
-from .._plot._style import to_data_url
-from .._results import METRIC_NAMES, Table, number
 from ._probe_report import by_target
 
 # Tables with more rows than this, all together, start folded.

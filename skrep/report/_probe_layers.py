@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .._jobs import progress, run_jobs
+from .._display._progress import progress
+from .._display._results import listing
+from .._evaluation._jobs import run_jobs
+from .._inputs._layers import name_layers
+from .._inputs._options import check_int, check_real, check_rng, draw_seed
+from .._inputs._targets import check_targets
 from .._math._intervals import margin_over_twins, margin_over_units
 from .._math._scores import Scores
 from .._math._types import Array, Rows, Seed
-from .._options import check_int, check_real, check_rng, draw_seed
-from .._results import listing
-from .._targets import check_targets
-from .._validation import name_layers
 from ..exceptions import SkrepWarning
 from ..probing._study import Study, plan_study
 from ._probe_report import ProbeReport

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .._display._probe_plots import plot_probe_scores
+from .._display._results import METRIC_NAMES, Table, TableResult, number, to_frame
 from .._math._types import Array
-from .._plot._probes import plot_probe_scores
-from .._results import METRIC_NAMES, Table, TableResult, number, to_frame
 
 
 @dataclass(frozen=True, repr=False, eq=False)

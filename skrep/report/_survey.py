@@ -6,15 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._display._results import listing
+from .._inputs._targets import Target
 from .._math._coding import rates, reduction_bound
+from .._math._cpu._neighbors import NeighborIndex
 from .._math._hsic import reciprocal
 from .._math._moments import centred_copy
-from .._math._neighbors import NeighborIndex
 from .._math._pca import principal_axes
 from .._math._shuffle import shuffled_rows
 from .._math._types import Array, Split
-from .._results import listing
-from .._targets import Target
 from ..neighbors import check_projection
 from ..neighbors._error import MANY_COLUMNS, dominant_column, leave_one_out
 from ..probing import PCACurve, pca_probe_curve

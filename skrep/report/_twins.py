@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .._inputs._layers import Layers, is_layer_list, name_layers
 from .._math._types import Rows
-from .._validation import Layers, is_layer_list, name_layers
 from ..networks import RandomReLUFeatures
 
 

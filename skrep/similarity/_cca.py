@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from .._inputs._arrays import check_pair
+from .._inputs._options import check_real
 from .._math._moments import centred_copy
 from .._math._subspaces import canonical, column_basis, procrustes_angle
 from .._math._types import Array
-from .._options import check_real
-from .._validation import check_pair
 from ..exceptions import SkrepWarning
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from .._evaluation._scorers import represent
+from .._inputs._arrays import check_pair
+from .._inputs._options import check_flag, check_int
+from .._inputs._targets import as_columns, check_targets
 from .._math._alignment import gram_sums
 from .._math._hsic import GramSums, min_rows
 from .._math._memory import check_memory
 from .._math._pca import axes_memory, drop_leading, regress_out, total_squares
 from .._math._types import Array, Rows
-from .._options import check_flag, check_int
-from .._scoring import represent
-from .._targets import as_columns, check_targets
-from .._validation import check_pair
 from ..exceptions import SkrepWarning
 
 

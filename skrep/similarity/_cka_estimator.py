@@ -7,21 +7,20 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from .._compat import Versioned
+from .._inputs._arrays import (
+    check_enough_rows,
+    check_features,
+    check_matrix,
+    unchanged_on_error,
+)
+from .._inputs._labels import check_weights, require_y
+from .._inputs._options import check_flag, check_int
 from .._math._cka_stream import CKAStream, add_rows
 from .._math._hsic import GramSums, min_rows
 from .._math._memory import check_memory
 from .._math._pca import axes_memory, principal_axes
 from .._math._rows import map_rows, work_dtype
 from .._math._types import Array, Rows
-from .._options import check_flag, check_int
-from .._validation import (
-    check_enough_rows,
-    check_features,
-    check_matrix,
-    check_weights,
-    require_y,
-    unchanged_on_error,
-)
 from ._cka import defined_cka, linear_cka, sums_of_pair
 
 # Up to this total width, fit keeps moments even if there are fewer rows than columns.

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from .._jobs import progress, run_jobs
+from .._display._matrix_plots import plot_layer_matrix
+from .._display._progress import progress
+from .._display._results import Table, TableResult, number, to_frame
+from .._evaluation._jobs import run_jobs
+from .._inputs._arrays import check_enough_rows, check_matrix
+from .._inputs._layers import name_layers
+from .._inputs._options import check_flag, check_option
 from .._math._alignment import Task, gram_sums
 from .._math._hsic import min_rows
 from .._math._rows import find_remote
 from .._math._types import Array, Rows
-from .._options import check_flag, check_option
-from .._plot._matrices import plot_layer_matrix
-from .._results import Table, TableResult, number, to_frame
-from .._validation import check_enough_rows, check_matrix, name_layers
 from ._cka import defined_cka
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._inputs._arrays import check_pair
+from .._inputs._options import check_flag, check_int, check_real
+from .._math._cpu._neighbors import NeighborIndex, index_memory
 from .._math._hsic import double_centre, min_rows, sums_of_kernels
 from .._math._kernels import correlation_ranks, rbf_kernel
 from .._math._moments import centred_copy
 from .._math._neighbor_scores import shared_neighbors
-from .._math._neighbors import NeighborIndex, index_memory
-from .._options import check_flag, check_int, check_real
-from .._validation import check_pair
 from ..exceptions import SkrepWarning
 from ._cca import lack_variance
 from ._cka import defined_cka

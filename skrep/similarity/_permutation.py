@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from scipy.special import gammaln
 
-from .._jobs import progress
+from .._display._progress import progress
+from .._display._results import Result
+from .._inputs._arrays import check_pair
+from .._inputs._labels import check_groups
+from .._inputs._options import check_int, check_rng
 from .._math._moments import centred_copy
 from .._math._permutation import cka_by_order
 from .._math._shuffle import group_leaders, shuffled_rows, swapped_groups
 from .._math._types import Array, Seed
-from .._options import check_int, check_rng
-from .._results import Result
-from .._validation import check_groups, check_pair
 from ..exceptions import SkrepWarning
 from ._cca import lack_variance
 

@@ -139,3 +139,10 @@ def test_an_old_pickle_opens_before_skrep_is_imported():
     code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
     path = HERE / "v1_complete/objects.pickle"
     subprocess.run([sys.executable, "-c", code, path], check=True)
+
+
+def test_names_that_moved_are_still_exported_where_they_were():
+    namespace = {}
+    exec("from skrep.probing import *", namespace)
+    assert namespace["erasure_test"] is skrep.probing.erasure_test is skrep.erasure_test
+    assert namespace["ErasureResult"] is skrep.ErasureResult

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from skrep._math._solvers import DirectSolver, PathSolver
+from skrep._math._cpu._tridiagonal import PathSolver
+from skrep._math._solvers import DirectSolver
 
 
 @pytest.mark.parametrize("kind", [DirectSolver, PathSolver])

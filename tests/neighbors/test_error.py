@@ -14,7 +14,7 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 
 from skrep import NNErrorScorer, SkrepWarning, mutual_knn, nn_error
-from skrep._math import _neighbors
+from skrep._math._cpu import _neighbors
 
 
 def shares(distances, k):

@@ -8,7 +8,7 @@ therefore multiplies here rather than with ``@``.
 import numpy as np
 from scipy.linalg import get_blas_funcs
 
-from ._types import Array
+from .._types import Array
 
 
 def _column_major(a: Array) -> tuple[Array, bool]:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from .._kernels import unit_rows
+from .._moments import moments_of
+from .._rows import row_blocks
+from .._types import Array
 from ._blas import matmul
-from ._kernels import unit_rows
-from ._moments import moments_of
-from ._rows import row_blocks
-from ._types import Array
 
 QUERY_BLOCK = 1024
 POINT_BLOCK = 2048

@@ -12,8 +12,8 @@ from sklearn.model_selection import (
     check_cv,
 )
 
+from .._inputs._options import check_int
 from .._math._types import Array, Split
-from .._options import check_int
 
 N_INNER_FOLDS = 5
 

@@ -8,9 +8,10 @@ import numpy as np
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
-from ._math._targets import Targets
-from ._math._types import Array
-from ._validation import as_array, check_labels, check_matrix, check_n_rows
+from .._math._columns import TargetColumns
+from .._math._types import Array
+from ._arrays import check_matrix, check_n_rows
+from ._labels import as_array, check_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +102,10 @@ def check_targets(
     return targets
 
 
-def as_columns(targets: list[Target]) -> Targets:
+def as_columns(targets: list[Target]) -> TargetColumns:
     """Return targets as the columns of a linear model."""
     parts = tuple(target.values[:, None] for target in targets)
-    return Targets(parts, tuple(target.n_classes for target in targets))
+    return TargetColumns(parts, tuple(target.n_classes for target in targets))
 
 
 def _check_column(

@@ -9,7 +9,7 @@ from ._types import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Targets:
+class TargetColumns:
     """Targets that become columns only when a block of rows is read.
 
     A quantity is one column. A class target is a column of ±1 for each class, or a
@@ -38,8 +38,8 @@ class Targets:
         """The shape of the matrix of columns."""
         return len(self.parts[0]), int(self.widths.sum())
 
-    def __getitem__(self, rows: Any) -> "Targets":
-        return Targets(tuple(part[rows] for part in self.parts), self.n_classes)
+    def __getitem__(self, rows: Any) -> "TargetColumns":
+        return TargetColumns(tuple(part[rows] for part in self.parts), self.n_classes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         columns = [

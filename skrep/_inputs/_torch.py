@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._validation import is_tensor
+from ._arrays import is_tensor
 
 
 def is_module(model: Any) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ._math._rows import Derived
-from ._math._types import Array, Rows
-from ._optional import require
+from .._math._rows import Derived
+from .._math._types import Array, Rows
+from .._optional import require
 
 # The number of summaries that one task merges.
 FAN_IN = 4

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._compat import Versioned
+from .._compat import Versioned
 
 METRIC_NAMES = {"r2": "R²", "accuracy": "accuracy"}
 

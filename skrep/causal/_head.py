@@ -7,11 +7,11 @@ import numpy as np
 from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import accuracy_score, r2_score
 
+from .._inputs._labels import as_array
+from .._inputs._targets import check_targets
+from .._inputs._torch import as_input, evaluating, is_module
 from .._math._rows import row_blocks, work_dtype
 from .._math._types import Array
-from .._targets import check_targets
-from .._torch import as_input, evaluating, is_module
-from .._validation import as_array
 
 
 class Head:

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from .._jobs import progress
+from .._display._progress import progress
+from .._display._results import Result
+from .._inputs._arrays import check_matrix
+from .._inputs._options import check_int, check_rng
+from .._inputs._targets import check_targets
 from .._math._leace import erasure_memory, erasure_pairs, erasures
 from .._math._moments import moments_of_sets
 from .._math._rows import derive
 from .._math._shuffle import shuffled_rows
 from .._math._types import Array, Seed
-from .._options import check_int, check_rng
-from .._results import Result
-from .._targets import check_targets
-from .._validation import check_matrix
 from ..exceptions import SkrepWarning
+from ..probing._study import chance_scores, plan_study
 from ._head import Head
-from ._study import chance_scores, plan_study
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -1,4 +1,4 @@
-"""Run the steps of a long job, in parallel and with a progress bar on request."""
+"""Run the steps of a long job in parallel."""
 
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
@@ -6,19 +6,9 @@ from typing import Any, TypeVar
 
 from sklearn.utils.parallel import Parallel, delayed
 
-from ._math._rows import find_remote
-from ._optional import require
+from .._math._rows import find_remote
 
 T = TypeVar("T")
-
-
-def progress(
-    steps: Iterable[T], verbose: bool, label: str, total: int | None = None
-) -> Iterable[T]:
-    """Return `steps`, behind a progress bar if `verbose`."""
-    if not verbose:
-        return steps
-    return require("tqdm.auto", "progress").tqdm(steps, desc=label, total=total)
 
 
 def run_jobs(

@@ -6,8 +6,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.pipeline import Pipeline
 
-from ._targets import check_classes
-from ._validation import check_weights
+from .._inputs._labels import check_weights
+from .._inputs._targets import check_classes
 
 
 def last_step(estimator: Any, X: Any) -> tuple[Any, Any]:

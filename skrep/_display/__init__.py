@@ -1,0 +1,1 @@
+"""Tables, plots, progress bars, and the base classes of results."""

@@ -1,0 +1,1 @@
+"""How any number gets its chance level and its interval."""

@@ -1,0 +1,1 @@
+"""Users' arrays, targets, options, tensors and Dask arrays, checked once."""

@@ -1,1 +1,0 @@
-"""Drawing: arrays in, matplotlib axes out."""
