@@ -77,7 +77,16 @@ class Versioned:
                 f"This {type(self).__name__} was stored by a later release of skrep, "
                 f"with state version {version}. Upgrade skrep to open it."
             )
+        if version < STATE_VERSION:
+            _upgrade({cls.__name__ for cls in type(self).__mro__}, state)
         vars(self).update(state)
+
+
+def _upgrade(class_names: set[str], state: dict[str, Any]) -> None:
+    """Bring the state of an object of these classes from version 1 up to date."""
+    if "ControlTaskProbe" in class_names:
+        state["scoring"] = None
+        state.pop("_majorities", None)
 
 
 def publish(module: str, things: Mapping[str, Any]) -> None:

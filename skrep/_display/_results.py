@@ -10,8 +10,6 @@ import numpy as np
 
 from .._compat import Versioned
 
-METRIC_NAMES = {"r2": "R²", "accuracy": "accuracy"}
-
 
 class Result(Versioned):
     """A base for result dataclasses, whose repr rounds numbers and shortens arrays."""

@@ -1,11 +1,14 @@
 """The targets of control tasks."""
 
+from collections.abc import Iterator
 from hashlib import shake_128
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from .._inputs._labels import groups_of
+from .._inputs._targets import Target
 from .._math._shuffle import shuffled_rows
 from .._math._types import Array
 
@@ -57,11 +60,31 @@ def type_targets(
     return [values[np.searchsorted(shares, u, side="right")][codes] for u in draws.T]
 
 
-def few_types_seen(share: float) -> str | None:
-    """Return a caution if the type control has little to memorise."""
-    if share >= MIN_SEEN_SHARE:
-        return None
-    return (
-        f"Only {share:.0%} of held-out rows have a type that was seen in training, so "
-        "the type control stays near chance whatever the probe's capacity."
-    )
+def control_targets(
+    target: Target,
+    groups: Array | None,
+    types: tuple[Array, Array] | None,
+    n_controls: int,
+    seed: int,
+) -> list[Array]:
+    """Return a target's controls: by type if there are types, and else shuffled."""
+    if not n_controls:
+        return []
+    rows = target.known_rows
+    values = target.values[rows]
+    if types is not None:
+        return type_targets(target_distribution(values), types, n_controls, seed)
+    controls = []
+    for shuffled in shuffled_targets(values, groups_of(groups, rows), n_controls, seed):
+        controls.append(target.values.copy())
+        controls[-1][rows] = shuffled
+    return controls
+
+
+def few_types_seen(share: float) -> Iterator[str]:
+    """Yield a caution if the type control has little to memorise."""
+    if share < MIN_SEEN_SHARE:
+        yield (
+            f"Only {share:.0%} of held-out rows have a type that was seen in training, "
+            "so the type control stays near chance whatever the probe's capacity."
+        )

@@ -1,5 +1,6 @@
 """Turn a ``cv`` argument into rows."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -13,9 +14,8 @@ from sklearn.model_selection import (
 )
 
 from .._inputs._options import check_int
+from .._inputs._targets import Target
 from .._math._types import Array, Split
-
-N_INNER_FOLDS = 5
 
 
 def make_splits(
@@ -49,14 +49,30 @@ def make_splits(
     return splits
 
 
-def inner_splits(groups: Array, rows: Array) -> list[Split]:
-    """Cut training rows into the folds that choose alpha, keeping groups whole."""
-    own = groups[rows]
-    n_groups = len(np.unique(own))
+def splits_for(
+    targets: Sequence[Target], cv: Any, groups: Array | None, seed: int
+) -> list[Split]:
+    """Return the folds of `cv`; those of an int are stratified by the first classes."""
+    lead = next((target for target in targets if target.n_classes), targets[0])
+    y = lead.values
+    if lead.n_classes and lead.is_known is not None:
+        y = np.where(lead.is_known, y, lead.n_classes)
+    return make_splits(cv, y, groups, stratify=lead.n_classes > 0, seed=seed)
+
+
+def inner_splits(n_rows: int, groups: Array | None, n_splits: int) -> list[Split]:
+    """Cut training rows into up to `n_splits` folds that choose alpha."""
+    rows = np.empty((n_rows, 0))
+    if groups is None:
+        if n_rows < 2:
+            return []
+        return list(
+            KFold(min(n_splits, n_rows), shuffle=True, random_state=0).split(rows)
+        )
+    n_groups = groups.max() + 1
     if n_groups < 2:
         raise ValueError(
             "Choosing alpha needs at least 2 groups among the training rows, got 1. "
             "Use a probe with a fixed alpha."
         )
-    folds = GroupKFold(min(N_INNER_FOLDS, n_groups)).split(own, groups=own)
-    return [(rows[train], rows[test]) for train, test in folds]
+    return list(GroupKFold(min(n_splits, n_groups)).split(rows, groups=groups))

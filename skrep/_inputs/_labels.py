@@ -81,3 +81,8 @@ def check_weights(sample_weight: Any, n_rows: int) -> Array | None:
     if weights.min() < 0 or not weights.any():
         raise ValueError("sample_weight must be non-negative and not all zero.")
     return weights
+
+
+def groups_of(groups: Array | None, rows: Array | slice) -> Array | None:
+    """Return the groups of some rows, counted from 0 again."""
+    return None if groups is None else np.unique(groups[rows], return_inverse=True)[1]

@@ -1,6 +1,6 @@
 """Read the ``y`` of a function into named quantities and classes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ class Target:
     name: str
     values: Array
     classes: Array | None
+    # Which rows have a value; None if all do. The others hold a value of no meaning.
+    is_known: Array | None = None
 
     @property
     def n_classes(self) -> int:
@@ -28,9 +30,9 @@ class Target:
         return 0 if self.classes is None else len(self.classes)
 
     @property
-    def metric(self) -> str:
-        """The name of the score that suits the target."""
-        return "accuracy" if self.n_classes else "r2"
+    def known_rows(self) -> Array | slice:
+        """What selects the rows that have a value."""
+        return slice(None) if self.is_known is None else self.is_known
 
     def labels(self, values: Array) -> Array:
         """Turn values like this target's back into what the user gave."""
@@ -38,14 +40,21 @@ class Target:
 
     def take(self, rows: Array) -> "Target":
         """Return the target for some of the rows."""
-        return Target(self.name, self.values[rows], self.classes)
+        is_known = None if self.is_known is None else self.is_known[rows]
+        return Target(self.name, self.values[rows], self.classes, is_known)
 
     def codes_in(self, classes: Array) -> Array:
         """Return each row's index into other classes, and -1 if it is none of them."""
         own = np.asarray(self.classes)
-        unique_labels(np.repeat(own, 2), np.repeat(classes, 2))  # refuses mixed types
+        union_of_classes(own, classes)  # refuses mixed types
         places = np.minimum(np.searchsorted(classes, own), len(classes) - 1)
         return np.where(classes[places] == own, places, -1)[self.values]
+
+
+def union_of_classes(first: Array, second: Array) -> Array:
+    """Return the sorted labels of both, refusing a mix of strings and numbers."""
+    # Each class twice: one row a class would be taken for a regression target.
+    return unique_labels(np.repeat(first, 2), np.repeat(second, 2))
 
 
 def check_classes(y: Any, n_rows: int | None = None) -> tuple[Array, Array]:
@@ -102,8 +111,10 @@ def check_targets(
     return targets
 
 
-def as_columns(targets: list[Target]) -> TargetColumns:
+def as_columns(targets: Sequence[Target]) -> TargetColumns:
     """Return targets as the columns of a linear model."""
+    if not any(target.n_classes for target in targets):  # there may be thousands
+        return TargetColumns((np.column_stack([t.values for t in targets]),), (0,))
     parts = tuple(target.values[:, None] for target in targets)
     return TargetColumns(parts, tuple(target.n_classes for target in targets))
 

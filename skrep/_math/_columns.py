@@ -1,6 +1,8 @@
 """Quantities and classes as the right-hand sides of one linear system."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -53,14 +55,17 @@ class TargetColumns:
         widths = self.widths
         return np.add.reduceat(values, np.cumsum(widths) - widths, axis=-1)
 
-    def decode(self, outputs: Array) -> list[Array]:
-        """Turn predicted columns into values or class codes, shaped like `parts`."""
-        decoded, stop = [], 0
-        for part, k in zip(self.parts, self.n_classes, strict=True):
-            start, stop = stop, stop + part.shape[1] * n_columns(k)
-            own = outputs[:, start:stop].reshape(len(outputs), part.shape[1], -1)
-            decoded.append(pick_class(own, k) if k else own[..., 0])
-        return decoded
+    @property
+    def slices(self) -> list[slice]:
+        """The columns of each target."""
+        edges = np.cumsum([0, *self.widths]).tolist()
+        return [slice(start, stop) for start, stop in pairwise(edges)]
+
+    def each_target(self) -> Iterator["TargetColumns"]:
+        """Yield every target by itself."""
+        for part, n_classes in zip(self.parts, self.n_classes, strict=True):
+            for column in part.T:
+                yield TargetColumns((column[:, None],), (n_classes,))
 
 
 def n_columns(n_classes: int) -> int:

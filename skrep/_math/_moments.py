@@ -41,6 +41,8 @@ class Moments:
         The sums of squares about those means; exactly 0 for a constant column.
     products : dict of (i, j) to ndarray of shape (d_i, d_j)
         The centred cross-products of the pairs of views that were asked for.
+    extremes : ndarray of shape (2, d_0) or None
+        The least and greatest values of the first view's columns, if asked for.
     """
 
     count: int
@@ -48,6 +50,7 @@ class Moments:
     means: tuple[Array, ...]
     squares: tuple[Array, ...]
     products: dict[Pair, Array]
+    extremes: Array | None = None
 
     def inverse_scale(self, view: int, *, standardize: bool = True) -> Array:
         """Return 1 / deviation for each column (or just 1), and 0 for dead ones."""
@@ -83,7 +86,15 @@ def merge_moments(parts: Sequence[Moments]) -> Moments:
         for part in parts:
             products[i, j] += part.products[i, j]
     count = sum(part.count for part in parts)
-    return Moments(count, float(weights.sum()), tuple(means), tuple(squares), products)
+    extremes = None
+    if all(part.extremes is not None for part in parts):
+        extremes = _extremes(np.vstack([np.asarray(part.extremes) for part in parts]))
+    weight = float(weights.sum())
+    return Moments(count, weight, tuple(means), tuple(squares), products, extremes)
+
+
+def _extremes(values: Array) -> Array:
+    return np.array([values.min(axis=0), values.max(axis=0)])
 
 
 def moments_of_sets(
@@ -93,6 +104,7 @@ def moments_of_sets(
     *,
     weights: Array | None = None,
     dtype: Any = None,
+    extremes: bool = False,
 ) -> Iterator[Moments]:
     """Yield the moments of each set of rows, None standing for all rows.
 
@@ -101,7 +113,8 @@ def moments_of_sets(
     multiplied in `dtype`, which by default follows the views.
     """
     n_rows = views[0].shape[0]
-    measure = partial(_measure, pairs=pairs, dtype=dtype or work_dtype(*views))
+    dtype = dtype or work_dtype(*views)
+    measure = partial(_measure, pairs=pairs, dtype=dtype, extremes=extremes)
 
     def measure_all(row_sets: Sequence[Array | None]) -> list[Moments]:
         jobs = [(measure, rows) for rows in row_sets]
@@ -129,9 +142,13 @@ def moments_of(
     *,
     weights: Array | None = None,
     dtype: Any = None,
+    extremes: bool = False,
 ) -> Moments:
     """Return the moments of one set of rows."""
-    return next(moments_of_sets(views, pairs, [rows], weights=weights, dtype=dtype))
+    found = moments_of_sets(
+        views, pairs, [rows], weights=weights, dtype=dtype, extremes=extremes
+    )
+    return next(found)
 
 
 def find_origin(sample: Array) -> tuple[Array, bool]:
@@ -173,7 +190,7 @@ def centred_copy(X: Rows, *, standardize: bool = False) -> Array:
 
 
 def _measure(
-    *chunks: Rows, rows: Array | None, pairs: Sequence[Pair], dtype: Any
+    *chunks: Rows, rows: Array | None, pairs: Sequence[Pair], dtype: Any, extremes: bool
 ) -> Moments:
     """Compute the moments of some rows; the last of `chunks` is their weights."""
     *views, weights = chunks
@@ -201,11 +218,14 @@ def _measure(
     sums = [np.zeros(width) for width in widths]
     squares = [np.zeros(width) for width in widths]
     products = {(i, j): np.zeros((widths[i], widths[j])) for i, j in pairs}
+    ends = []
     at_least = MAX_BLOCK_ROWS if pairs else 1
     for block in row_blocks(n_rows, sum(widths), rows, at_least=at_least):
         parts = [
             subtract(v[block], o, dtype) for v, o in zip(views, origins, strict=True)
         ]
+        if extremes:
+            ends.append(_extremes(parts[0]))
         roots = np.ones((len(parts[0]), 1), dtype)
         if weights is not None:
             roots[:, 0] = np.sqrt(weights[block] / unit)
@@ -230,4 +250,5 @@ def _measure(
         if not np.isfinite(squares[i]).all():
             raise ValueError("Values are too large to be squared; rescale the data.")
     means = [origin + offset for origin, offset in zip(origins, offsets, strict=True)]
-    return Moments(len(pool), total, tuple(means), tuple(squares), products)
+    reach = origins[0] + _extremes(np.vstack(ends)).astype(float) if ends else None
+    return Moments(len(pool), total, tuple(means), tuple(squares), products, reach)

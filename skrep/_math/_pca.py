@@ -94,7 +94,9 @@ def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
     return Axes(mean, directions, squares, own.sum())
 
 
-def rotate_moments(moments: Moments, axes: Axes) -> Moments:
+def rotate_moments(
+    moments: Moments, axes: Axes, extremes: Array | None = None
+) -> Moments:
     """Return the moments of (X, Y) with X replaced by its coordinates along `axes`."""
     basis = axes.directions
     own = matmul(basis.T, matmul(moments.products[0, 0], basis))
@@ -103,6 +105,7 @@ def rotate_moments(moments: Moments, axes: Axes) -> Moments:
         means=(axes.project(moments.means[0][None])[0], moments.means[1]),
         squares=(np.maximum(own.diagonal(), 0), moments.squares[1]),
         products={(0, 0): own, (0, 1): matmul(basis.T, moments.products[0, 1])},
+        extremes=extremes,
     )
 
 
@@ -114,6 +117,7 @@ def truncate_moments(moments: Moments, k: int) -> Moments:
         means=(moments.means[0][:k], moments.means[1]),
         squares=(moments.squares[0][:k], moments.squares[1]),
         products={(0, 0): own[:k, :k], (0, 1): cross[:k]},
+        extremes=None if moments.extremes is None else moments.extremes[:, :k],
     )
 
 

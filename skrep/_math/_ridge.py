@@ -4,66 +4,41 @@ Each fit minimises  mean((y - Zw - b)²) + α‖w‖²,  where the mean is weigh
 holds the centred, and by default standardised, columns of X.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._columns import TargetColumns
 from ._cpu._blas import lower_gram, matmul, mirror
+from ._linear import (
+    LinearFit,
+    Penalty,
+    is_improving_at_edge,
+    is_wide,
+    standardised_columns,
+)
 from ._moments import Moments, moments_of, moments_of_sets
-from ._rows import BLOCK_SIZE, map_rows, row_blocks, work_dtype
+from ._rows import BLOCK_SIZE
 from ._solvers import make_solver
 from ._types import Array, Rows, Solution, Split
 
 PAIRS = ((0, 0), (0, 1))  # XᵀX and XᵀY
 
-# Float32 products move the eigenvalues of a correlation matrix by up to about 1e-5.
-MIN_SINGLE_PRECISION_ALPHA = 1e-4
 
 # The gain in R² over the grid's last step that counts as "still improving".
 EDGE_GAIN = 1e-3
 
 
-@dataclass(frozen=True)
-class Penalty:
-    """The penalties to choose from, ascending, and the columns that they act on."""
-
-    alphas: Array
-    standardize: bool
-
-    def dtype(self, X: Rows) -> type[np.floating]:
-        """Return the precision to multiply in: that of X, where it is safe."""
-        safe = self.standardize and self.alphas[0] >= MIN_SINGLE_PRECISION_ALPHA
-        # Near n = d the residual is a small difference of large terms.
-        return work_dtype(X) if safe and X.shape[0] > 4 * X.shape[1] else np.float64
-
-
-@dataclass(frozen=True)
-class RidgeFit:
-    """A linear map in the input's units, and the penalty chosen for each target."""
-
-    coef: Array  # (d, n_columns)
-    intercept: Array  # (n_columns,)
-    alpha: Array  # (n_targets,)
-    dof: Array  # (n_targets,)
-    at_edge: Array  # (n_targets,); a wider grid would probably score better
-    moments: Moments | None  # what a later batch can be merged into
-
-
 def ridge_memory(n_rows: int, width: int, n_columns: int) -> float:
     """Estimate the bytes that a fit takes, cross-validated or not."""
     size = min(n_rows, width)
-    return 8.0 * (6 * size**2 + 6 * max(width, min(n_rows, 2048)) * n_columns)
-
-
-def predict(X: Rows, coef: Array, intercept: Array) -> Array:
-    """Return ``X @ coef + intercept`` in float64, without copying X."""
-
-    def apply(block: Array) -> Array:
-        return matmul(block.astype(float, copy=False), coef) + intercept
-
-    return map_rows(apply, X, coef.shape[1])
+    n_square_matrices = 6
+    n_column_copies = 6  # of the coefficients, or of a block of the targets
+    column_length = max(width, min(n_rows, 2048))
+    return 8.0 * (
+        n_square_matrices * size**2 + n_column_copies * column_length * n_columns
+    )
 
 
 class _System:
@@ -71,7 +46,7 @@ class _System:
 
     def __init__(self, moments: Moments, penalty: Penalty) -> None:
         self.moments, self.alphas = moments, penalty.alphas
-        self.scale = moments.inverse_scale(0, standardize=penalty.standardize)
+        self.scale = penalty.inverse_scale(moments)
         self.variance = moments.squares[1] / moments.weight
         self.solver = make_solver(*self._equations(), self.alphas)
 
@@ -103,7 +78,9 @@ class _System:
                 np.hstack([self.solver.solve(alpha).x for alpha in alphas])
             )
 
-    def fit(self, targets: TargetColumns, errors: Array | None = None) -> RidgeFit:
+    def fit(
+        self, targets: TargetColumns, errors: Array | None = None
+    ) -> list[LinearFit]:
         """Solve each target at the alpha with the least error, by default GCV's."""
         if errors is None:
             several = len(self.alphas) > 1
@@ -113,21 +90,32 @@ class _System:
         x, dof = np.empty_like(self.solver.rhs), np.empty(len(best))
         for i in np.unique(best):
             solution = self.solver.solve(float(self.alphas[i]))
-            columns = np.repeat(best == i, targets.widths)
-            x[:, columns], dof[best == i] = solution.x[:, columns], solution.dof
+            is_chosen = np.repeat(best == i, targets.widths)
+            x[:, is_chosen] = solution.x[:, is_chosen]
+            dof[best == i] = solution.dof
         coef = self._coef(self.solver.restore(x))
         x_mean, y_mean = self.moments.means
         intercept = y_mean - np.einsum("i,ij->j", x_mean, coef)
 
-        at_edge = np.zeros(len(best), dtype=bool)
-        if len(errors) > 1:
-            margin = EDGE_GAIN * targets.pool(self.variance)
-            for edge, inner in [(0, 1), (len(errors) - 1, -2)]:
-                luck = 2 * errors[edge] / self.moments.count  # one column's worth
-                improving = errors[edge] + margin + luck < errors[inner]
-                at_edge |= (best == edge) & improving & (self.alphas[edge] > 0)
+        variances = targets.pool(self.variance)
         kept = self.moments if self.moments.products else None
-        return RidgeFit(coef, intercept, self.alphas[best], dof, at_edge, kept)
+        fits = []
+        for i, columns in enumerate(targets.slices):
+            alpha = float(self.alphas[best[i]])
+            luck = 2 * errors[best[i], i] / self.moments.count  # one column's worth
+            margin = EDGE_GAIN * variances[i] + luck
+            at_edge = alpha > 0 and is_improving_at_edge(errors[:, i], best[i], margin)
+            fits.append(
+                LinearFit(
+                    coef[:, columns],
+                    intercept[columns],
+                    alpha,
+                    at_edge,
+                    float(dof[i]),
+                    moments=kept,
+                )
+            )
+        return fits
 
 
 class Primal(_System):
@@ -176,16 +164,19 @@ class Dual(_System):
         self.X, self.Y = X, Y
         self.weights = np.ones(X.shape[0]) if weights is None else weights
         self.rows = rows[self.weights[rows] > 0]
-        moments = moments_of([X, Y], [], self.rows, weights=weights, dtype=np.float64)
+        moments = moments_of(
+            [X, Y],
+            [],
+            self.rows,
+            weights=weights,
+            dtype=np.float64,
+            extremes=penalty.is_robust,
+        )
         self.roots = np.sqrt(self.weights[self.rows] / moments.weight)[:, None]
         super().__init__(moments, penalty)
 
     def _column_blocks(self, rows: Array) -> Iterator[Array]:
-        """Yield Z for `rows` in blocks of columns, the same blocks for any rows."""
-        for block in row_blocks(*self.X.shape[::-1], at_least=1024):
-            Z = self.X[rows, block] - self.moments.means[0][block]
-            Z *= self.scale[block]
-            yield Z
+        return standardised_columns(self.X, rows, self.moments.means[0], self.scale)
 
     def _equations(self) -> tuple[Array, Array]:
         kernel = np.zeros((len(self.rows), len(self.rows)))
@@ -219,26 +210,37 @@ class Dual(_System):
         return np.vstack(errors)
 
 
-def is_wide(X: Rows, rows: Array | None) -> bool:
-    n_rows = X.shape[0] if rows is None else len(rows)
-    return X.shape[1] > n_rows and isinstance(X, np.ndarray)
+class FoldMoments(NamedTuple):
+    """The moments of a fold's training rows, and of its held-out rows."""
+
+    train: Moments
+    held: Moments
 
 
-def sets_to_read(rows: Array | None, splits: Sequence[Split]) -> list[Array | None]:
-    """Return the sets of rows whose moments `fit_moments` takes, in its order."""
-    return [rows, *(part for split in splits for part in split)]
+def read_moments(
+    views: Sequence[Rows],
+    rows: Array | None,
+    splits: Sequence[Split],
+    **options: Any,
+) -> tuple[Moments, Iterator[FoldMoments]]:
+    """Return the moments of (X, Y) for `rows`, and lazily for each of `splits`."""
+    sets = [rows, *(part for split in splits for part in split)]
+    moments = moments_of_sets(views, PAIRS, sets, **options)
+    return next(moments), (FoldMoments(next(moments), next(moments)) for _ in splits)
 
 
 def fit_moments(
-    moments: Iterator[Moments], Y: TargetColumns, penalty: Penalty
-) -> RidgeFit:
-    """Fit to the first moments; any others are the folds that choose the alphas."""
-    system, errors, held_weight = Primal(next(moments), penalty), [], 0.0
-    for train, held in zip(moments, moments, strict=True):
-        errors.append(Primal(train, penalty).held_out_error(held))
-        held_weight += held.weight
+    moments: Moments, folds: Iterable[FoldMoments], Y: TargetColumns, penalty: Penalty
+) -> list[LinearFit]:
+    """Fit to `moments`, choosing alphas by their error over `folds`, or else by GCV."""
+    errors = []
+    held_weight = 0.0
+    for fold in folds:
+        errors.append(Primal(fold.train, penalty).held_out_error(fold.held))
+        held_weight += fold.held.weight
     # Held-out errors are put on the scale of the variance, like those of GCV.
-    return system.fit(Y, np.sum(errors, axis=0) / held_weight if errors else None)
+    mean_error = np.sum(errors, axis=0) / held_weight if errors else None
+    return Primal(moments, penalty).fit(Y, mean_error)
 
 
 def fit_ridge(
@@ -249,29 +251,37 @@ def fit_ridge(
     *,
     splits: Sequence[Split] = (),
     weights: Array | None = None,
-) -> RidgeFit:
+) -> list[LinearFit]:
     """Fit on `rows`, choosing alphas by their error over `splits`, or else by GCV."""
     if not is_wide(X, rows):
-        sets, dtype = sets_to_read(rows, splits), penalty.dtype(X)
-        moments = moments_of_sets([X, Y], PAIRS, sets, weights=weights, dtype=dtype)
-        return fit_moments(moments, Y, penalty)
-    errors = [
-        Dual(X, Y, train, weights, penalty).held_out_error(test)
-        for train, test in splits
-    ]
-    held = sum(len(t) if weights is None else weights[t].sum() for _, t in splits)
-    system = Dual(
-        X, Y, np.arange(X.shape[0]) if rows is None else rows, weights, penalty
-    )
-    return system.fit(Y, np.sum(errors, axis=0) / held if splits else None)
+        moments, folds = read_moments(
+            [X, Y],
+            rows,
+            splits,
+            weights=weights,
+            dtype=penalty.dtype(X, rows),
+            extremes=penalty.is_robust,
+        )
+        return fit_moments(moments, folds, Y, penalty)
+    errors = []
+    held_weight = 0.0
+    for train, test in splits:
+        errors.append(Dual(X, Y, train, weights, penalty).held_out_error(test))
+        held_weight += len(test) if weights is None else weights[test].sum()
+    mean_error = np.sum(errors, axis=0) / held_weight if errors else None
+    rows = np.arange(X.shape[0]) if rows is None else rows
+    return Dual(X, Y, rows, weights, penalty).fit(Y, mean_error)
 
 
 def fit_ridge_to_sets(
     X: Rows, Y: TargetColumns, penalty: Penalty, sets: Sequence[Array]
-) -> Iterator[RidgeFit]:
-    """Yield a fit for each set of rows, with alphas by GCV, sharing one read of X."""
+) -> Iterator[list[LinearFit]]:
+    """Yield the fits for each set of rows, with alphas by GCV, from one read of X."""
     tall = [rows for rows in sets if not is_wide(X, rows)]
-    moments = moments_of_sets([X, Y], PAIRS, tall, dtype=penalty.dtype(X))
+    dtype = penalty.dtype(X, min(sets, key=len))
+    moments = moments_of_sets(
+        [X, Y], PAIRS, tall, dtype=dtype, extremes=penalty.is_robust
+    )
     for rows in sets:
         if is_wide(X, rows):
             yield Dual(X, Y, rows, None, penalty).fit(Y)

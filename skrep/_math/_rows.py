@@ -85,8 +85,12 @@ def derive(
     rows = Derived(function, tuple(sources), width, np.dtype(dtype))
     if (remote := find_remote(*sources)) is not None:
         return remote.derive(rows)
-    is_large = rows.shape[0] * width > KEPT_SIZE and rows.shape[0] > 4 * width
-    return rows if is_large else np.asarray(rows)
+    return np.asarray(rows) if is_worth_keeping(*rows.shape) else rows
+
+
+def is_worth_keeping(n_rows: int, width: int) -> bool:
+    """Tell whether rows are few enough, or wide enough, to be held in memory."""
+    return n_rows * width <= KEPT_SIZE or n_rows <= 4 * width
 
 
 def map_rows(function: Callable[[Array], Array], X: Rows, width: int) -> Array:

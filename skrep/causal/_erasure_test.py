@@ -1,29 +1,33 @@
 """Does the rest of the network use a concept, or is it only readable?"""
 
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._display._progress import progress
 from .._display._results import Result
+from .._evaluation._design import make_design
+from .._evaluation._metric import Metric, find_metric, metric_for
+from .._evaluation._predictions import Predictions
 from .._inputs._arrays import check_matrix
 from .._inputs._options import check_int, check_rng
-from .._inputs._targets import check_targets
+from .._inputs._targets import Target, check_targets
 from .._math._leace import erasure_memory, erasure_pairs, erasures
 from .._math._moments import moments_of_sets
-from .._math._rows import derive
+from .._math._rows import derive, work_dtype
 from .._math._shuffle import shuffled_rows
 from .._math._types import Array, Seed
-from ..exceptions import SkrepWarning
-from ..probing._study import chance_scores, plan_study
-from ._head import Head
+from ..exceptions import SkrepWarning, warn_of
+from ..probing._prober import Prober
+from ._head import EditedHead, Head
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ErasureResult(Result):
-    """The result of `erasure_test`: held-out R² or accuracy, averaged over folds.
+    """The result of `erasure_test`: held-out scores, averaged over folds.
 
     The head uses the concept if `erased_score` lies clearly below all `random_scores`.
 
@@ -38,9 +42,9 @@ class ErasureResult(Result):
     random_scores : ndarray of shape (n_controls,)
         That score for each draw of the directions.
     chance : float
-        The head's chance level: 0, or the training majority's accuracy.
+        The head's chance level.
     concept_before : float
-        A ridge probe's score for the concept.
+        A linear probe's score for the concept.
     concept_after : float
         The same after erasure, which should be at chance.
     concept_chance : float
@@ -75,6 +79,7 @@ def erasure_test(
     cv: Any = 5,
     groups: Any = None,
     n_controls: int = 10,
+    scoring: str | None = None,
     random_state: Seed = None,
     verbose: bool = False,
 ) -> ErasureResult:
@@ -103,6 +108,9 @@ def erasure_test(
         Rows that stay together in the folds.
     n_controls : int, default=10
         The number of draws of random directions.
+    scoring : str, default=None
+        The head's metric, by a name that `probe_layers` takes; None is accuracy or R².
+        The concept is scored by it too, if it suits the concept's kind.
     random_state : int, Generator or RandomState, default=None
         The source of the folds and of the directions.
     verbose : bool, default=False
@@ -124,32 +132,50 @@ def erasure_test(
     >>> round(result.concept_before, 1), round(result.erased_score, 1)
     (1.0, 1.0)
     """
-    n_controls, rng = check_int(n_controls, "n_controls"), check_rng(random_state)
-    model = Head(head, X, y)
-    concept = check_targets(concept, model.n_rows, role="Concept")
-    study = plan_study(concept, probe=None, cv=cv, groups=groups, rng=rng)
-    Z, splits = study.Y, study.splits
+    n_controls = check_int(n_controls, "n_controls")
+    rng = check_rng(random_state)
+    network = Head(head, X, y)
+    concepts = check_targets(concept, network.n_rows, role="Concept")
+    metrics = [_metric_for_concept(target, scoring) for target in concepts]
+    design = make_design(concepts, metrics, cv=cv, groups=groups, rng=rng)
+    head_design = design.with_tasks(
+        design.plan_task(target, metric_for(target, scoring), design.splits, [])
+        for target in network.targets
+    )
+    warn_of(design.cautions)
+    Z = design.columns
     n_columns = Z.shape[1] * (1 + n_controls)
-    X = check_matrix(
-        X, "X", n_rows=study.n_rows, cost=lambda n, d: erasure_memory(d, n_columns)
+    layer = check_matrix(
+        X, "X", n_rows=design.n_rows, cost=lambda n, d: erasure_memory(d, n_columns)
     )
 
-    shuffles = shuffled_rows(np.hstack(Z.parts), study.groups, n_controls, rng)
-    views, pairs = (
-        [X, Z, *(Z[rows] for rows in shuffles)],
-        erasure_pairs(1 + n_controls),
-    )
-    moments = moments_of_sets(views, pairs, [train for train, _ in splits], dtype=float)
-    scores, after = [], []
-    for split in progress(splits, verbose, "Erasing"):
+    shuffles = shuffled_rows(np.hstack(Z.parts), design.groups, n_controls, rng)
+    views = [layer, Z, *(Z[rows] for rows in shuffles)]
+    trains = [train for train, _ in design.splits]
+    moments = moments_of_sets(views, erasure_pairs(1 + n_controls), trains, dtype=float)
+    prober = Prober(design, None)
+    probed_after = [Predictions(job.design, job.fitter.offers) for job in prober.jobs]
+    # The head's outputs with no edit, after the erasure, and after each control.
+    by_edit = [
+        Predictions(head_design, network.offers, "head") for _ in range(2 + n_controls)
+    ]
+    for split in progress(design.splits, verbose, "Erasing"):
         real, *random = erasures(next(moments))
-        maps = [real, *(erasure.leading(len(real.directions)) for erasure in random)]
-        intact = model.score(X, split[1], np.array)
-        scores.append([intact, *(model.score(X, split[1], e.apply) for e in maps)])
-        erased = derive(real.apply, [X], X.shape[1], float)
-        after.append(replace(study, splits=[split]).score(erased).task)
-    score, erased_score, *random_scores = np.mean(scores, axis=0).tolist()
-    if score <= (chance := float(chance_scores(model.targets, splits).mean())):
+        controls = [erasure.leading(len(real.directions)) for erasure in random]
+        edits = [None, real, *controls]
+        for edit, predictions in zip(edits, by_edit, strict=True):
+            if (fold := predictions.fold_of(split)) is not None:
+                model = EditedHead(network, edit, work_dtype(layer))
+                predictions.add({fold: model}, layer)
+        erased = derive(real.apply, [layer], layer.shape[1], float)
+        for job, predictions in zip(prober.jobs, probed_after, strict=True):
+            if (fold := predictions.fold_of(split)) is not None:
+                for models in job.fitter.fit(job.design, erased, {fold: split[0]}):
+                    predictions.add(models, erased)
+
+    score, erased_score, *random_scores = (_mean_score([own]) for own in by_edit)
+    chance = float(np.mean([task.chance for task in head_design.tasks]))
+    if score <= chance:
         warnings.warn(
             f"The head scores {score:.3f} before any erasure, and chance is "
             f"{chance:.3f}, so it has nothing to lose. Check that its outputs match "
@@ -157,13 +183,30 @@ def erasure_test(
             SkrepWarning,
             stacklevel=2,
         )
+    before = prober.score(layer).evidence.values()
     return ErasureResult(
         score=score,
         erased_score=erased_score,
         random_score=float(np.mean(random_scores)),
         random_scores=np.array(random_scores),
         chance=chance,
-        concept_before=float(study.score(X).task.mean()),
-        concept_after=float(np.mean(after)),
-        concept_chance=float(study.chance().mean()),
+        concept_before=float(np.mean([evidence.score for evidence in before])),
+        concept_after=_mean_score(probed_after),
+        concept_chance=float(np.mean([task.chance for task in design.tasks])),
     )
+
+
+def _metric_for_concept(concept: Target, scoring: str | None) -> Metric:
+    """Return the head's metric if it suits the concept, and else the default."""
+    has_classes = concept.classes is not None
+    suits = scoring is not None and find_metric(scoring).for_classes == has_classes
+    return metric_for(concept, scoring if suits else None)
+
+
+def _mean_score(all_predictions: Sequence[Predictions]) -> float:
+    scores = [
+        predictions.evidence(task).score
+        for predictions in all_predictions
+        for task in predictions.design.tasks
+    ]
+    return float(np.mean(scores))

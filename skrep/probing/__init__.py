@@ -2,6 +2,7 @@
 
 from ._control_task import ControlTaskProbe, ControlTaskResult
 from ._eraser import ConceptEraser
+from ._logistic import LogisticProbe, LogisticProbeCV
 from ._mdl import MDLProbe
 from ._pca_curve import PCACurve, pca_probe_curve
 from ._ridge import RidgeProbe, RidgeProbeClassifier
@@ -12,6 +13,8 @@ __all__ = [
     "ConceptEraser",
     "ControlTaskProbe",
     "ControlTaskResult",
+    "LogisticProbe",
+    "LogisticProbeCV",
     "MDLProbe",
     "PCACurve",
     "RidgeProbe",

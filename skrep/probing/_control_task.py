@@ -1,12 +1,11 @@
 """A probe that is scored against control tasks."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -19,7 +18,16 @@ from .._evaluation._controls import (
     type_key,
     type_targets,
 )
-from .._inputs._arrays import unchanged_on_error, unwrap
+from .._evaluation._evidence import selectivity
+from .._evaluation._metric import (
+    METRICS,
+    Metric,
+    find_metric,
+    mean_of_defined,
+    metric_for,
+)
+from .._evaluation._outputs import offered_outputs, outputs_of
+from .._inputs._arrays import check_n_rows, unchanged_on_error, unwrap
 from .._inputs._labels import (
     check_groups,
     check_labels,
@@ -28,17 +36,20 @@ from .._inputs._labels import (
     require_y,
 )
 from .._inputs._options import check_int, check_option, check_rng, draw_seed
-from .._inputs._targets import check_classes
+from .._inputs._targets import Target, check_classes, union_of_classes
 from .._math._types import Array, Seed
-from ..exceptions import SkrepWarning
-from ._any_probe import check_probe, fit_probe, seeded_clone, shares_one_system, widen
-from ._ridge import RidgeProbe
-from ._ridge_base import USE_A_CLASSIFIER, fit_together
+from ..exceptions import warn_of
+from ._fitter import check_probe, widen
+from ._linear import fitter_for, is_built_in
+from ._logistic import LogisticProbe
+from ._ridge import RidgeProbe, RidgeProbeClassifier
+from ._ridge_base import USE_A_CLASSIFIER
+from ._ridge_fitter import RidgeFitter
 
 
 @dataclass(frozen=True, repr=False)
 class ControlTaskResult(Result):
-    """The scores from `ControlTaskProbe.evaluate`: R², or accuracy for classes.
+    """The scores from `ControlTaskProbe.evaluate`, in the metric of its `scoring`.
 
     Attributes
     ----------
@@ -49,12 +60,12 @@ class ControlTaskResult(Result):
     control_score : float
         The mean score on the control targets.
     chance : float
-        0 for R²; for classes, the training majority's accuracy on the control labels.
+        The best score on the real targets of a guess that does not see the layer.
     selectivity : float
         ``task_score - max(control_score, chance)``.
     ceiling : float
-        What perfect memory would score on the control: ``s + (1 - s)·chance``, where
-        s is the share of rows whose type was seen in training (0 for a shuffle).
+        About what perfect memory would score on the control: a perfect score on the
+        rows whose type was seen in training, and the control's chance on the rest.
     control_train_score : float
         The mean control score on the training rows: how much the probe memorises.
 
@@ -88,13 +99,18 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
     Parameters
     ----------
     probe : regressor or classifier, default=None
-        The probe; None is ``RidgeProbe()``. Its unset ``random_state`` is seeded.
+        The probe. Its unset ``random_state`` is seeded. None is `RidgeProbe`, or if
+        `scoring` calls for it `RidgeProbeClassifier` or `LogisticProbe`, each with
+        ``standardize="robust"``.
     control : {"shuffle", "type"}, default="shuffle"
         "shuffle" permutes the targets, and shows only that the evaluation is sound.
         "type" gives each type, such as a word form, one random target in training and
         held-out rows alike (Hewitt and Liang, 2019), and so measures memorisation.
     n_controls : int, default=5
         The number of control tasks to average.
+    scoring : str, default=None
+        The metric, by a name that `probe_layers` takes. None is accuracy for a
+        classifier and R² for a regressor.
     random_state : int, Generator or RandomState, default=None
         The source of the control targets and of the probe's seed.
 
@@ -138,11 +154,13 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         *,
         control: str = "shuffle",
         n_controls: int = 5,
+        scoring: str | None = None,
         random_state: Seed = None,
     ) -> None:
         self.probe = probe
         self.control = control
         self.n_controls = n_controls
+        self.scoring = scoring
         self.random_state = random_state
 
     def set_params(self, **params: Any) -> Self:
@@ -160,7 +178,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         """
         nested = any(name.startswith("probe__") for name in params)
         if nested and params.get("probe", self.probe) is None:
-            params["probe"] = RidgeProbe()
+            params["probe"] = _default_probe(params.get("scoring", self.scoring))
         return super().set_params(**params)
 
     def fit(
@@ -211,18 +229,19 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             else:
                 ys = shuffled_targets(y, groups, n_controls, self._seed)
 
-            probes = [seeded_clone(probe, self._seed) for _ in range(1 + n_controls)]
-            if shares_one_system(probe):
-                fit_together(probes, X, [y, *ys], weights, groups)
-            else:
-                for clone, target in zip(probes, [y, *ys], strict=True):
-                    fit_probe(clone, widen(X), target, weights, groups)
-            self.probe_, *self.controls_ = probes
+            classes = np.unique(y) if is_classifier(probe) else None
+            metric = _check_scoring(probe, self.scoring, classes)
+            fitter = fitter_for(probe, self._seed)
+            self.probe_, *self.controls_ = fitter.fit_clones(
+                X, [y, *ys], weights, groups
+            )
             validate_data(self, X, skip_check_array=True)
-            self.control_train_score_ = _mean_score(self.controls_, X, ys, weights)
+            weights = np.ones(len(y)) if weights is None else weights
+            self.control_train_score_ = _mean_score(
+                metric, self.controls_, X, ys, weights
+            )
             if is_classifier(probe):
                 self.classes_ = self.probe_.classes_
-                self._majorities = [_majority(target, weights) for target in ys]
         return self
 
     def predict(self, X: Any) -> Array:
@@ -239,7 +258,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             The predictions of `probe_`.
         """
         check_is_fitted(self)
-        return _predict(self.probe_, X)
+        return self.probe_.predict(_features_for(self.probe_, X))
 
     def evaluate(
         self,
@@ -271,31 +290,41 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             The selectivity and its parts.
         """
         check_is_fitted(self)
-        y, n_controls = _check_target(self.probe_, y), len(self.controls_)
+        y = _check_target(self.probe_, y)
         weights = check_weights(sample_weight, len(y))
-        task = _mean_score([self.probe_], X, [y], weights)
-        seen = chance = 0.0
+        weights = np.ones(len(y)) if weights is None else weights
+        classes = None
+        if is_classifier(self.probe_):
+            classes = union_of_classes(self.classes_, np.unique(y))
+        metric = _check_scoring(self.probe_, self.scoring, classes)
+        task_score = _mean_score(metric, [self.probe_], X, [y], weights)
+        if not all(map(metric.is_defined, _columns(y, metric))):
+            task_score = np.nan
+            warn_of([f"y is constant in these rows, so {metric.title} is undefined."])
+
+        n_controls = len(self.controls_)
+        seen = 0.0
         if self._control == "type":
-            names, codes = types = _check_types(types, len(y))
-            ys = type_targets(self._distribution, types, n_controls, self._seed)
+            names, codes = _check_types(types, len(y))
+            ys = type_targets(
+                self._distribution, (names, codes), n_controls, self._seed
+            )
             known = np.array([type_key(name) in self._seen for name in names.tolist()])
             seen = float(np.average(known[codes], weights=weights))
-            if caution := few_types_seen(seen):
-                warnings.warn(caution, SkrepWarning, stacklevel=2)
+            warn_of(few_types_seen(seen))
         else:
             groups = check_groups(groups, len(y))
             ys = shuffled_targets(y, groups, n_controls, (self._seed, 1))
-        if is_classifier(self.probe_):
-            hits = np.stack(ys) == np.array(self._majorities)[:, None]
-            chance = float(np.average(hits.mean(axis=0), weights=weights))
-        control = _mean_score(self.controls_, X, ys, weights)
+        control_score = _mean_score(metric, self.controls_, X, ys, weights)
+        chance = _mean_chance(metric, [y], weights)
+        control_chance = _mean_chance(metric, ys, weights)
         return ControlTaskResult(
             control=self._control,
-            task_score=task,
-            control_score=control,
+            task_score=task_score,
+            control_score=control_score,
             chance=chance,
-            selectivity=task - max(control, chance),
-            ceiling=seen + (1 - seen) * chance,
+            selectivity=selectivity(task_score, control_score, chance),
+            ceiling=seen * metric.highest + (1 - seen) * control_chance,
             control_train_score=self.control_train_score_,
         )
 
@@ -332,7 +361,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         return result.selectivity
 
     def _template(self) -> Any:
-        return RidgeProbe() if self.probe is None else self.probe
+        return _default_probe(self.scoring) if self.probe is None else self.probe
 
     def __sklearn_tags__(self) -> Tags:
         tags, inner = super().__sklearn_tags__(), get_tags(self._template())
@@ -343,6 +372,16 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         if tags.classifier_tags is not None:
             tags.classifier_tags.multi_label = tags.target_tags.multi_output = False
         return tags
+
+
+def _default_probe(scoring: Any) -> Any:
+    """Return the linear probe with a fixed alpha that suits a metric."""
+    metric = METRICS.get(scoring) if isinstance(scoring, str) else None
+    if metric is None or not metric.for_classes:
+        return RidgeProbe(standardize="robust")
+    if RidgeFitter.can_serve(metric(None)):
+        return RidgeProbeClassifier(standardize="robust")
+    return LogisticProbe(standardize="robust")
 
 
 def _check_target(probe: Any, y: Any) -> Array:
@@ -362,21 +401,42 @@ def _check_types(types: Any, n_rows: int) -> tuple[Array, Array]:
     return check_labels(types, "types", n_rows)
 
 
-def _majority(y: Array, weights: Array | None) -> Any:
-    classes, codes = np.unique(y, return_inverse=True)
-    return classes[np.bincount(codes, weights).argmax()]
+def _check_scoring(probe: Any, scoring: str | None, classes: Array | None) -> Metric:
+    """Return the metric, if the probe gives what it needs."""
+    if scoring is not None and find_metric(scoring).for_classes != is_classifier(probe):
+        needed = "regressor" if is_classifier(probe) else "classifier"
+        raise ValueError(f"scoring={scoring!r} needs a {needed}, got {probe!r}.")
+    metric = metric_for(Target("y", np.empty(0), classes), scoring)
+    metric.choose_output(offered_outputs(probe), "the probe")
+    return metric
 
 
-def _predict(probe: Any, X: Any) -> Array:
-    return probe.predict(X if shares_one_system(probe) else widen(unwrap(X)))
+def _features_for(probe: Any, X: ArrayLike) -> Any:
+    return X if is_built_in(probe) else widen(unwrap(X))
+
+
+def _columns(y: Array, metric: Metric) -> Array:
+    """Return a row of values, or of class codes, for each column of y."""
+    if metric.classes is None:
+        return y.reshape(len(y), -1).T
+    return metric.classes.searchsorted(y)[None]
 
 
 def _mean_score(
-    probes: list[Any], X: Any, ys: list[Array], weights: Array | None
+    metric: Metric, probes: list[Any], X: ArrayLike, ys: list[Array], weights: Array
 ) -> float:
-    metric = accuracy_score if is_classifier(probes[0]) else r2_score
-    scores = [
-        metric(y, _predict(probe, X), sample_weight=weights)
-        for probe, y in zip(probes, ys, strict=True)
-    ]
-    return float(np.mean(scores))
+    """Return the mean score of fitted probes, each on its own y."""
+    kind = metric.choose_output(offered_outputs(probes[0]), "the probe")
+    scores = []
+    for probe, y in zip(probes, ys, strict=True):
+        outputs = outputs_of(probe, _features_for(probe, X), kind, metric.classes)
+        check_n_rows(len(y), len(outputs), "y")
+        by_column = _columns(outputs, metric) if metric.classes is None else [outputs]
+        for truth, own in zip(_columns(y, metric), by_column, strict=True):
+            scores.append(metric.measure(truth, own, weights)[0])
+    return mean_of_defined(scores)
+
+
+def _mean_chance(metric: Metric, ys: list[Array], weights: Array) -> float:
+    truths = [truth for y in ys for truth in _columns(y, metric)]
+    return float(np.mean([metric.chance([truth], [weights]) for truth in truths]))

@@ -17,7 +17,7 @@ from .._inputs._labels import as_array, check_weights, require_y
 from .._inputs._options import check_real, check_rng, draw_seed
 from .._inputs._targets import check_classes, require_classes
 from .._math._types import Array, Seed
-from ._any_probe import check_probe, seeded_clone
+from ._fitter import check_probe, seeded_clone
 
 FRACTIONS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 

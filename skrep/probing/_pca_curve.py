@@ -1,20 +1,24 @@
 """Probe score by number of principal components."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._display._probe_plots import plot_pca_curve
 from .._display._progress import progress
-from .._display._results import METRIC_NAMES, Table, TableResult, number, to_frame
+from .._display._results import Table, TableResult, number, to_frame
+from .._evaluation._design import Design, Task
+from .._evaluation._metric import METRICS
+from .._evaluation._predictions import Predictions
 from .._inputs._arrays import check_matrix
 from .._inputs._options import check_int, check_rng
-from .._inputs._targets import check_targets
-from .._math._columns import TargetColumns
 from .._math._cpu._blas import matmul
+from .._math._linear import is_wide
 from .._math._moments import moments_of_sets
 from .._math._pca import (
     Axes,
@@ -23,10 +27,14 @@ from .._math._pca import (
     rotate_moments,
     truncate_moments,
 )
-from .._math._ridge import PAIRS, fit_moments, is_wide, ridge_memory, sets_to_read
-from .._math._rows import map_rows
+from .._math._ridge import PAIRS, FoldMoments, fit_moments, read_moments
+from .._math._rows import derive, map_rows
 from .._math._types import Array, Rows, Seed
-from ._study import Study, plan_study
+from ..exceptions import warn_of
+from ._linear_fitter import LinearModel, Training
+from ._plan import plan_probes
+from ._prober import Job, Prober
+from ._ridge_fitter import RidgeFitter
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -42,11 +50,13 @@ class PCACurve(TableResult):
     scores : ndarray of shape (n_points,), or (n_points, n_targets) for several
         The held-out score, averaged over folds.
     chance : ndarray of shape (n_targets,)
-        0 for R², and the training majority's accuracy for classes.
+        The chance level of each target.
     targets : list of str
         The names of the targets.
     metrics : list of str
-        "r2" or "accuracy", for each target.
+        The name of each target's metric.
+    cautions : tuple of str
+        The warnings that the study raised.
 
     Examples
     --------
@@ -63,6 +73,7 @@ class PCACurve(TableResult):
     chance: Array
     targets: list[str]
     metrics: list[str]
+    cautions: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def _columns(self) -> Array:
@@ -71,7 +82,7 @@ class PCACurve(TableResult):
     @property
     def _labels(self) -> list[str]:
         pairs = zip(self.targets, self.metrics, strict=True)
-        return [f"{target} ({METRIC_NAMES[metric]})" for target, metric in pairs]
+        return [f"{target} ({METRICS[metric].title})" for target, metric in pairs]
 
     def to_frame(self) -> Any:
         """Return a DataFrame with a row for each point and target; needs pandas.
@@ -119,6 +130,9 @@ class PCACurve(TableResult):
         header = ["components", "variance", *self._labels]
         return [Table("Probes on the leading principal components", header, rows, ())]
 
+    def _notes(self) -> Sequence[str]:
+        return self.cautions
+
 
 def pca_probe_curve(
     X: Any,
@@ -128,6 +142,7 @@ def pca_probe_curve(
     probe: Any = None,
     cv: Any = 5,
     groups: Any = None,
+    scoring: Any = None,
     random_state: Seed = None,
     verbose: bool = False,
 ) -> PCACurve:
@@ -145,11 +160,13 @@ def pca_probe_curve(
         The numbers of components to try. An int stands for itself and the powers of 2
         below it; None is the most that the columns and the training rows allow.
     probe : regressor or classifier, default=None
-        None is the CV ridge probe that suits each target.
+        None is the default of `probe_layers`.
     cv : int, splitter or iterable of splits, default=5
         As in `probe_layers`.
     groups : array-like of shape (n_samples,), default=None
         Rows that stay together in the folds.
+    scoring : str or mapping, default=None
+        As in `probe_layers`.
     random_state : int, Generator or RandomState, default=None
         The source of the folds.
     verbose : bool, default=False
@@ -170,38 +187,73 @@ def pca_probe_curve(
     >>> pca_probe_curve(X, X[:, 2], random_state=0).scores > 0.1
     array([False, False,  True])
     """
-    study = plan_study(
-        check_targets(y), probe=probe, cv=cv, groups=groups, rng=check_rng(random_state)
+    rng = check_rng(random_state)
+    prober = plan_probes(y, probe=probe, scoring=scoring, cv=cv, groups=groups, rng=rng)
+    curve = probe_components(prober, X, n_components, verbose)
+    warn_of(curve.cautions)
+    return curve
+
+
+def probe_components(
+    prober: Prober, X: ArrayLike, n_components: Any, verbose: bool = False
+) -> PCACurve:
+    """Return the curve of a study that is already planned, without warning."""
+    design = prober.design
+    layer = check_matrix(X, "X", n_rows=design.n_rows, cost=partial(_memory, prober))
+    fewest = min((train for task in design.tasks for train, _ in task.splits), key=len)
+    ks = _check_components(n_components, min(layer.shape[1], len(fewest)))
+    variances = []
+    scores = {}
+    for job in prober.jobs:
+        tasks = [_at_components(task, k) for k in ks for task in job.design.tasks]
+        predictions = Predictions(design.with_tasks(tasks), job.fitter.offers)
+        fitter = _moment_fitter(job)
+        if fitter is None or is_wide(layer, fewest):
+            folds = _probe_rows(job, layer, ks, predictions)
+        else:
+            folds = _probe_moments(job.design, fitter, layer, ks, predictions)
+        for axes in progress(folds, verbose, "Folds", len(predictions.splits)):
+            if not axes.total:
+                raise ValueError(
+                    "X has no variance in a training fold, so no components."
+                )
+            variances.append(np.minimum(axes.squares.cumsum()[ks - 1] / axes.total, 1))
+        for task in job.design.tasks:
+            points = [predictions.evidence(_at_components(task, k)) for k in ks]
+            scores[task.name] = [evidence.score for evidence in points]
+    columns = np.column_stack([scores[task.name] for task in design.tasks])
+    return PCACurve(
+        n_components=ks,
+        explained_variance=np.mean(variances, axis=0),
+        scores=columns[:, 0] if len(design.tasks) == 1 else columns,
+        chance=np.array([task.chance for task in design.tasks]),
+        targets=[task.name for task in design.tasks],
+        metrics=[task.metric.name for task in design.tasks],
+        cautions=design.cautions,
     )
 
-    def cost(n: int, d: int) -> float:
-        held = 8.0 * min(n, d) * d * (12 if study.is_nested else 2)
-        return (
-            ridge_memory(n, d, study.Y.shape[1])
-            + held
-            + 32.0 * n * min(n, d) * (not study.is_ridge)
-        )
 
-    X = check_matrix(X, "X", n_rows=study.n_rows, cost=cost)
-    fewest = min((train for train, _ in study.splits), key=len)
-    ks = _check_components(n_components, min(X.shape[1], len(fewest)))
-    run = _from_moments if study.is_ridge and not is_wide(X, fewest) else _from_rows
-    variance, scores = [], []
-    for axes, fold_scores in progress(
-        run(study, X, ks), verbose, "Folds", len(study.splits)
-    ):
-        if not axes.total:
-            raise ValueError("X has no variance in a training fold, so no components.")
-        variance.append(np.minimum(axes.squares.cumsum()[ks - 1] / axes.total, 1))
-        scores.append(fold_scores)
-    means = np.mean(scores, axis=0)
-    return PCACurve(
-        ks,
-        np.mean(variance, axis=0),
-        means[:, 0] if len(study.targets) == 1 else means,
-        study.chance(),
-        [target.name for target in study.targets],
-        [target.metric for target in study.targets],
+def _moment_fitter(job: Job) -> RidgeFitter | None:
+    """Return the job's fitter if it can work from the moments of all its targets."""
+    if isinstance(job.fitter, RidgeFitter) and job.fitter.can_share(job.design.columns):
+        return job.fitter
+    return None
+
+
+def _memory(prober: Prober, n_rows: int, width: int) -> float:
+    """Estimate the bytes that a curve takes."""
+    rank = min(n_rows, width)
+    # With groups, the moments of five inner folds are held on both of their sides.
+    n_bases = 2 if prober.design.groups is None else 12
+    n_projections = 0 if all(map(_moment_fitter, prober.jobs)) else 4
+    outputs = max(
+        Predictions(job.design, job.fitter.offers).memory() for job in prober.jobs
+    )
+    n_points = rank.bit_length() + 1
+    return (
+        prober.memory(n_rows, rank)
+        + 8.0 * rank * (n_bases * width + n_projections * n_rows)
+        + n_points * outputs
     )
 
 
@@ -218,41 +270,67 @@ def _check_components(n_components: Any, most: int) -> Array:
     return ks
 
 
-def _from_rows(study: Study, X: Rows, ks: Array) -> Iterator[tuple[Axes, Array]]:
-    """Yield each fold's axes and scores, for any probe."""
-    for split in study.splits:
-        axes = principal_axes(X, ks[-1], split[0])
-        Z, fold = map_rows(axes.project, X, ks[-1]), replace(study, splits=[split])
-        yield axes, np.array([fold.score(Z[:, :k]).task for k in ks])
+def _at_components(task: Task, k: int) -> Task:
+    """Name a task after a number of components, so that one pass scores all numbers."""
+    return replace(task, target=replace(task.target, name=f"{k}:{task.name}"))
 
 
-def _from_moments(study: Study, X: Rows, ks: Array) -> Iterator[tuple[Axes, Array]]:
-    """Yield the same for a ridge probe, without ever projecting the rows."""
-    Y, penalty = study.Y, study.probe._penalty()
-    repeated = TargetColumns(Y.parts * len(ks), Y.n_classes * len(ks))
-    trains = [train for train, _ in study.splits]
+def _probe_rows(
+    job: Job, X: Rows, ks: Array, predictions: Predictions
+) -> Iterator[Axes]:
+    """Add each fold's predictions and yield its axes, for any probe."""
+    for fold, (train, _) in enumerate(predictions.splits):
+        axes = principal_axes(X, ks[-1], train)
+        Z = map_rows(axes.project, X, ks[-1])
+        for k in ks:
+            design = job.design.with_tasks(
+                _at_components(t, k) for t in job.design.tasks
+            )
+            for models in job.fitter.fit(design, Z[:, :k], {fold: train}):
+                predictions.add(models, Z[:, :k])
+        yield axes
+
+
+def _probe_moments(
+    design: Design, fitter: RidgeFitter, X: Rows, ks: Array, predictions: Predictions
+) -> Iterator[Axes]:
+    """Do the same for a ridge probe, without ever holding the projected rows."""
+    Y = design.columns
+    trains = [train for train, _ in predictions.splits]
     shared = moments_of_sets([X, Y], PAIRS, trains, dtype=float)
-    for train, test in study.splits:
-        if study.is_nested:
-            sets = sets_to_read(train, study.inner_splits(train))
-            moments = list(moments_of_sets([X, Y], PAIRS, sets, dtype=float))
+    for fold, train in enumerate(trains):
+        splits = fitter.inner_rows(Y, Training(train, design.groups))
+        if splits:
+            moments, inner = read_moments([X, Y], train, splits, dtype=float)
         else:
-            moments = [next(shared)]
-        axes = axes_of_moments(moments[0], 0, ks[-1])
-        moments = [rotate_moments(part, axes) for part in moments]
-        fits = [
-            fit_moments((truncate_moments(m, k) for m in moments), Y, penalty)
-            for k in ks
+            moments, inner = next(shared), iter([])
+        axes = axes_of_moments(moments, 0, ks[-1])
+
+        # How far the components reach is not in the moments, so it takes a pass.
+        extremes: list[Array | None] = [None] * (1 + len(splits))
+        if fitter.penalty.is_robust:
+            Z = derive(axes.project, [X], ks[-1], float)
+            sets = [train, *(inner_train for inner_train, _ in splits)]
+            extremes = [
+                m.extremes for m in moments_of_sets([Z], [], sets, extremes=True)
+            ]
+        moments = rotate_moments(moments, axes, extremes[0])
+        rotated = [
+            FoldMoments(rotate_moments(own, axes, ends), rotate_moments(held, axes))
+            for (own, held), ends in zip(inner, extremes[1:], strict=True)
         ]
-        coef = np.hstack(
-            [matmul(axes.directions[:, : len(f.coef)], f.coef) for f in fits]
-        )
-        joined = replace(
-            fits[0],
-            coef=coef,
-            intercept=np.hstack([f.intercept for f in fits]) - axes.mean @ coef,
-            at_edge=np.hstack([f.at_edge for f in fits]),
-            moments=None,
-        )
-        fold = replace(study, Y=repeated, splits=[(train, test)])
-        yield axes, fold.score_fits(X, [joined]).task.reshape(len(ks), -1)
+
+        fits = []
+        for k in ks:
+            folds = (
+                FoldMoments(truncate_moments(own, k), truncate_moments(held, k))
+                for own, held in rotated
+            )
+            for fit in fit_moments(
+                truncate_moments(moments, k), folds, Y, fitter.penalty
+            ):
+                coef = matmul(axes.directions[:, :k], fit.coef)
+                intercept = fit.intercept - axes.mean @ coef
+                fits.append(replace(fit, coef=coef, intercept=intercept))
+        predictions.add({fold: LinearModel(predictions.design, fits)}, X)
+        yield axes

@@ -2,11 +2,15 @@
 
 from typing import Any, Self
 
+from numpy.typing import ArrayLike
+
 from .._inputs._arrays import check_features, check_n_rows, unchanged_on_error
-from .._inputs._labels import as_array, require_y
-from .._math._moments import merge_moments, moments_of
+from .._inputs._labels import as_array, check_weights, require_y
+from .._inputs._targets import as_columns
+from .._math._moments import Moments, merge_moments, moments_of
 from .._math._ridge import PAIRS, Primal, ridge_memory
-from ._ridge_base import RidgeClassifier, RidgeRegressor, fit_together
+from ._linear import check_penalty
+from ._ridge_base import RidgeClassifier, RidgeRegressor
 
 
 class RidgeProbe(RidgeRegressor):
@@ -20,8 +24,9 @@ class RidgeProbe(RidgeRegressor):
     ----------
     alpha : float, default=1e-2
         The penalty. 0 gives minimum-norm least squares.
-    standardize : bool, default=True
-        Whether to penalise the weights of columns scaled to unit variance.
+    standardize : bool or "robust", default=True
+        Whether to penalise the weights of columns scaled to unit variance. "robust"
+        does so without blowing up units that are rarely active.
 
     Attributes
     ----------
@@ -46,11 +51,13 @@ class RidgeProbe(RidgeRegressor):
     0.9
     """
 
-    def __init__(self, alpha: float = 1e-2, *, standardize: bool = True) -> None:
+    def __init__(self, alpha: float = 1e-2, *, standardize: bool | str = True) -> None:
         self.alpha = alpha
         self.standardize = standardize
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit the probe.
 
         Parameters
@@ -67,10 +74,12 @@ class RidgeProbe(RidgeRegressor):
         self
             The fitted probe.
         """
-        fit_together([self], X, [y], sample_weight)
+        self._fitter().fit_probes([self], X, [y], sample_weight, None)
         return self
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Add a batch; the result is that of `fit` on all the rows so far.
 
         Every call solves the d × d system again, so large batches are faster. A batch
@@ -92,30 +101,47 @@ class RidgeProbe(RidgeRegressor):
         """
         with unchanged_on_error(self):
             require_y(self, y)
-            first = not hasattr(self, "coef_")
-            penalty, Y = self._penalty(), self._encode(y)
-            k = Y.shape[1]
-            X = check_features(
+            is_first = not hasattr(self, "coef_")
+            penalty = check_penalty(self, allow_zero=True)
+            targets = self._encode(y)
+            Y = as_columns(targets)
+            rows = check_features(
                 self,
                 X,
-                reset=first,
-                cost=lambda n, d: ridge_memory(d, d, k),
+                reset=is_first,
+                cost=lambda n, d: ridge_memory(d, d, len(targets)),
                 streams=True,
             )
-            check_n_rows(Y.shape[0], X.shape[0], "y")
-            if not first and self._moments is None:
-                raise ValueError(
-                    "partial_fit cannot continue a fit that kept no moments, as one on "
-                    "more columns than rows does. Use partial_fit for every batch."
-                )
-            seen = [] if first or self._moments is None else [self._moments]
-            if seen and k != (expected := len(seen[0].means[1])):
-                raise ValueError(f"y has {k} targets; earlier batches had {expected}.")
-            weights = self._weights(Y, sample_weight)
-            batch = moments_of([X, Y], PAIRS, weights=weights, dtype=penalty.dtype(X))
-            fit = Primal(merge_moments([*seen, batch]), penalty).fit(Y)
-            self._store(fit, flat=(as_array(y) if first else self.coef_).ndim == 1)
+            check_n_rows(Y.shape[0], rows.shape[0], "y")
+            moments = moments_of(
+                [rows, Y],
+                PAIRS,
+                weights=check_weights(sample_weight, rows.shape[0]),
+                dtype=penalty.dtype(rows),
+                extremes=penalty.is_robust,
+            )
+            if not is_first:
+                moments = merge_moments([self._earlier_moments(len(targets)), moments])
+            flat = (as_array(y) if is_first else self.coef_).ndim == 1
+            self._store(targets, Primal(moments, penalty).fit(Y), flat)
         return self
+
+    def _earlier_moments(self, n_targets: int) -> Moments:
+        """Return the moments so far, if a batch of `n_targets` can be added to them."""
+        if self._moments is None:
+            raise ValueError(
+                "partial_fit cannot continue a fit that kept no moments, as one on "
+                "more columns than rows does. Use partial_fit for every batch."
+            )
+        if n_targets != (expected := len(self._moments.means[1])):
+            raise ValueError(
+                f"y has {n_targets} targets; earlier batches had {expected}."
+            )
+        if self.standardize == "robust" and self._moments.extremes is None:
+            raise ValueError(
+                "standardize='robust' must be set from the first batch on."
+            )
+        return self._moments
 
 
 class RidgeProbeClassifier(RidgeClassifier):
@@ -125,8 +151,9 @@ class RidgeProbeClassifier(RidgeClassifier):
     ----------
     alpha : float, default=1e-2
         The penalty per sample. 0 gives minimum-norm least squares.
-    standardize : bool, default=True
-        Whether to penalise the weights of columns scaled to unit variance.
+    standardize : bool or "robust", default=True
+        Whether to penalise the weights of columns scaled to unit variance. "robust"
+        does so without blowing up units that are rarely active.
     class_weight : dict or "balanced", default=None
         A factor on the weight of each class's rows. "balanced" gives every class the
         same total. The weights count in the standardisation too.
@@ -156,13 +183,19 @@ class RidgeProbeClassifier(RidgeClassifier):
     """
 
     def __init__(
-        self, alpha: float = 1e-2, *, standardize: bool = True, class_weight: Any = None
+        self,
+        alpha: float = 1e-2,
+        *,
+        standardize: bool | str = True,
+        class_weight: Any = None,
     ) -> None:
         self.alpha = alpha
         self.standardize = standardize
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit the probe.
 
         Parameters
@@ -179,5 +212,5 @@ class RidgeProbeClassifier(RidgeClassifier):
         self
             The fitted probe.
         """
-        fit_together([self], X, [y], sample_weight)
+        self._fitter().fit_probes([self], X, [y], sample_weight, None)
         return self

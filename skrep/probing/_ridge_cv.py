@@ -2,9 +2,10 @@
 
 from typing import Any, Self
 
-from ._ridge_base import AlphaSearch, RidgeClassifier, RidgeRegressor, fit_together
+from numpy.typing import ArrayLike
 
-DEFAULT_ALPHAS = tuple(10 ** (power / 2) for power in range(-8, 9))
+from ._linear import DEFAULT_ALPHAS, AlphaSearch
+from ._ridge_base import RidgeClassifier, RidgeRegressor
 
 
 class RidgeProbeCV(AlphaSearch, RidgeRegressor):
@@ -17,8 +18,9 @@ class RidgeProbeCV(AlphaSearch, RidgeRegressor):
     ----------
     alphas : array-like of shape (n_alphas,), default=1e-4 to 1e4 in half decades
         The penalties per sample to choose from.
-    standardize : bool, default=True
-        Whether to penalise the weights of columns scaled to unit variance.
+    standardize : bool or "robust", default=True
+        Whether to penalise the weights of columns scaled to unit variance. "robust"
+        does so without blowing up units that are rarely active.
     cv : int, splitter or iterable of splits, default=None
         None uses generalised cross-validation, from one factorisation, or with
         `groups` up to five folds that keep each group whole. An int means that many
@@ -53,14 +55,23 @@ class RidgeProbeCV(AlphaSearch, RidgeRegressor):
     """
 
     def __init__(
-        self, alphas: Any = DEFAULT_ALPHAS, *, standardize: bool = True, cv: Any = None
+        self,
+        alphas: ArrayLike = DEFAULT_ALPHAS,
+        *,
+        standardize: bool | str = True,
+        cv: Any = None,
     ) -> None:
         self.alphas = alphas
         self.standardize = standardize
         self.cv = cv
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Choose the penalties and fit on all rows.
 
@@ -80,7 +91,7 @@ class RidgeProbeCV(AlphaSearch, RidgeRegressor):
         self
             The fitted probe.
         """
-        fit_together([self], X, [y], sample_weight, groups)
+        self._fitter().fit_probes([self], X, [y], sample_weight, groups)
         return self
 
 
@@ -94,8 +105,9 @@ class RidgeProbeClassifierCV(AlphaSearch, RidgeClassifier):
     ----------
     alphas : array-like of shape (n_alphas,), default=1e-4 to 1e4 in half decades
         The penalties per sample to choose from.
-    standardize : bool, default=True
-        Whether to penalise the weights of columns scaled to unit variance.
+    standardize : bool or "robust", default=True
+        Whether to penalise the weights of columns scaled to unit variance. "robust"
+        does so without blowing up units that are rarely active.
     class_weight : dict or "balanced", default=None
         A factor on the weight of each class's rows.
     cv : int, splitter or iterable of splits, default=None
@@ -130,9 +142,9 @@ class RidgeProbeClassifierCV(AlphaSearch, RidgeClassifier):
 
     def __init__(
         self,
-        alphas: Any = DEFAULT_ALPHAS,
+        alphas: ArrayLike = DEFAULT_ALPHAS,
         *,
-        standardize: bool = True,
+        standardize: bool | str = True,
         class_weight: Any = None,
         cv: Any = None,
     ) -> None:
@@ -142,7 +154,12 @@ class RidgeProbeClassifierCV(AlphaSearch, RidgeClassifier):
         self.cv = cv
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Choose the penalty and fit on all rows.
 
@@ -162,5 +179,5 @@ class RidgeProbeClassifierCV(AlphaSearch, RidgeClassifier):
         self
             The fitted probe.
         """
-        fit_together([self], X, [y], sample_weight, groups)
+        self._fitter().fit_probes([self], X, [y], sample_weight, groups)
         return self

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._display._progress import progress
 from .._display._results import Table, TableResult
+from .._evaluation._folds import splits_for
 from .._inputs._arrays import check_matrix, is_dask
 from .._inputs._labels import check_groups
 from .._inputs._layers import Layers, name_layers
@@ -21,7 +22,7 @@ from .._math._memory import check_memory
 from .._math._shuffle import subsample
 from .._math._types import Array, Seed
 from ..probing import PCACurve
-from ..probing._study import match_targets, splits_for
+from ..probing._plan import match_targets
 from ..similarity import CKAMatrix, cka_matrix
 from ._findings import findings, many_comparisons
 from ._page import page_body, whole_page

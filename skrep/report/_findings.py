@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._display._results import METRIC_NAMES, listing, number
+from .._display._results import listing, number
+from .._evaluation._metric import metric_titles
 from .._math._types import Array
 from ..similarity import CKAMatrix
 from ._probe_report import ProbeReport, by_target
@@ -34,7 +35,7 @@ def _about_target(target: str, table: dict[str, Array], net: str) -> Iterator[st
     readable = table["verdict"] != "at chance"
     best = np.where(readable | ~readable.any(), table["score"], -np.inf).argmax()
     row = {name: column[best] for name, column in table.items()}
-    metric, chance = METRIC_NAMES[row["metric"]], number(row["chance"])
+    metric, chance = metric_titles()[row["metric"]], number(row["chance"])
     score = f"{metric} {number(row['score'])}, chance {chance}"
     if not readable.any():
         yield f"{target} cannot be read clearly from any layer (at best {score})."

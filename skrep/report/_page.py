@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._display._probe_plots import plot_probe_scores
-from .._display._results import METRIC_NAMES, Table, number
+from .._display._results import Table, number
 from .._display._style import to_data_url
+from .._evaluation._metric import metric_titles
 from .._math._types import Array
 from ._probe_report import by_target
 
@@ -42,7 +43,7 @@ def _sections(audit: Any) -> Iterator[str]:
     yield _section(
         "Can it be read out?",
         " ".join(["A probe's held-out score on each layer.", *audit.probes._method()]),
-        _curves(audit.probes.table, METRIC_NAMES, "Probe score"),
+        _curves(audit.probes.table, metric_titles(), "Probe score"),
         audit.probes._tables(),
     )
     yield _similarity(audit)

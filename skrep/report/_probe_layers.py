@@ -1,6 +1,6 @@
 """The main job: probe every layer against its baselines."""
 
-import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,15 +8,15 @@ import numpy as np
 
 from .._display._progress import progress
 from .._display._results import listing
+from .._evaluation._design import Task
+from .._evaluation._evidence import Interval, selectivity, tail_for
 from .._evaluation._jobs import run_jobs
 from .._inputs._layers import name_layers
 from .._inputs._options import check_int, check_real, check_rng, draw_seed
-from .._inputs._targets import check_targets
-from .._math._intervals import margin_over_twins, margin_over_units
-from .._math._scores import Scores
-from .._math._types import Array, Rows, Seed
-from ..exceptions import SkrepWarning
-from ..probing._study import Study, plan_study
+from .._math._types import Rows, Seed
+from ..exceptions import warn_of
+from ..probing._plan import plan_probes
+from ..probing._prober import LayerScores, Prober
 from ._probe_report import ProbeReport
 from ._twins import read_twins, stand_in_layers
 
@@ -109,16 +109,19 @@ def probe_layers(
     confidence = check_real(confidence, "confidence", below=1)
     layers, rng = name_layers(layers), check_rng(random_state)
     names = list(layers)
-    study = plan_study(
-        check_targets(y),
+    prober = plan_probes(
+        y,
         probe=probe,
+        scoring=None,
         cv=cv,
         groups=groups,
         rng=rng,
         types=types,
         n_controls=n_controls,
     )
-    baseline = study.without_controls()
+    design = prober.design
+    warn_of(design.cautions)
+    baseline = Prober(design.without_controls(), probe)
     if inputs is not None:
         if isinstance(inputs, Mapping):
             raise TypeError(
@@ -126,133 +129,133 @@ def probe_layers(
                 "language model, probe its embeddings as a layer and leave inputs out."
             )
         inputs = baseline.check_layer(inputs, "inputs")
-    stand_ins = random_layers is None and inputs is not None
+    stand_ins = random_layers is None and inputs is not None and n_random > 0
 
-    def jobs() -> Iterator[tuple[Study, Rows]]:
+    def jobs() -> Iterator[tuple[Rows, Prober, str, str]]:
         widths = []
         for name in names:
-            layer = study.check_layer(layers[name], f"Layer {name!r}")
+            layer = prober.check_layer(layers[name], f"Layer {name!r}")
             widths.append(layer.shape[1])
-            yield study, layer
+            yield layer, prober, "layer", name
             del layer
         if inputs is not None:
-            yield baseline, inputs
+            yield inputs, baseline, "inputs", ""
         if random_layers is not None:
             for i, twin in enumerate(read_twins(random_layers, names), 1):
                 for name in names:
                     label = f"Layer {name!r} of twin {i}"
-                    yield baseline, baseline.check_layer(twin[name], label)
-        for _ in range(n_random * stand_ins):
-            for layer in stand_in_layers(inputs, widths, draw_seed(rng)):
-                yield baseline, layer
+                    yield (
+                        baseline.check_layer(twin[name], label),
+                        baseline,
+                        "twin",
+                        name,
+                    )
+        for _ in range(n_random if stand_ins else 0):
+            made = stand_in_layers(inputs, widths, draw_seed(rng))
+            for name, layer in zip(names, made, strict=True):
+                yield layer, baseline, "twin", name
 
     total = None
     if random_layers is None:
-        total = len(names) * (1 + n_random * stand_ins) + stand_ins
-    scores = list(
-        progress(run_jobs(Study.score, jobs(), n_jobs), verbose, "Probing", total)
-    )
-    own, rest = scores[: len(names)], scores[len(names) :]
-    of_inputs = None if inputs is None else rest.pop(0)
-    twins = [rest[i :: len(names)] for i in range(len(names))]
+        total = len(names) * (1 + n_random * stand_ins) + (inputs is not None)
+    found = defaultdict(list)
+    for key, scores in progress(
+        run_jobs(_score, jobs(), n_jobs), verbose, "Probing", total
+    ):
+        found[key].append(scores)
 
-    cautions = list(_cautions(names, own, of_inputs, twins))
-    for caution in cautions:
-        warnings.warn(caution, SkrepWarning, stacklevel=2)
+    cautions = list(_cautions(names, found))
+    warn_of(cautions)
     control = "none" if not n_controls else "shuffle" if types is None else "type"
-    chance = study.chance()
-    blocks = [
-        {
-            "layer": [name] * len(chance),
-            "target": [target.name for target in study.targets],
-            "metric": [target.metric for target in study.targets],
-            "control": [control] * len(chance),
-            **_compare(layer, chance, of_inputs, layer_twins, confidence),
-        }
-        for name, layer, layer_twins in zip(names, own, twins, strict=True)
+    rows = [
+        {"control": control, **_row(name, task, found, tail_for(confidence))}
+        for name in names
+        for task in design.tasks
     ]
     return ProbeReport(
-        table={c: np.concatenate([b[c] for b in blocks]) for c in COLUMNS},
+        table={column: np.array([row[column] for row in rows]) for column in COLUMNS},
         confidence=confidence,
-        n_samples=study.n_rows,
-        n_groups=None if study.groups is None else int(study.groups.max()) + 1,
-        n_splits=len(study.splits),
-        n_twins=len(twins[0]),
-        stand_ins=stand_ins and n_random > 0,
-        cautions=(*study.cautions, *cautions),
+        n_samples=design.n_rows,
+        n_groups=None if design.groups is None else int(design.groups.max()) + 1,
+        n_splits=len(design.splits),
+        n_twins=len(found["twin", names[0]]),
+        stand_ins=stand_ins,
+        cautions=(*design.cautions, *cautions),
     )
 
 
-def _compare(
-    layer: Scores,
-    chance: Array,
-    inputs: Scores | None,
-    twins: Sequence[Scores],
-    confidence: float,
+def _score(
+    layer: Rows, prober: Prober, *key: str
+) -> tuple[tuple[str, ...], LayerScores]:
+    return key, prober.score(layer)
+
+
+def _row(
+    name: str, task: Task, found: Mapping[Any, list[LayerScores]], tail: float
 ) -> dict[str, Any]:
-    """Return one layer's numbers and verdicts, each with an entry for every target."""
-    missing = np.full_like(chance, np.nan)
-    margin = margin_over_units(layer.influence, confidence)
-    input_score = input_margin = random_score = random_margin = missing
-    if inputs is not None:
-        input_score = inputs.task
-        input_margin = margin_over_units(layer.influence - inputs.influence, confidence)
-    if twins:
-        twin_scores = np.array([twin.task for twin in twins])
-        random_score = twin_scores.mean(axis=0)
-        paired = layer.influence - np.mean([twin.influence for twin in twins], axis=0)
-        random_margin = np.hypot(
-            margin_over_units(paired, confidence),
-            margin_over_twins(twin_scores, confidence),
-        )
-    # The gain is the lesser of two gains, so each bound is the lesser of two bounds.
-    over_input, over_random = layer.task - input_score, layer.task - random_score
-    gain_low = np.fmin(over_input - input_margin, over_random - random_margin)
-    at_chance = layer.task - margin <= chance
-    verdict = np.select(
-        [at_chance, np.isnan(gain_low), gain_low > 0],
-        ["at chance", "no baseline", "above baselines"],
-        "within baselines",
+    """Return one layer's numbers and verdict for one target."""
+    (own,) = found["layer", name]
+    evidence = own.evidence[task.name]
+    score = evidence.interval(tail)
+    leads = {
+        key[0]: evidence.lead_over([s.evidence[task.name] for s in found[key]], tail)
+        for key in [("inputs", ""), ("twin", name)]
+        if found[key]
+    }
+    gain = Interval(
+        *np.min(list(leads.values()) or [Interval(np.nan, np.nan, np.nan)], axis=0)
     )
+    verdict = "above baselines" if gain.low > 0 else "within baselines"
+    if score.low <= task.chance:
+        verdict = "at chance"
+    elif not leads:
+        verdict = "no baseline"
+    baselines = {source: score.value - lead.value for source, lead in leads.items()}
+    control_score = own.control_scores[task.name]
     return {
-        "score": layer.task,
-        "score_low": layer.task - margin,
-        "score_high": np.minimum(layer.task + margin, 1),
-        "chance": chance,
-        "input_score": input_score,
-        "random_score": random_score,
-        "gain": np.fmin(over_input, over_random),
-        "gain_low": gain_low,
-        "gain_high": np.fmin(over_input + input_margin, over_random + random_margin),
-        "control_score": layer.control,
-        "selectivity": layer.task - np.maximum(layer.control, chance),
+        "layer": name,
+        "target": task.name,
+        "metric": task.metric.name,
+        "score": score.value,
+        "score_low": score.low,
+        "score_high": score.high,
+        "chance": task.chance,
+        "input_score": baselines.get("inputs", np.nan),
+        "random_score": baselines.get("twin", np.nan),
+        "gain": gain.value,
+        "gain_low": gain.low,
+        "gain_high": gain.high,
+        "control_score": control_score,
+        "selectivity": selectivity(score.value, control_score, task.chance),
         "verdict": verdict,
     }
 
 
 def _cautions(
-    names: Sequence[str],
-    own: Sequence[Scores],
-    inputs: Scores | None,
-    twins: Sequence[Sequence[Scores]],
+    names: Sequence[str], found: Mapping[Any, list[LayerScores]]
 ) -> Iterator[str]:
-    at_edge = [
-        name
-        for name, layer, layer_twins in zip(names, own, twins, strict=True)
-        if any(scores.at_edge.any() for scores in [layer, *layer_twins])
-    ]
-    places = [f"{listing(at_edge)} (or a twin)"] if at_edge else []
-    if inputs is not None and inputs.at_edge.any():
-        places.append("the inputs")
-    if places:
-        yield (
-            f"For {' and '.join(places)}, alpha is at the edge of its grid and the "
-            "score is still improving there. Pass a ridge probe with wider alphas."
-        )
+    for problem in sorted(
+        {p for all_scores in found.values() for s in all_scores for p in s.problems}
+    ):
+        affected = [
+            name
+            for name in names
+            if any(
+                problem in s.problems
+                for s in [*found["layer", name], *found["twin", name]]
+            )
+        ]
+        places = [f"{listing(affected)} (or a twin)"] if affected else []
+        if any(problem in s.problems for s in found["inputs", ""]):
+            places.append("the inputs")
+        yield f"For {' and '.join(places)}, {problem}"
+    twins = [found["twin", name] for name in names]
     if len(twins[0]) > 1 and all(
-        twin.influence.any() and np.array_equal(twin.influence, layer[0].influence)
+        evidence.influence.any()
+        and np.array_equal(evidence.influence, layer[0].evidence[target].influence)
         for layer in twins
         for twin in layer
+        for target, evidence in twin.evidence.items()
     ):
         yield (
             "All twins give the same predictions, so the spread between twins is "

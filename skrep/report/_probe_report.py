@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._display._probe_plots import plot_probe_scores
-from .._display._results import METRIC_NAMES, Table, TableResult, number, to_frame
+from .._display._results import Table, TableResult, number, to_frame
+from .._evaluation._metric import metric_titles
 from .._math._types import Array
 
 
@@ -87,7 +88,7 @@ class ProbeReport(TableResult):
         Axes or ndarray of Axes
             The Axes drawn on; an array if there are several.
         """
-        return plot_probe_scores(by_target(self.table), METRIC_NAMES, ax)
+        return plot_probe_scores(by_target(self.table), metric_titles(), ax)
 
     def _tables(self) -> list[Table]:
         tables = []
@@ -103,7 +104,7 @@ class ProbeReport(TableResult):
                 columns["selectivity"] = [number(v) for v in t["selectivity"]]
             columns["verdict"] = t["verdict"].tolist()
             title = (
-                f"{target} ({METRIC_NAMES[t['metric'][0]]}): chance "
+                f"{target} ({metric_titles()[t['metric'][0]]}): chance "
                 f"{number(t['chance'][0])}, inputs {number(t['input_score'][0])}"
             )
             rows = list(zip(*columns.values(), strict=True))

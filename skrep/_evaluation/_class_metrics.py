@@ -1,0 +1,246 @@
+"""Metrics for classes. True values and predictions are class codes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import xlogy
+
+from .._math._hsic import reciprocal
+from .._math._types import Array
+from ._metric import Metric, OutputKind, mean_of_rows
+
+
+class ClassMetric(Metric):
+    """A metric for classes."""
+
+    for_classes = True
+
+    def class_totals(self, codes: Array, weights: Array) -> Array:
+        """Return the total weight of each class."""
+        return np.bincount(codes, weights, self.n_classes)
+
+    def class_shares(self, truths: Sequence[Array], weights: Sequence[Array]) -> Array:
+        """Return each class's share of a fold, averaged over the folds."""
+        shares = np.zeros(self.n_classes)
+        for truth, weight in zip(truths, weights, strict=True):
+            shares += self.class_totals(truth, weight) / weight.sum()
+        return shares / len(truths)
+
+
+class Accuracy(ClassMetric):
+    """The share of rows that are predicted rightly."""
+
+    name = "accuracy"
+    title = "accuracy"
+
+    def measure(
+        self, truth: Array, outputs: Array, weights: Array
+    ) -> tuple[float, Array]:
+        return mean_of_rows(outputs == truth, weights)
+
+    def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
+        # The largest class may have another share of the rows than of the mean fold.
+        by_fold = self.class_shares(truths, weights)
+        by_row = self.class_shares([np.concatenate(truths)], [np.concatenate(weights)])
+        return float(max(by_fold.max(), by_row.max()))
+
+
+class NegLogLoss(ClassMetric):
+    """The mean logarithm of the probability that is given to the true class."""
+
+    name = "neg_log_loss"
+    title = "negative log-loss"
+    lowest = -np.inf
+    highest = 0.0
+
+    @property
+    def needs(self) -> tuple[OutputKind, ...]:
+        return ("probabilities",)
+
+    def measure(
+        self, truth: Array, outputs: Array, weights: Array
+    ) -> tuple[float, Array]:
+        # scikit-learn clips in the same way, so that one row cannot cost infinity.
+        tiny = np.finfo(outputs.dtype).eps
+        given = outputs[np.arange(len(truth)), truth].astype(float)
+        return mean_of_rows(np.log(np.clip(given, tiny, 1 - tiny)), weights)
+
+    def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
+        shares = self.class_shares(truths, weights)
+        return float(xlogy(shares, shares).sum())
+
+
+class MacroAverage(ClassMetric):
+    """A mean over classes of how well each is predicted."""
+
+    def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
+        # Always naming one class earns 1 / K in each fold of K classes that has it.
+        earned = np.zeros(self.n_classes)
+        for truth, weight in zip(truths, weights, strict=True):
+            is_present = self.class_totals(truth, weight) > 0
+            earned[is_present] += 1 / is_present.sum()
+        return float(earned.max() / len(truths))
+
+    def shares(self, truth: Array) -> Array:
+        counts = np.bincount(truth)
+        return 1 / (np.count_nonzero(counts) * counts[truth])
+
+
+class BalancedAccuracy(MacroAverage):
+    """The mean recall of the classes that occur."""
+
+    name = "balanced_accuracy"
+    title = "balanced accuracy"
+
+    def measure(
+        self, truth: Array, outputs: Array, weights: Array
+    ) -> tuple[float, Array]:
+        hits = outputs == truth
+        totals = self.class_totals(truth, weights)
+        inverse = reciprocal(totals)
+        recall = self.class_totals(truth, weights * hits) * inverse
+        n_present = np.count_nonzero(totals)
+        influence = weights * (hits - recall[truth]) * inverse[truth]
+        return float(recall.sum() / n_present), influence / n_present
+
+
+class MacroF1(MacroAverage):
+    """The mean F1 of the classes that occur or are predicted."""
+
+    name = "f1_macro"
+    title = "macro F1"
+
+    def measure(
+        self, truth: Array, outputs: Array, weights: Array
+    ) -> tuple[float, Array]:
+        hits = outputs == truth
+        size = self.n_classes + 1  # a network may predict a class that no row has
+        totals = np.bincount(truth, weights, size) + np.bincount(outputs, weights, size)
+        inverse = reciprocal(totals)
+        f1 = 2 * np.bincount(truth, weights * hits, size) * inverse
+        n_present = np.count_nonzero(totals)
+        as_true_class = (hits - f1[truth]) * inverse[truth]
+        as_predicted_class = (hits - f1[outputs]) * inverse[outputs]
+        influence = weights * (as_true_class + as_predicted_class)
+        return float(f1.sum() / n_present), influence / n_present
+
+
+class RankingMetric(ClassMetric):
+    """How well a class's rows are ranked above the rest, averaged over classes."""
+
+    @property
+    def needs(self) -> tuple[OutputKind, ...]:
+        return ("scores", "probabilities")
+
+    def measure_ranks(
+        self, is_positive: Array, ranks: Array, weights: Array
+    ) -> tuple[float, Array]:
+        """Measure one class against the rest. Ranks rise from 0, and ties share one."""
+        raise NotImplementedError
+
+    def ranked_classes(self, truth: Array, weights: Array) -> Array:
+        """Return the classes that the mean is over."""
+        if self.n_classes > 2:
+            return np.flatnonzero(self.class_totals(truth, weights))
+        # As in scikit-learn, the label 1 is the positive one, even beside a 2.
+        first_label = np.asarray(self.classes)[0]
+        return np.array([0 if first_label == 1 else 1])
+
+    def measure(
+        self, truth: Array, outputs: Array, weights: Array
+    ) -> tuple[float, Array]:
+        if np.count_nonzero(self.class_totals(truth, weights)) < 2:
+            return np.nan, np.zeros(len(truth))
+        classes = self.ranked_classes(truth, weights)
+        total_score = 0.0
+        total_influence = np.zeros(len(truth))
+        for code in classes:
+            ranks = np.unique(_scores_of(code, outputs), return_inverse=True)[1]
+            score, influence = self.measure_ranks(truth == code, ranks, weights)
+            total_score += score
+            total_influence += influence
+        return total_score / len(classes), total_influence / len(classes)
+
+    def is_defined(self, truth: Array) -> bool:
+        return bool(np.ptp(truth))
+
+    def shares(self, truth: Array) -> Array:
+        counts = np.bincount(truth)
+        if self.n_classes > 2:
+            return 1 / (np.count_nonzero(counts) * counts[truth])
+        # The score is a mean over pairs, and is as uncertain as the rarer class is few.
+        shares = 1 / counts[truth] ** 2.0
+        return shares / shares.sum()
+
+
+class RocAuc(RankingMetric):
+    """The probability that a row of a class is ranked above a row of the rest."""
+
+    name = "roc_auc"
+    title = "ROC AUC"
+
+    @property
+    def needs(self) -> tuple[OutputKind, ...]:
+        if self.n_classes > 2:  # as scikit-learn's "roc_auc_ovr"
+            return ("probabilities", "scores")
+        return ("scores", "probabilities")
+
+    def measure_ranks(
+        self, is_positive: Array, ranks: Array, weights: Array
+    ) -> tuple[float, Array]:
+        positives = np.bincount(ranks, weights * is_positive)
+        negatives = np.bincount(ranks, weights * ~is_positive)
+        # A tie counts as half a win.
+        negatives_below = (negatives.cumsum() - negatives / 2) / negatives.sum()
+        positives_above = 1 - (positives.cumsum() - positives / 2) / positives.sum()
+        auc = float((positives * negatives_below).sum() / positives.sum())
+        if_positive = (negatives_below - auc) / positives.sum()
+        if_negative = (positives_above - auc) / negatives.sum()
+        slopes = np.where(is_positive, if_positive[ranks], if_negative[ranks])
+        return auc, weights * slopes
+
+    def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
+        return 0.5
+
+
+class AveragePrecision(RankingMetric):
+    """The mean, over a class's rows, of the precision down to each."""
+
+    name = "average_precision"
+    title = "average precision"
+
+    def measure_ranks(
+        self, is_positive: Array, ranks: Array, weights: Array
+    ) -> tuple[float, Array]:
+        positives = np.bincount(ranks, weights * is_positive)
+        inverse_retrieved = reciprocal(_sum_from_top(np.bincount(ranks, weights)))
+        precision = _sum_from_top(positives) * inverse_retrieved
+        average = float((positives * precision).sum() / positives.sum())
+        # A row changes the precision at every positive that is ranked at or below it.
+        reach = positives * inverse_retrieved
+        if_negative = -(reach * precision).cumsum()
+        if_positive = if_negative + reach.cumsum() + precision - average
+        slopes = np.where(is_positive, if_positive[ranks], if_negative[ranks])
+        return average, weights * slopes / positives.sum()
+
+    def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
+        """Return the mean over all orders, which is above the class's share."""
+        levels = []
+        for truth, weight in zip(truths, weights, strict=True):
+            n_rows = np.count_nonzero(weight)
+            shares = self.class_shares([truth], [weight])
+            share = shares[self.ranked_classes(truth, weight)].mean()
+            harmonic = (1 / np.arange(1, n_rows + 1)).sum()
+            levels.append(share + (1 - share) * (harmonic - 1) / max(n_rows - 1, 1))
+        return float(np.mean(levels))
+
+
+def _scores_of(code: int, outputs: Array) -> Array:
+    """Return values that rise with the evidence for one class."""
+    if outputs.shape[1] > 1:
+        return outputs[:, code]
+    return outputs[:, 0] if code == 1 else -outputs[:, 0]
+
+
+def _sum_from_top(values: Array) -> Array:
+    return values[::-1].cumsum()[::-1]

@@ -1,0 +1,49 @@
+"""Get the outputs that metrics need from a scikit-learn estimator."""
+
+from typing import Any
+
+import numpy as np
+
+from .._math._types import Array
+from ._metric import METHODS, OutputKind
+
+
+def offered_outputs(estimator: Any) -> list[OutputKind]:
+    """Return the kinds of output that an estimator has methods for."""
+    return [kind for kind, method in METHODS.items() if hasattr(estimator, method)]
+
+
+def outputs_of(
+    estimator: Any, X: Any, kind: OutputKind, classes: Array | None
+) -> Array:
+    """Return one kind of output, with codes and columns that follow `classes`.
+
+    The sorted `classes` must include the estimator's own, and may have more.
+    """
+    outputs = np.asarray(getattr(estimator, METHODS[kind])(X))
+    if classes is None:
+        return outputs.astype(float, copy=False)
+    if kind == "predictions":
+        return classes.searchsorted(outputs.ravel())
+    codes = classes.searchsorted(estimator.classes_)
+    return align_columns(outputs.reshape(len(outputs), -1), kind, codes, len(classes))
+
+
+def align_columns(
+    outputs: Array, kind: OutputKind, codes: Array, n_classes: int
+) -> Array:
+    """Spread scores or probabilities for the classes `codes` over all the classes."""
+    if kind == "scores" and outputs.shape[1] == 1 and len(codes) == 2:
+        if n_classes == 2:
+            return outputs
+        outputs = np.hstack([-outputs, outputs])
+    if outputs.shape[1] != len(codes):
+        raise ValueError(
+            f"Got {outputs.shape[1]} columns of {kind} for {len(codes)} classes; "
+            "expected one for each class."
+        )
+    never_seen = -np.inf if kind == "scores" else 0.0
+    dtype = np.promote_types(outputs.dtype, np.float32)
+    aligned = np.full((len(outputs), n_classes), never_seen, dtype)
+    aligned[:, codes] = outputs
+    return aligned

@@ -1,0 +1,153 @@
+"""Collect the outputs of fitted models on held-out rows, and score them."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from .._math._rows import read, reduce_rows, row_blocks
+from .._math._types import Array, Rows, Split
+from ._design import Design, Task, tests_to_score
+from ._evidence import Evidence
+from ._metric import OutputKind, mean_of_defined
+
+
+class Request(NamedTuple):
+    """One kind of output, for a target or for one of its controls."""
+
+    target: str
+    column: int  # of `Task.answers`: 0 for the target itself, and then its controls
+    kind: OutputKind
+
+
+Outputs: TypeAlias = dict[Request, Array]
+
+
+class Model(Protocol):
+    """What was fitted to the training rows of one fold."""
+
+    def predict(self, block: Array, requests: Sequence[Request]) -> Outputs:
+        """Return the outputs for some rows, for those requests that it can answer."""
+
+
+class Predictions:
+    """The held-out outputs of tasks that share their folds."""
+
+    def __init__(
+        self,
+        design: Design,
+        offered: Collection[str],
+        source: str = "the probe",
+        *,
+        with_labels: bool = False,
+    ) -> None:
+        self.design = design
+        self.splits = design.tasks[0].splits
+        self.kinds = {
+            task.name: task.metric.choose_output(offered, source)
+            for task in design.tasks
+        }
+        self.requests = [
+            Request(task.name, column, self.kinds[task.name])
+            for task in design.tasks
+            for column in range(task.answers.shape[1])
+        ]
+        if with_labels:
+            self.requests += [
+                Request(name, 0, "predictions")
+                for name, kind in self.kinds.items()
+                if kind != "predictions"
+            ]
+        self.by_fold: list[Outputs] = [{} for _ in self.splits]
+
+    def memory(self) -> float:
+        """Return the bytes that all the outputs will take."""
+        classes = {task.name: task.target.n_classes for task in self.design.tasks}
+        width = sum(
+            1 if request.kind == "predictions" else classes[request.target]
+            for request in self.requests
+        )
+        return 8.0 * width * sum(len(test) for _, test in self.splits)
+
+    def add(self, models: Mapping[int, Model], layer: Rows) -> None:
+        """Run some folds' models on their held-out rows, in one pass over the layer."""
+        n_columns = self.design.columns.shape[1]
+        run = partial(_predict_rows, requests=self.requests, n_columns=n_columns)
+        jobs = [
+            (partial(run, model=model), self.splits[fold][1])
+            for fold, model in models.items()
+        ]
+        for fold, outputs in zip(
+            models, reduce_rows([layer], jobs, _join), strict=True
+        ):
+            # The rows were read in ascending order, which need not be the fold's own.
+            test = self.splits[fold][1]
+            if (np.diff(test) < 0).any():
+                places = np.sort(test).searchsorted(test)
+                outputs = {key: values[places] for key, values in outputs.items()}
+            self.by_fold[fold] |= outputs
+
+    def fold_of(self, split: Split) -> int | None:
+        """Return the number of one of the design's folds, or None if it is left out."""
+        return next((i for i, own in enumerate(self.splits) if own is split), None)
+
+    def outputs(self, request: Request) -> list[Array]:
+        """Return the outputs of each fold."""
+        return [outputs[request] for outputs in self.by_fold]
+
+    def evidence(self, task: Task) -> Evidence:
+        """Return a target's score, with each unit's influence on it."""
+        tests = tests_to_score(task.metric, self.splits)
+        measured = list(self._measure(task, 0))
+        mean = float(np.mean([score for score, _ in measured]))
+        influences = []
+        for test, (score, influence) in zip(tests, measured, strict=True):
+            # Differences between folds count too: with one group in each fold, they
+            # are all there is.
+            shares = task.metric.shares(task.target.values[test])
+            influences.append(influence + (score - mean) * shares)
+        units = self.design.units[np.concatenate(tests)]
+        by_unit = np.bincount(units, np.concatenate(influences)) / len(tests)
+
+        # A unit pulls the score towards itself, which hides a part of its influence.
+        is_scored = task.unit_shares > 0
+        visible = np.maximum(1 - task.unit_shares[is_scored], np.finfo(float).eps)
+        return Evidence(mean, by_unit[is_scored] / np.sqrt(visible), task.sample)
+
+    def control_score(self, task: Task) -> float:
+        """Return the mean score of a target's controls, or NaN if it has none."""
+        return mean_of_defined(
+            score
+            for column in range(1, task.answers.shape[1])
+            for score, _ in self._measure(task, column)
+        )
+
+    def class_counts(self, task: Task) -> Array:
+        """Return how often each class is true, is predicted, and is both, as 3 rows."""
+        tests = np.concatenate([test for _, test in self.splits])
+        truth = task.target.values[tests]
+        guesses = np.concatenate(self.outputs(Request(task.name, 0, "predictions")))
+        counted = [truth, guesses, truth[guesses == truth]]
+        n_classes = task.target.n_classes
+        return np.array([np.bincount(codes, minlength=n_classes) for codes in counted])
+
+    def _measure(self, task: Task, column: int) -> Iterator[tuple[float, Array]]:
+        outputs = self.outputs(Request(task.name, column, self.kinds[task.name]))
+        if task.metric.pools_folds:
+            outputs = [np.concatenate(outputs)]
+        tests = tests_to_score(task.metric, self.splits)
+        for test, own in zip(tests, outputs, strict=True):
+            truth = task.answers[test, column]
+            yield task.metric.measure(truth, own, np.ones(len(test)))
+
+
+def _predict_rows(
+    X: Rows, *, rows: Array, model: Model, requests: Sequence[Request], n_columns: int
+) -> Outputs:
+    blocks = row_blocks(X.shape[0], X.shape[1] + n_columns, rows)
+    return _join([model.predict(read(X[block]), requests) for block in blocks])
+
+
+def _join(parts: Sequence[Outputs]) -> Outputs:
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

@@ -1,0 +1,258 @@
+"""Logistic regression along a path of penalties.
+
+Each fit minimises  mean log-loss + α‖W‖²/2,  where the mean is weighted and W acts on
+the centred, and by default standardised, columns of X. Fits to several columns of
+labels take their steps together, so that a step is two matrix products for them all.
+
+A fit's parameters are one array with a row for each class: the weights along the axes
+of a `Basis`, and then the intercept. The rows always add up to 0.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+from scipy.special import expit, softmax, xlogy
+
+from ._columns import TargetColumns
+from ._hsic import reciprocal
+from ._lbfgs import HISTORY, Descent, Evaluation
+from ._linear import LinearFit, Penalty, is_improving_at_edge
+from ._logistic_rows import Basis, Labels, LossSums, TrainingRows
+from ._rows import BLOCK_SIZE, is_worth_keeping
+from ._types import Array, Rows, Split
+
+# The share of the loss that a fit may leave ungained, by its precision. The fits that
+# only choose alpha may be rougher.
+TOLERANCES = {"float64": 1e-15, "float32": 1e-10}
+SEARCH_TOLERANCES = {"float64": 1e-6, "float32": 1e-4}
+
+# A search stops lowering alpha once the held-out loss is this many times its least.
+HOPELESS_LOSS_RATIO = 1.1
+
+# The share of the labels' entropy, gained in the grid's last step, that counts as
+# "still improving".
+LOGISTIC_EDGE_GAIN = 0.01
+
+# Gives each class's factor, from a column's number and its classes' total weights.
+ClassFactors: TypeAlias = Callable[[int, Array], Array]
+
+
+@dataclass(eq=False)
+class _Problem:
+    """One column of labels on one training set, with its latest solution."""
+
+    labels: Labels
+    shares: Array  # of the fitted classes, in the total weight
+    weight: float
+    params: Array
+    converged: bool = True
+
+    def evaluate(
+        self, params: Array, alpha: float, sums: LossSums, variances: Array
+    ) -> Evaluation:
+        """Return the objective at `params`, given their sums along the axes."""
+        # Two classes have the weights −w/2 and w/2 here, and the penalty is on w.
+        strength = 2 * alpha if len(params) == 2 else alpha
+        coef = params[:, :-1]
+        loss = sums.loss[0] / self.weight + strength * np.square(coef).sum() / 2
+        gradient = np.column_stack([sums.by_feature, sums.by_intercept]) / self.weight
+        gradient[:, :-1] += strength * coef
+        gradient -= gradient.mean(axis=0)
+
+        # The Hessian is near that of the classes times the covariance of the features.
+        curvature = sums.curvature / self.weight + 1e-12
+        diagonal = np.column_stack(
+            [np.outer(curvature, variances) + strength, curvature]
+        )
+
+        def precondition(vector: Array) -> Array:
+            scaled = vector / diagonal
+            return scaled - scaled.mean(axis=0)
+
+        return Evaluation(float(loss), gradient, precondition)
+
+
+def logistic_memory(n_rows: int, width: int, n_columns: int, n_folds: int) -> float:
+    """Estimate the bytes that a fit takes, with `n_folds` to choose alpha on."""
+    size = min(n_rows, width)
+    n_square_matrices = 6
+    n_feature_copies = 3 if is_worth_keeping(n_rows, size) else 0
+    n_parameter_copies = 2 * HISTORY + n_folds + 12
+    n_output_copies = 3  # for one block of rows
+    return 8.0 * (
+        n_square_matrices * size**2
+        + n_feature_copies * n_rows * size
+        + (n_parameter_copies * (size + 1) + 2 * width) * n_columns
+        + n_output_copies * min(n_rows * n_columns, BLOCK_SIZE)
+    )
+
+
+def fit_logistic(
+    X: Rows,
+    Y: TargetColumns,
+    penalty: Penalty,
+    rows: Array,
+    *,
+    splits: Sequence[Split],
+    weights: Array | None,
+    class_factors: ClassFactors,
+) -> list[LinearFit]:
+    """Fit each column of labels on `rows`, at the alpha that is best over `splits`.
+
+    The splits hold positions within `rows`. They share the standardisation of all
+    those rows.
+    """
+    basis = Basis(X, np.hstack(Y.parts), penalty, rows, weights)
+    n_classes = np.repeat(Y.n_classes, [part.shape[1] for part in Y.parts])
+    factors = [
+        class_factors(column, basis.training.class_totals(column, k))
+        for column, k in enumerate(n_classes)
+    ]
+    problems = _pose(basis, basis.training, factors)
+    losses = np.zeros((len(penalty.alphas), len(problems)))
+    if len(penalty.alphas) > 1:
+        losses = _held_out_losses(basis, factors, penalty.alphas, splits)
+    best = len(losses) - 1 - losses[::-1].argmin(axis=0)  # ties: the simpler fit
+    alphas = penalty.alphas[best]
+    _minimise(basis, basis.training, problems, alphas, TOLERANCES)
+
+    params = np.vstack([problem.params for problem in problems])
+    coef = basis.to_input_units(params[:, :-1])
+    intercept = params[:, -1] - np.einsum("i,ij->j", basis.mean, coef)
+    fits = []
+    for i, own in enumerate(_slices(problems)):
+        problem = problems[i]
+        entropy = -xlogy(problem.shares, problem.shares).sum()
+        margin = LOGISTIC_EDGE_GAIN * entropy + len(problem.shares) / len(rows)
+        fits.append(
+            LinearFit(
+                *_for_all_classes(coef[:, own], intercept[own], problem.labels),
+                alpha=float(alphas[i]),
+                at_edge=is_improving_at_edge(losses[:, i], best[i], margin),
+                converged=problem.converged,
+            )
+        )
+    return fits
+
+
+def _pose(
+    basis: Basis, training: TrainingRows, factors: Sequence[Array]
+) -> list[_Problem]:
+    """Return a problem for each column, solved as if there were no features."""
+    problems = []
+    for column, factor in enumerate(factors):
+        totals = factor * training.class_totals(column, len(factor))
+        if not totals.any():  # a fold that holds only rows of no weight
+            totals[0] = 1
+        is_fitted = totals > 0
+        places = np.where(is_fitted, is_fitted.cumsum() - 1, -1)
+        shares = totals[is_fitted] / totals.sum()
+        params = np.zeros((len(shares), len(basis.variances) + 1))
+        params[:, -1] = np.log(shares) - np.log(shares).mean()
+        labels = Labels(column, places, factor * is_fitted)
+        problems.append(_Problem(labels, shares, totals.sum(), params))
+    return problems
+
+
+def _slices(problems: Sequence[_Problem]) -> list[slice]:
+    """Return where each problem's classes lie, when all are side by side."""
+    edges = np.cumsum([0, *(len(problem.shares) for problem in problems)])
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
+def _sum_over_rows(
+    basis: Basis, rows: TrainingRows, problems: Sequence[_Problem], params: list[Array]
+) -> list[LossSums]:
+    """Return each problem's sums at its entry of `params`, along the axes."""
+    stacked = np.vstack(params)
+    labels = [problem.labels for problem in problems]
+    sums = rows.sums(labels, basis.to_features(stacked[:, :-1]), stacked[:, -1])
+    by_axis = basis.to_axes(sums.by_feature)
+    return [
+        LossSums(
+            sums.loss[[i]], by_axis[own], sums.by_intercept[own], sums.curvature[own]
+        )
+        for i, own in enumerate(_slices(problems))
+    ]
+
+
+def _minimise(
+    basis: Basis,
+    training: TrainingRows,
+    problems: Sequence[_Problem],
+    alphas: Array,
+    tolerances: Mapping[str, float],
+) -> None:
+    """Solve each problem at its alpha, starting from its latest solution."""
+    tolerance = tolerances[training.features.dtype.name]
+    descents = [Descent(problem.params, tolerance) for problem in problems]
+    while going := [i for i, descent in enumerate(descents) if not descent.is_done]:
+        trials = [descents[i].trial for i in going]
+        all_sums = _sum_over_rows(basis, training, [problems[i] for i in going], trials)
+        for i, trial, sums in zip(going, trials, all_sums, strict=True):
+            found = problems[i].evaluate(trial, alphas[i], sums, basis.variances)
+            descents[i].report(found)
+    for problem, descent in zip(problems, descents, strict=True):
+        problem.params = descent.point
+        problem.converged = descent.converged
+
+
+def _held_out_losses(
+    basis: Basis, factors: Sequence[Array], alphas: Array, splits: Sequence[Split]
+) -> Array:
+    """Return the mean held-out loss, (n_alphas, n_columns); infinite where not tried.
+
+    Rows of a class that a fold has not seen cost the same at any alpha, so they add
+    nothing.
+    """
+    folds = [_pose(basis, basis.training.select(train), factors) for train, _ in splits]
+    held_weights = np.zeros(len(factors))
+    for _, test in splits:
+        held = basis.training.select(test)
+        for column, factor in enumerate(factors):
+            held_weights[column] += factor @ held.class_totals(column, len(factor))
+
+    losses = np.full((len(alphas), len(factors)), np.inf)
+    going = np.arange(len(factors))
+    for i in reversed(range(len(alphas))):
+        total = np.zeros(len(going))
+        for (train, test), all_problems in zip(splits, folds, strict=True):
+            problems = [all_problems[column] for column in going]
+            same_alpha = np.full(len(going), alphas[i])
+            training = basis.training.select(train)
+            _minimise(basis, training, problems, same_alpha, SEARCH_TOLERANCES)
+            solutions = [problem.params for problem in problems]
+            sums = _sum_over_rows(
+                basis, basis.training.select(test), problems, solutions
+            )
+            total += [own.loss[0] for own in sums]
+        losses[i, going] = total * reciprocal(held_weights[going])
+        least = losses[:, going].min(axis=0)
+        going = going[losses[i, going] <= HOPELESS_LOSS_RATIO * least]
+        if not len(going):
+            break
+    return losses
+
+
+def _for_all_classes(
+    coef: Array, intercept: Array, labels: Labels
+) -> tuple[Array, Array]:
+    """Give unseen classes a logit of minus infinity, and two classes one column."""
+    is_fitted = labels.places >= 0
+    all_coef = np.zeros((len(coef), len(is_fitted)))
+    all_coef[:, is_fitted] = coef
+    all_intercept = np.full(len(is_fitted), -np.inf)
+    all_intercept[is_fitted] = intercept
+    if len(is_fitted) == 2:
+        return np.diff(all_coef), np.diff(all_intercept)
+    return all_coef, all_intercept
+
+
+def probabilities_of(logits: Array) -> Array:
+    """Return each class's probability; a single column is the second class's logit."""
+    if logits.shape[1] == 1:
+        return expit(np.hstack([-logits, logits]))
+    return softmax(logits, axis=1)

@@ -1,0 +1,175 @@
+"""What a fitter does, and the fitter for any scikit-learn estimator."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn import config_context
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from .._evaluation._design import Design
+from .._evaluation._metric import OutputKind
+from .._evaluation._outputs import offered_outputs, outputs_of
+from .._evaluation._predictions import Model, Outputs, Request
+from .._inputs._targets import Target
+from .._math._types import Array, Rows
+
+
+class FoldModel(Model, Protocol):
+    """A fitted model, with its diagnostics."""
+
+    # What went wrong in fitting the real targets, each as the end of a caution.
+    problems: Collection[str]
+
+
+class Fitter(Protocol):
+    """One way to fit probes. The tasks of a design that it gets share their folds."""
+
+    # The kinds of output that its models give.
+    offers: Collection[OutputKind]
+    # Whether it reads a layer in blocks, which also works on a cluster.
+    streams: bool
+
+    def memory(self, design: Design, n_rows: int, width: int) -> float:
+        """Estimate the bytes that `fit` takes for a layer of this shape."""
+
+    def fit(
+        self, design: Design, layer: Rows, trains: Mapping[int, Array]
+    ) -> Iterator[Mapping[int, FoldModel]]:
+        """Yield models by fold, as many at a time as are worth scoring in one pass."""
+
+    def fit_clones(
+        self, X: ArrayLike, ys: list[Array], weights: Array | None, groups: Array | None
+    ) -> list[Any]:
+        """Return a clone of the probe for each of several targets, fitted to all X."""
+
+    def fit_rows(
+        self, probe: Any, layer: Rows, target: Target, rows: Array, groups: Array | None
+    ) -> Any:
+        """Return a clone of `probe` that is fitted to some rows of a layer."""
+
+
+class EstimatorModel:
+    """Any estimator, fitted to one column of a task's answers."""
+
+    problems: Collection[str] = ()
+
+    def __init__(self, probe: Any, target: Target, column: int) -> None:
+        self.probe = probe
+        self.target = target
+        self.column = column
+
+    def predict(self, block: Array, requests: Sequence[Request]) -> Outputs:
+        """Return the outputs that are asked of this column."""
+        classes = _labels_for_estimators(self.target)
+        outputs = {}
+        for request in requests:
+            if (request.target, request.column) == (self.target.name, self.column):
+                own = outputs_of(self.probe, block.copy(), request.kind, classes)
+                outputs[request] = own.ravel() if request.kind == "predictions" else own
+        return outputs
+
+
+class EstimatorFitter:
+    """Fit a clone of any scikit-learn estimator to each target and control."""
+
+    streams = False
+
+    def __init__(self, probe: Any, seed: int) -> None:
+        self.probe = probe
+        self.seed = seed
+        self.offers: Collection[OutputKind] = offered_outputs(probe)
+
+    def memory(self, design: Design, n_rows: int, width: int) -> float:
+        """Estimate the bytes that `fit` takes for a layer of this shape."""
+        n_copies = 2  # a fold's rows, and the probe's own copy
+        return 8.0 * n_copies * n_rows * width
+
+    def fit(
+        self, design: Design, layer: Rows, trains: Mapping[int, Array]
+    ) -> Iterator[Mapping[int, FoldModel]]:
+        """Yield one model at a time, since each may keep a copy of its rows."""
+        for fold, train in trains.items():
+            for task in design.tasks:
+                for column, values in enumerate(task.answers.T):
+                    target = replace(task.target, values=values)
+                    probe = self.fit_rows(
+                        self.probe, layer, target, train, design.groups
+                    )
+                    yield {fold: EstimatorModel(probe, target, column)}
+
+    def fit_clones(
+        self, X: ArrayLike, ys: list[Array], weights: Array | None, groups: Array | None
+    ) -> list[Any]:
+        """Return a clone of the probe for each of several targets, fitted to all X."""
+        X = widen(X)
+        return [
+            _fit(seeded_clone(self.probe, self.seed), X, y, weights, groups) for y in ys
+        ]
+
+    def fit_rows(
+        self, probe: Any, layer: Rows, target: Target, rows: Array, groups: Array | None
+    ) -> Any:
+        """Return a clone of `probe` that is fitted to some rows of a layer."""
+        classes = _labels_for_estimators(target)
+        y = target.values[rows] if classes is None else classes[target.values[rows]]
+        X = widen(np.asarray(layer[rows]))
+        own_groups = None if groups is None else groups[rows]
+        return _fit(seeded_clone(probe, self.seed), X, y, None, own_groups)
+
+
+def check_probe(probe: Any) -> Any:
+    """Return `probe` if it is a regressor or a classifier."""
+    is_estimator = hasattr(probe, "__sklearn_tags__") and not isinstance(probe, type)
+    if not (is_estimator and (is_regressor(probe) or is_classifier(probe))):
+        raise TypeError(
+            f"probe must be a scikit-learn regressor or classifier, got {probe!r}."
+        )
+    return probe
+
+
+def seeded_clone(probe: Any, seed: int) -> Any:
+    """Clone `probe`, giving `seed` to every ``random_state`` that was left unset."""
+    unset = [
+        name
+        for name, value in probe.get_params().items()
+        if name.rpartition("__")[2] == "random_state" and value is None
+    ]
+    return clone(probe).set_params(**dict.fromkeys(unset, seed))
+
+
+def widen(X: Any) -> Any:
+    """Turn float16, whose sums overflow, into float32 for other estimators."""
+    is_half = isinstance(X, np.ndarray) and X.dtype == np.float16
+    return X.astype(np.float32) if is_half else X
+
+
+def _labels_for_estimators(target: Target) -> Array | None:
+    """Return the user's labels, unless scikit-learn would take them for a quantity."""
+    classes = target.classes
+    if classes is not None and classes.dtype.kind == "f" and (classes % 1).any():
+        return np.arange(len(classes))
+    return classes
+
+
+def _fit(
+    probe: Any, X: Any, y: Array, weights: Array | None, groups: Array | None
+) -> Any:
+    """Fit `probe`, with `groups` if it or a part of it asks for them."""
+    params = {} if weights is None else {"sample_weight": weights}
+    if groups is None or not _asks_for_groups(probe):
+        probe.fit(X, y, **params)
+    else:
+        with config_context(enable_metadata_routing=True):
+            probe.fit(X, y, groups=groups, **params)
+    return probe
+
+
+def _asks_for_groups(probe: Any) -> bool:
+    try:
+        return bool(get_routing_for_object(probe).consumes("fit", ["groups"]))
+    except NotImplementedError:  # how AdaBoost says that it routes nothing
+        return False

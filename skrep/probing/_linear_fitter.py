@@ -1,0 +1,256 @@
+"""Fit a linear probe to many targets at once, reading the layer in blocks.
+
+An estimator's ``fit`` and a whole study go through the same `LinearFitter.solve`, so
+their results agree.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import clone
+from sklearn.utils import compute_sample_weight
+from sklearn.utils.validation import validate_data
+
+from .._evaluation._design import Design
+from .._evaluation._folds import make_splits
+from .._evaluation._metric import OutputKind
+from .._evaluation._predictions import Outputs, Request
+from .._inputs._arrays import check_features, check_n_rows, unchanged_on_error
+from .._inputs._labels import (
+    as_array,
+    check_groups,
+    check_weights,
+    groups_of,
+    require_y,
+)
+from .._inputs._targets import Target, as_columns
+from .._math._columns import TargetColumns, pick_class
+from .._math._hsic import reciprocal
+from .._math._linear import LinearFit, Penalty, apply_map
+from .._math._logistic import probabilities_of
+from .._math._types import Array, Rows, Split
+from ..exceptions import warn_of
+from ._fitter import FoldModel
+from ._linear import AlphaSearch, LinearProbe
+
+AT_EDGE = (
+    "alpha is at the edge of its grid and the score is still improving there. Pass a "
+    "probe with wider alphas."
+)
+NOT_CONVERGED = "the logistic fit has not converged. Pass a probe with a larger alpha."
+
+
+class Training(NamedTuple):
+    """The rows that one fit learns from. Weights and groups cover all rows."""
+
+    rows: Array
+    groups: Array | None = None
+    weights: Array | None = None
+
+
+class LinearModel:
+    """The linear maps of one fold, for all the columns of a design."""
+
+    def __init__(self, design: Design, fits: Sequence[LinearFit]) -> None:
+        self.coef = np.hstack([fit.coef for fit in fits])
+        self.intercept = np.hstack([fit.intercept for fit in fits])
+        self.n_classes = {task.name: task.target.n_classes for task in design.tasks}
+        keys = [
+            (task.name, column)
+            for task in design.tasks
+            for column in range(task.answers.shape[1])
+        ]
+        self.slices = dict(zip(keys, design.columns.slices, strict=True))
+        real = [fit for (_, column), fit in zip(keys, fits, strict=True) if column == 0]
+        self.problems: Collection[str] = problems_of(real)
+
+    def predict(self, block: Array, requests: Sequence[Request]) -> Outputs:
+        """Return the outputs for some rows."""
+        all_outputs = apply_map(block, self.coef, self.intercept)
+        found = {}
+        for request in requests:
+            if request.target not in self.n_classes:
+                continue
+            outputs = all_outputs[:, self.slices[request.target, request.column]]
+            n_classes = self.n_classes[request.target]
+            if request.kind == "probabilities":
+                found[request] = probabilities_of(outputs)
+            elif request.kind == "scores":
+                found[request] = outputs
+            elif n_classes:
+                found[request] = pick_class(outputs, n_classes).astype(np.int32)
+            else:
+                found[request] = outputs[:, 0]
+        return found
+
+
+def problems_of(fits: Sequence[LinearFit]) -> list[str]:
+    """Return what went wrong in any of the fits."""
+    problems = []
+    if any(fit.at_edge for fit in fits):
+        problems.append(AT_EDGE)
+    if not all(fit.converged for fit in fits):
+        problems.append(NOT_CONVERGED)
+    return problems
+
+
+class LinearFitter:
+    """The options of a linear probe. Subclasses solve for its weights."""
+
+    offers: Collection[OutputKind]
+    streams = True
+
+    def __init__(self, probe: LinearProbe, penalty: Penalty) -> None:
+        self.probe = probe
+        self.penalty = penalty
+        self.is_search = isinstance(probe, AlphaSearch)
+        self.cv = probe.cv if self.is_search else None
+        self.class_weight = getattr(probe, "class_weight", None)
+        is_balanced = (
+            isinstance(self.class_weight, str) and self.class_weight == "balanced"
+        )
+        if not (is_balanced or isinstance(self.class_weight, Mapping | None)):
+            raise ValueError(
+                "class_weight must be None, 'balanced' or a dict, got "
+                f"{self.class_weight!r}."
+            )
+
+    def solve_memory(self, n_rows: int, width: int, Y: TargetColumns) -> float:
+        """Estimate the bytes that `solve` takes."""
+        raise NotImplementedError
+
+    def default_splits(self, n_rows: int, groups: Array | None) -> list[Split]:
+        """Return the folds that choose alpha when the probe has no ``cv``."""
+        raise NotImplementedError
+
+    def solve_together(
+        self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
+    ) -> list[LinearFit]:
+        """Do what `solve` does, for targets that can share all the work."""
+        raise NotImplementedError
+
+    def can_share(self, Y: TargetColumns) -> bool:
+        """Tell whether several targets can be solved together."""
+        return self.cv is None or not any(Y.n_classes)  # cv may stratify by each
+
+    def solve(
+        self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
+    ) -> list[LinearFit]:
+        """Return the fit of each target in Y, whose labels are in `classes`."""
+        if self.can_share(Y):
+            return self.solve_together(X, Y, classes, training)
+        return [
+            self.solve_together(X, alone, [own_classes], training)[0]
+            for alone, own_classes in zip(Y.each_target(), classes, strict=True)
+        ]
+
+    def inner_splits(self, Y: TargetColumns, training: Training) -> list[Split]:
+        """Return the folds that choose alpha, as positions in the training rows."""
+        if not self.is_search:
+            return []
+        groups = groups_of(training.groups, training.rows)
+        if self.cv is None:
+            return self.default_splits(len(training.rows), groups)
+        y = Y.parts[0][training.rows, 0]
+        return make_splits(self.cv, y, groups, stratify=Y.n_classes[0] > 0)
+
+    def class_factors(self, classes: Array, totals: Array) -> Array:
+        """Return the factor on each class's rows, given the classes' total weights."""
+        if self.class_weight is None:
+            return np.ones(len(classes))
+        if isinstance(self.class_weight, Mapping):
+            factors = compute_sample_weight(self.class_weight, classes)
+        else:
+            factors = reciprocal(totals)
+        if not (factors >= 0).all() or not (factors * totals).any():
+            raise ValueError("class_weight must be non-negative and not all zero.")
+        return factors
+
+    def memory(self, design: Design, n_rows: int, width: int) -> float:
+        """Estimate the bytes that `fit` takes for a layer of this shape."""
+        Y = design.columns
+        all_maps = 8.0 * len(design.tasks[0].splits) * width * Y.shape[1]
+        return self.solve_memory(n_rows, width, Y) + all_maps
+
+    def solve_folds(
+        self, design: Design, layer: Rows, trains: Sequence[Array]
+    ) -> Iterator[list[LinearFit]]:
+        """Yield the fits of each training set."""
+        classes = [task.target.classes for task in design.tasks for _ in task.answers.T]
+        for train in trains:
+            yield self.solve(
+                layer, design.columns, classes, Training(train, design.groups)
+            )
+
+    def fit(
+        self, design: Design, layer: Rows, trains: Mapping[int, Array]
+    ) -> Iterator[Mapping[int, FoldModel]]:
+        """Yield the models of all folds at once, since they are small."""
+        all_fits = self.solve_folds(design, layer, list(trains.values()))
+        yield {
+            fold: LinearModel(design, fits)
+            for fold, fits in zip(trains, all_fits, strict=True)
+        }
+
+    def fit_rows(
+        self, probe: Any, layer: Rows, target: Target, rows: Array, groups: Array | None
+    ) -> Any:
+        """Return a clone of `probe` that is fitted to some rows of a layer."""
+        training = Training(rows, groups)
+        fits = self.solve(layer, as_columns([target]), [target.classes], training)
+        fitted = clone(probe)
+        fitted.n_features_in_ = layer.shape[1]
+        fitted._store([target], fits, flat=True)
+        return fitted
+
+    def fit_clones(
+        self, X: ArrayLike, ys: list[Array], weights: Array | None, groups: Array | None
+    ) -> list[Any]:
+        """Return a clone of the probe for each of several targets, fitted to all X."""
+        clones = [clone(self.probe) for _ in ys]
+        self.fit_probes(clones, X, ys, weights, groups)
+        return clones
+
+    def fit_probes(
+        self,
+        probes: Sequence[LinearProbe],
+        X: ArrayLike,
+        ys: Sequence[ArrayLike],
+        sample_weight: ArrayLike | None,
+        groups: ArrayLike | None,
+    ) -> None:
+        """Validate users' data, and fit each of several equal probes to its own y."""
+        first = probes[0]
+        with unchanged_on_error(first):
+            require_y(first, ys[0])
+            by_probe = [probe._encode(y) for probe, y in zip(probes, ys, strict=True)]
+            targets = [target for own in by_probe for target in own]
+            Y = as_columns(targets)
+            cost = partial(self.solve_memory, Y=Y)
+            layer = check_features(first, X, reset=True, cost=cost, streams=True)
+            n_rows = layer.shape[0]
+            check_n_rows(Y.shape[0], n_rows, "y")
+            training = Training(
+                np.arange(n_rows),
+                check_groups(groups, n_rows),
+                check_weights(sample_weight, n_rows),
+            )
+            fits = self.solve(
+                layer, Y, [target.classes for target in targets], training
+            )
+            if len(probes) > 1:  # the moments are of all the probes' targets
+                fits = [replace(fit, moments=None) for fit in fits]
+
+            has_classes = targets[0].classes is not None
+            flat = has_classes or as_array(ys[0]).ndim == 1
+            n_each = len(by_probe[0])
+            for i, probe in enumerate(probes):
+                validate_data(probe, X, skip_check_array=True)
+                probe._store(by_probe[i], fits[i * n_each : (i + 1) * n_each], flat)
+            problems = problems_of(fits[:n_each])
+            name = type(first).__name__
+            warn_of([f"In {name}, {problem}" for problem in problems], stacklevel=3)

@@ -1,0 +1,141 @@
+"""Cross-validate probes on any number of layers, all under one design."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._evaluation._design import Design
+from .._evaluation._evidence import Evidence
+from .._evaluation._metric import Metric
+from .._evaluation._predictions import Predictions
+from .._inputs._arrays import check_matrix
+from .._math._memory import check_memory, memory_limit
+from .._math._types import Array, Rows
+from ._fitter import Fitter
+from ._linear import fitter_for
+from ._logistic import LogisticProbeCV
+from ._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
+from ._ridge_fitter import RidgeFitter
+
+
+@dataclass(eq=False)
+class LayerScores:
+    """What probing one layer found. The mappings are by target."""
+
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    control_scores: dict[str, float] = field(default_factory=dict)
+    problems: set[str] = field(default_factory=set)
+    # These two are filled only on request.
+    class_counts: dict[str, Array] = field(default_factory=dict)
+    probes: dict[str, Any] = field(default_factory=dict)
+
+
+class Job(NamedTuple):
+    """Tasks that share their folds and their fitter, and so are fitted together."""
+
+    design: Design
+    fitter: Fitter
+
+
+class Prober:
+    """A design, with the probe that each of its tasks gets."""
+
+    def __init__(self, design: Design, probe: Any) -> None:
+        self.design = design
+        self.probes = {
+            task.name: default_probe(task.metric) if probe is None else probe
+            for task in design.tasks
+        }
+        # The default ridge probes differ only in how they read y, so one fitter serves
+        # both classes and quantities.
+        fitters: dict[type, Fitter] = {}
+        together = defaultdict(list)
+        for task in design.tasks:
+            fitter = fitter_for(self.probes[task.name], design.seed)
+            task.metric.choose_output(fitter.offers, "the probe")
+            fitters.setdefault(type(fitter), fitter)
+            together[type(fitter), id(task.splits)].append(task)
+        self.jobs = [
+            Job(design.with_tasks(tasks), fitters[kind])
+            for (kind, _), tasks in together.items()
+        ]
+        self.streams = all(job.fitter.streams for job in self.jobs)
+
+    def memory(self, n_rows: int, width: int) -> float:
+        """Estimate the bytes that scoring a layer of this shape takes."""
+        answers = sum(task.answers.nbytes for task in self.design.tasks)
+        return answers + max(
+            fitter.memory(design, n_rows, width)
+            + Predictions(design, fitter.offers).memory()
+            for design, fitter in self.jobs
+        )
+
+    def check_layer(self, layer: ArrayLike, name: str) -> Rows:
+        """Validate a layer against the design's rows and the memory limit."""
+        return check_matrix(
+            layer,
+            name,
+            n_rows=self.design.n_rows,
+            cost=self._cost,
+            streams=self.streams,
+        )
+
+    def _cost(self, n_rows: int, width: int) -> float:
+        """Return `memory`, after refusing a job that its targets make too large."""
+        needed = self.memory(n_rows, width)
+        tasks = self.design.tasks
+        widest = max(tasks, key=lambda task: task.target.n_classes)
+        one_column = replace(
+            widest,
+            target=replace(widest.target, classes=None),
+            answers=widest.answers[:, :1],
+        )
+        least = self.design.with_tasks([one_column])
+        if all(
+            fitter.memory(least, n_rows, width) < memory_limit() / 2
+            for _, fitter in self.jobs
+        ):
+            if widest.target.n_classes > len(tasks):
+                job = f"Target {widest.name!r}, of {widest.target.n_classes:,} classes,"
+                way_out = "Pass a quantity as floats or ids as groups, lower n_controls"
+            else:
+                job = f"Scoring {len(tasks):,} targets with their controls"
+                way_out = "Pass fewer targets at a time, lower n_controls"
+            check_memory(needed, job, way_out)
+        return needed
+
+    def score(
+        self, layer: Rows, *, count_classes: bool = False, keep_probes: bool = False
+    ) -> LayerScores:
+        """Cross-validate every task on one layer."""
+        scores = LayerScores()
+        for design, fitter in self.jobs:
+            predictions = Predictions(design, fitter.offers, with_labels=count_classes)
+            trains = {i: train for i, (train, _) in enumerate(predictions.splits)}
+            for models in fitter.fit(design, layer, trains):
+                predictions.add(models, layer)
+                for model in models.values():
+                    scores.problems.update(model.problems)
+            for task in design.tasks:
+                scores.evidence[task.name] = predictions.evidence(task)
+                scores.control_scores[task.name] = predictions.control_score(task)
+                if count_classes and task.target.n_classes:
+                    scores.class_counts[task.name] = predictions.class_counts(task)
+                if keep_probes:
+                    rows = np.unique(np.concatenate(list(trains.values())))
+                    scores.probes[task.name] = fitter.fit_rows(
+                        self.probes[task.name], layer, task.target, rows, design.groups
+                    )
+        return scores
+
+
+def default_probe(metric: Metric) -> Any:
+    """Return a ridge probe if it can serve the metric, and else a logistic one."""
+    if not metric.for_classes:
+        return RidgeProbeCV(standardize="robust")
+    if RidgeFitter.can_serve(metric):
+        return RidgeProbeClassifierCV(standardize="robust")
+    return LogisticProbeCV(standardize="robust")

@@ -1,0 +1,74 @@
+"""Solve ridge probes: all targets as right-hand sides of one system."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._evaluation._design import Design
+from .._evaluation._folds import inner_splits
+from .._evaluation._metric import Metric
+from .._math._columns import TargetColumns
+from .._math._linear import LinearFit
+from .._math._ridge import fit_ridge, fit_ridge_to_sets, ridge_memory
+from .._math._types import Array, Rows, Split
+from ._linear_fitter import LinearFitter, Training
+
+N_RIDGE_FOLDS = 5
+
+
+class RidgeFitter(LinearFitter):
+    """The fitter of the four ridge probes."""
+
+    offers = ("predictions", "scores")
+
+    @classmethod
+    def can_serve(cls, metric: Metric) -> bool:
+        """Tell whether a ridge probe gives an output that the metric can score."""
+        return any(kind in cls.offers for kind in metric.needs)
+
+    def solve_memory(self, n_rows: int, width: int, Y: TargetColumns) -> float:
+        """Estimate the bytes that `solve` takes."""
+        return ridge_memory(n_rows, width, Y.shape[1])
+
+    def default_splits(self, n_rows: int, groups: Array | None) -> list[Split]:
+        """Return no folds, which means GCV, unless groups have to stay whole."""
+        return [] if groups is None else inner_splits(n_rows, groups, N_RIDGE_FOLDS)
+
+    def can_share(self, Y: TargetColumns) -> bool:
+        """Tell whether several targets can be solved together."""
+        return self.class_weight is None and super().can_share(Y)
+
+    def inner_rows(self, Y: TargetColumns, training: Training) -> list[Split]:
+        """Return the folds that choose alpha, as rows of the layer."""
+        rows = training.rows
+        return [(rows[a], rows[b]) for a, b in self.inner_splits(Y, training)]
+
+    def solve_together(
+        self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
+    ) -> list[LinearFit]:
+        """Do what `solve` does, for targets that can share all the work."""
+        rows, weights = training.rows, training.weights
+        if self.class_weight is not None:
+            codes = Y.parts[0][:, 0]
+            weights = np.ones(len(codes)) if weights is None else weights
+            totals = np.bincount(codes[rows], weights[rows], Y.n_classes[0])
+            weights = weights * self.class_factors(classes[0], totals)[codes]
+        splits = self.inner_rows(Y, training)
+        # All rows are read by slices, which is faster than by their numbers.
+        is_all = len(rows) == X.shape[0] and (rows == np.arange(len(rows))).all()
+        return fit_ridge(
+            X, Y, self.penalty, None if is_all else rows, splits=splits, weights=weights
+        )
+
+    def needs_inner_folds(self, design: Design) -> bool:
+        """Tell whether alpha is chosen on folds of each training set, not by GCV."""
+        return self.is_search and (self.cv is not None or design.groups is not None)
+
+    def solve_folds(
+        self, design: Design, layer: Rows, trains: Sequence[Array]
+    ) -> Iterator[list[LinearFit]]:
+        """Yield each training set's fits, if possible from one read of the layer."""
+        if self.needs_inner_folds(design) or not self.can_share(design.columns):
+            return super().solve_folds(design, layer, trains)
+        return fit_ridge_to_sets(layer, design.columns, self.penalty, trains)
