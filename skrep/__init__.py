@@ -51,7 +51,15 @@ from .probing import (
     pca_probe_curve,
     selectivity_scorer,
 )
-from .report import Audit, ProbeReport, audit, probe_layers
+from .report import (
+    Audit,
+    ClassReport,
+    ProbeReport,
+    ScoreDifferences,
+    audit,
+    compare_reports,
+    probe_layers,
+)
 from .similarity import (
     CKAMatrix,
     LinearCKA,
@@ -74,6 +82,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Audit",
     "CKAMatrix",
+    "ClassReport",
     "ConceptEraser",
     "ControlTaskProbe",
     "ControlTaskResult",
@@ -99,6 +108,7 @@ __all__ = [
     "RidgeProbeCV",
     "RidgeProbeClassifier",
     "RidgeProbeClassifierCV",
+    "ScoreDifferences",
     "SkrepWarning",
     "audit",
     "check_projection",
@@ -107,6 +117,7 @@ __all__ = [
     "cka_scorer",
     "coding_length",
     "coding_rate",
+    "compare_reports",
     "datasets",
     "erasure_test",
     "extract_layers",

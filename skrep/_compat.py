@@ -87,6 +87,11 @@ def _upgrade(class_names: set[str], state: dict[str, Any]) -> None:
     if "ControlTaskProbe" in class_names:
         state["scoring"] = None
         state.pop("_majorities", None)
+    if "ProbeReport" in class_names:
+        # Its corrected columns cannot be found again without the layers.
+        state.update(baselines={}, second_opinions={}, evidence={}, kept=None)
+    if "PCACurve" in class_names:
+        state["cautions"] = ()
 
 
 def publish(module: str, things: Mapping[str, Any]) -> None:

@@ -5,12 +5,23 @@ not depend on where in the package its parts are defined.
 """
 
 from ._compat import publish
+from ._evaluation._evidence import Evidence, Sample
 from ._inputs._targets import Target
 from ._math._cka_stream import CKAStream
 from ._math._cpu._neighbors import NeighborIndex
 from ._math._moments import Moments
+from .probing._second_opinion import SecondOpinion
 from .probing._selectivity import SelectivityScorer
 
-PARTS = (CKAStream, Moments, NeighborIndex, SelectivityScorer, Target)
+PARTS = (
+    CKAStream,
+    Evidence,
+    Moments,
+    NeighborIndex,
+    Sample,
+    SecondOpinion,
+    SelectivityScorer,
+    Target,
+)
 
 publish(__name__, {part.__name__: part for part in PARTS})

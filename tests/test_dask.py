@@ -25,7 +25,44 @@ def sweep(X, B, **options):
     return [table[column] for column in ("score", "gain_low", "control_score")]
 
 
+def every_metric(X, B):
+    names = ["r2", "pooled_r2", "pearson"]
+    y = dict.fromkeys(names, np.where(GROUPS % 9, Y, np.nan))
+    for name in [
+        "accuracy",
+        "balanced_accuracy",
+        "f1_macro",
+        "roc_auc",
+        "average_precision",
+    ]:
+        y[name] = np.digitize(Y, [999, 1001])
+    report = skrep.probe_layers(
+        X,
+        y,
+        scoring={name: name for name in y},
+        missing="drop",
+        given=B[:, :1],
+        baselines={"B": B},
+        keep=True,
+        cv=2,
+        n_controls=1,
+        random_state=0,
+    )
+    return [report.table[column] for column in ("score", "gain_low", "control_score")]
+
+
+def log_loss(X, B):
+    probe = skrep.LogisticProbe(0.1)
+    split = np.arange(2000), np.arange(2000, 3000)
+    report = skrep.probe_layers(
+        X, Y > 1e3, probe=probe, scoring="neg_log_loss", cv=[split], random_state=0
+    )
+    return [report.table[column] for column in ("score", "score_low", "control_score")]
+
+
 JOBS = {
+    "every metric": every_metric,
+    "log-loss": log_loss,
     "ridge": lambda X, B: skrep.RidgeProbe().fit(X, Y, GROUPS).predict(X),
     "cv": lambda X, B: (
         skrep.RidgeProbeClassifierCV().fit(X, Y > 1e3, groups=GROUPS).score(X, Y > 1e3)
@@ -108,5 +145,19 @@ def test_errors_name_the_cause(client):
         ValueError, match="Layer 'h' contains infinity, first in row 2222"
     ):
         skrep.probe_layers({"h": remote}, Y)
+    masked = da.ma.masked_greater(da.from_array(X, chunks=(500, -1)), 1003)
+    for job in (skrep.probe_layers, skrep.nn_error):
+        with pytest.raises(ValueError, match="Masked entries"):
+            job(masked, Y)
     with pytest.raises(ValueError, match="unknown chunk sizes"):
         skrep.linear_cka(remote[remote[:, 0] > 0], B)
+
+
+def test_leaks_are_noticed_on_a_cluster(client):
+    walks = X.cumsum(axis=0, dtype=float) % 1e3
+    for layer, y, message in [
+        (np.vstack([X, X]), np.tile(GROUPS % 2, 2), "copies"),
+        (walks, np.sin(np.arange(3000) / 20), "Ordered rows"),
+    ]:
+        with pytest.warns(skrep.SkrepWarning, match=message):
+            skrep.probe_layers(da.from_array(layer, chunks=(1000, -1)), y, cv=2)

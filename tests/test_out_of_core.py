@@ -21,6 +21,26 @@ JOBS = {
     "probe_layers": lambda X, y: skrep.probe_layers(
         X, y, inputs=X, n_random=1, n_controls=1, random_state=0
     ).table["gain"],
+    "metrics": lambda X, y: skrep.probe_layers(
+        X,
+        {"auc": y > 4, "f1": y > 0, "r": np.where(y < 9, y, np.nan)},
+        scoring={"auc": "roc_auc", "f1": "f1_macro", "r": "pearson"},
+        missing="drop",
+        given=np.arange(len(X)) % 7,
+        keep=True,
+        cv=2,
+        n_controls=1,
+        random_state=0,
+    ).table["gain"],
+    "log-loss": lambda X, y: skrep.probe_layers(
+        X,
+        y > 0,
+        probe=skrep.LogisticProbe(1),
+        scoring="neg_log_loss",
+        cv=2,
+        n_controls=1,
+        random_state=0,
+    ).table["selectivity"],
     "linear_cka": lambda X, y: skrep.linear_cka(X, X[:, :9], debiased=True),
     "drop_top": lambda X, y: skrep.linear_cka(X, X[:, :9], drop_top=1, confounds=y),
     "LinearCKA": lambda X, y: skrep.LinearCKA(True).fit(X, y).cka_,
@@ -86,7 +106,7 @@ def test_a_wide_layer_needs_no_square_of_its_columns(rng):
 def test_a_job_past_the_limit_is_refused_before_its_rows_are_read(name):
     X = np.broadcast_to(np.float16("nan"), (200_000, 100_000))
     with pytest.raises(MemoryError, match="SKREP_MEMORY_GIB"):
-        JOBS[name](X, np.resize([-1.0, 1, 2], 200_000))
+        JOBS[name](X, np.resize([-1.0, 1, 4.5], 200_000))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
@@ -101,3 +121,54 @@ skrep.probe_layers({"big": X}, np.arange(200_000.0))
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, env=env)
     assert b"MemoryError: Layer 'big'" in run.stderr
     assert b"over the limit of 8 GiB" in run.stderr
+
+
+def peak_or_refusal(job):
+    tracemalloc.start()
+    try:
+        job()
+    except MemoryError as error:
+        return tracemalloc.get_traced_memory()[1], str(error)
+    else:
+        return tracemalloc.get_traced_memory()[1], None
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning", "ignore:The least populated")
+@pytest.mark.parametrize(
+    ("name", "blamed"),
+    [
+        ("100 targets", "100 targets"),
+        ("12 targets", None),
+        ("scores of 200 classes", "Target 'y', of 200 classes"),
+        ("MDL of 2,000 classes", "2,000 classes"),
+        ("MDL of 200 classes", None),
+    ],
+)
+def test_many_targets_or_classes_keep_to_the_limit(rng, monkeypatch, name, blamed):
+    monkeypatch.setenv("SKREP_MEMORY_GIB", "0.1")
+    X, Y = rng.normal(size=(50_000, 8)), rng.normal(size=(50_000, 100))
+    ids = np.arange(50_000)
+    mdl = skrep.MDLProbe(skrep.LogisticProbe(1), fractions=[0.5])
+    job = {
+        "100 targets": lambda: skrep.probe_layers(X, Y),
+        "12 targets": lambda: skrep.probe_layers(X, Y[:, :12]),
+        "scores of 200 classes": lambda: skrep.probe_layers(
+            X, ids % 200, scoring="roc_auc"
+        ),
+        "MDL of 2,000 classes": lambda: skrep.MDLProbe().fit(
+            np.tile(X[:8000], 32), ids[:8000] % 2000
+        ),
+        "MDL of 200 classes": lambda: mdl.fit(X, ids % 200),
+    }[name]
+    peak, refusal = peak_or_refusal(job)
+    assert peak < 0.1 * 2**30
+    assert refusal is None if blamed is None else blamed in refusal
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+def test_ids_as_classes_blame_the_target_and_not_the_layer(rng):
+    X = rng.normal(size=(30_000, 8))
+    with pytest.raises(MemoryError, match=r"Target 'id', of 30,000 classes.*groups"):
+        skrep.probe_layers(X, {"id": np.arange(30_000)})

@@ -10,8 +10,11 @@ from ._style import (
     COLORS,
     GREEN,
     GREY,
+    MAX_TICKS,
     ORANGE,
     PURPLE,
+    RED,
+    SKY,
     finish,
     literal,
     name_ticks,
@@ -22,65 +25,145 @@ from ._style import (
 
 
 def plot_probe_scores(
-    tables: Mapping[str, Mapping[str, Any]], metric_names: Mapping[str, str], ax: Any
+    tables: Mapping[str, Mapping[str, Any]],
+    metric_names: Mapping[str, str],
+    ax: Any,
+    baselines: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Any:
-    """Draw each target's score by layer, on one Axes or on one for each target."""
+    """Draw each target's score by layer, on one Axes or on one for each target.
+
+    `baselines` maps the names of further levels to their score for each target.
+    """
     names = next(iter(tables.values()))["layer"]
-    axes = panels(len(tables), ax, (5.6, 3.4 + room_for(names)))
-    shared = len(axes) < len(tables)
-    lines: list[Any] = []
+    axes = panels(len(tables), ax, (5.6, 3.6 + room_for(names)))
+    is_shared = len(axes) < len(tables)
+    legend: dict[str, Any] = {}
     for i, (target, table) in enumerate(tables.items()):
-        panel = axes[0 if shared else i]
-        color = COLORS[i % len(COLORS)] if shared else None
-        drawn = _draw_target(panel, table, color)
+        panel = axes[0 if is_shared else i]
+        color = COLORS[i % len(COLORS)] if is_shared else None
+        lines = _draw_scores(panel, table, color or BLUE)
+        levels = {name: own[target] for name, own in (baselines or {}).items()}
+        lines += _draw_baselines(panel, table, levels, color)
         metric = metric_names[table["metric"][0]]
-        if shared:
-            drawn[0].set_label(f"{literal(target)} ({metric})")
+        if is_shared:
+            lines[0].set_label(f"{literal(target)} ({metric})")
         else:
             panel.set_title(literal(target, 48))
-        lines = [*lines[:i], drawn[0], *drawn[1:]] if shared else drawn
-        finish(panel, "layer", "score" if shared else metric)
+        legend |= {line.get_label(): line for line in lines}
+        finish(panel, "layer", "score" if is_shared else metric)
         name_ticks(panel.xaxis, list(table["layer"]))
-    labels = [line.get_label() for line in lines]
     if ax is None:
         axes[0].figure.legend(
-            lines, labels, loc="outside upper center", ncols=3, frameon=False
+            legend.values(), legend, loc="outside upper center", ncols=3, frameon=False
         )
     else:
-        axes[0].legend(lines, labels, fontsize="small")
+        axes[0].legend(legend.values(), legend, fontsize="small")
     return axes[0] if len(axes) == 1 else axes
 
 
-def _draw_target(ax: Any, table: Mapping[str, Any], color: str | None) -> list[Any]:
-    x = np.arange(len(table["score"]))
-    size = 5 if len(x) < 20 else 3
-    lines = ax.plot(x, table["score"], "o-", color=color or BLUE, ms=size, zorder=3)
-    lines[0].set_label("this network")
+def _marker_size(table: Mapping[str, Any]) -> float:
+    return 5 if len(table["score"]) < 20 else 3
+
+
+def _draw_scores(ax: Any, table: Mapping[str, Any], color: str) -> list[Any]:
+    """Draw the network's own scores, and mark what survives the correction."""
+    score = table["score"]
+    x = np.arange(len(score))
+    size = _marker_size(table)
+    lines = ax.plot(
+        x, score, "o-", color=color, ms=size, zorder=3, label="this network"
+    )
     if "score_low" in table:
-        ax.vlines(
-            x, table["score_low"], table["score_high"], color=color or BLUE, zorder=3
-        )
-    for name, label, style, own in [
+        ax.vlines(x, table["score_low"], table["score_high"], color=color, zorder=3)
+    if "readable" in table:
+        for where, label, style in [
+            (
+                ~table["readable"],
+                "not readable",
+                {"marker": "o", "ms": size, "mfc": "w"},
+            ),
+            (table["learned"], "learned", {"marker": "*", "ms": 2.4 * size}),
+        ]:
+            if where.any():
+                lines += ax.plot(
+                    x[where],
+                    score[where],
+                    ls="",
+                    color=color,
+                    zorder=4,
+                    label=label,
+                    **style,
+                )
+    return lines
+
+
+def _draw_baselines(
+    ax: Any, table: Mapping[str, Any], levels: Mapping[str, float], color: str | None
+) -> list[Any]:
+    x = np.arange(len(table["score"]))
+    style = {"ms": 1.6 * _marker_size(table), "mfc": "none"}
+    lines = []
+    for column, label, line, own_color in [
         ("random_score", "untrained", "s--", ORANGE),
         ("control_score", f"{table.get('control', [''])[0]} control", "^:", PURPLE),
     ]:
-        if not np.isnan(table.get(name, np.nan)).all():
+        if not np.isnan(table.get(column, np.nan)).all():
             lines += ax.plot(
-                x,
-                table[name],
-                style,
-                color=color or own,
-                ms=1.6 * size,
-                mfc="none",
-                label=label,
+                x, table[column], line, color=color or own_color, label=label, **style
             )
-    for name, label, style, own in [
-        ("input_score", "inputs", "-.", GREEN),
-        ("chance", "chance", ":", GREY),
-    ]:
-        if not np.isnan(level := table.get(name, [np.nan])[0]):
-            lines.append(ax.axhline(level, ls=style, color=color or own, label=label))
+    flat: list[tuple[float, str, Any, str]] = [
+        (table.get(column, [np.nan])[0], label, line, own_color)
+        for column, label, line, own_color in [
+            ("input_score", "inputs", "-.", GREEN),
+            ("given_score", "given", "--", GREEN),
+            ("lookup_score", "look-up by type", "-.", RED),
+            ("chance", "chance", ":", GREY),
+        ]
+    ]
+    for i, (name, level) in enumerate(levels.items()):
+        flat.append((level, f"“{literal(name)}”", (0, (2 + 4 * i, 2)), SKY))
+    for level, label, line, own_color in flat:
+        if not np.isnan(level):
+            lines.append(
+                ax.axhline(level, ls=line, color=color or own_color, label=label)
+            )
     return lines
+
+
+def plot_differences(
+    labels: Sequence[str], table: Mapping[str, Any], title: str, ax: Any
+) -> Any:
+    """Draw each difference of scores with its interval, one below the other."""
+    if ax is None:
+        ax = subplots(size=(6.4, 1.4 + 0.3 * min(len(labels), MAX_TICKS)))[0]
+    y = np.arange(len(labels))
+    ax.plot(table["difference"], y, "o", color=BLUE, ms=5)
+    ax.hlines(y, table["low"], table["high"], color=BLUE)
+    ax.axvline(0, ls=":", color=GREY)
+    ax.set(title=literal(title, 64), ylim=(len(labels) - 0.5, -0.5))
+    finish(ax, "difference in score", "")
+    name_ticks(ax.yaxis, labels)
+    return ax
+
+
+def plot_class_scores(tables: Mapping[str, Mapping[str, Any]], ax: Any) -> Any:
+    """Draw the F1 of each class and layer, with its chance level in a last column."""
+    if ax is not None and np.size(ax) != len(tables):
+        raise ValueError(
+            f"ax must be {len(tables)} Axes, one a target; got {np.size(ax)}."
+        )
+    axes = panels(len(tables), ax, (5.6, 4.6))
+    for panel, (target, table) in zip(axes, tables.items(), strict=True):
+        layers = list(dict.fromkeys(table["layer"].tolist()))
+        f1 = table["f1"].reshape(len(layers), -1)
+        n_classes = f1.shape[1]
+        values = np.vstack([f1, table["chance"][:n_classes]]).T
+        image = panel.imshow(values, vmin=0, vmax=1, aspect="auto")
+        panel.figure.colorbar(image, ax=panel, label="F1")
+        panel.set_title(literal(target, 48))
+        name_ticks(panel.xaxis, [*layers, "chance"])
+        name_ticks(panel.yaxis, [str(label) for label in table["class"][:n_classes]])
+    return axes[0] if len(axes) == 1 else axes
 
 
 def plot_pca_curve(

@@ -1,14 +1,15 @@
 """How results print: as a line, as a text table, or as HTML."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from html import escape
 from textwrap import fill
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from .._compat import Versioned
+from .._math._types import Array
 
 
 class Result(Versioned):
@@ -36,6 +37,21 @@ def number(value: float) -> str:
     return "-" if np.isnan(value) else f"{value:z.3f}"
 
 
+def numbers(values: Iterable[float]) -> list[str]:
+    """Format a column of scores."""
+    return [number(value) for value in values]
+
+
+def intervals(
+    values: Iterable[float], lows: Iterable[float], highs: Iterable[float]
+) -> list[str]:
+    """Format a column of scores, each with its bounds."""
+    return [
+        "-" if np.isnan(value) else f"{number(value)} [{number(low)}, {number(high)}]"
+        for value, low, high in zip(values, lows, highs, strict=True)
+    ]
+
+
 def printable(text: str) -> str:
     """Spell out the characters that would break a line or steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -49,6 +65,15 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     words: Sequence[int] = (0,)  # the columns that are aligned to the left
+
+    @classmethod
+    def of_columns(
+        cls, title: str, columns: Mapping[str, Sequence[str]], words: Collection[str]
+    ) -> Self:
+        """Return a table of named columns, with those in `words` aligned left."""
+        rows = list(zip(*columns.values(), strict=True))
+        left = [i for i, name in enumerate(columns) if name in words]
+        return cls(title, list(columns), rows, left)
 
     def text(self) -> str:
         """Return the table in aligned columns."""
@@ -98,6 +123,37 @@ class TableResult(Versioned):
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
         return f"<div>{''.join(t.html() for t in self._tables())}{notes}</div>"
+
+
+class ColumnResult(TableResult):
+    """A base for results whose numbers are all in `table`."""
+
+    table: dict[str, Array]
+
+    def to_frame(self) -> Any:
+        """Return the table as a DataFrame; needs pandas.
+
+        Returns
+        -------
+        DataFrame
+            The columns of ``table``.
+        """
+        return to_frame(self.table)
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
+    """Turn one or more rows into a dict of equal-length columns."""
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def by_target(table: dict[str, Array]) -> dict[str, dict[str, Array]]:
+    """Split a table of layers and targets into one for each target."""
+    return {
+        target: {
+            name: column[table["target"] == target] for name, column in table.items()
+        }
+        for target in dict.fromkeys(table["target"].tolist())
+    }
 
 
 def to_frame(columns: Mapping[str, Any]) -> Any:

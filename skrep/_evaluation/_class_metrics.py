@@ -57,6 +57,10 @@ class NegLogLoss(ClassMetric):
     def needs(self) -> tuple[OutputKind, ...]:
         return ("probabilities",)
 
+    @property
+    def cost_of_a_miss(self) -> float:
+        return float(np.log(10))  # the true class is given one chance in ten
+
     def measure(
         self, truth: Array, outputs: Array, weights: Array
     ) -> tuple[float, Array]:

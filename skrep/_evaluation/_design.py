@@ -1,6 +1,6 @@
 """Everything about a study but the layers: targets, rows, folds and controls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -24,6 +24,11 @@ from ._metric import Metric
 # Influences are summed within this many bins of rows or groups, which bounds the
 # memory that intervals take and leaves their variance unbiased.
 MAX_UNITS = 4096
+
+# A normal quantity has a kurtosis of 3. Its rows over its kurtosis is the number of
+# rows that carry its variance.
+HEAVY_KURTOSIS = 8
+MIN_CARRYING_ROWS = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +118,7 @@ class Design:
             variance_factor=2.0 if len(splits) > 1 else 1.0,
             lowest=metric.lowest,
             highest=metric.highest,
+            cost_of_a_miss=metric.cost_of_a_miss,
             fingerprint=_fingerprint(target, splits, self.units),
         )
         chance = _chance(target, metric, splits)
@@ -145,7 +151,7 @@ def make_design(
     design = Design([], splits, group_codes, checked_types, units, probe_seed, ())
 
     tasks = []
-    cautions = []
+    cautions: list[str] = []
     splits_by_rows = {b"": splits}
     for target, metric in zip(targets, metrics, strict=True):
         key = b"" if target.is_known is None else target.is_known.tobytes()
@@ -157,6 +163,7 @@ def make_design(
         )
         task = design.plan_task(target, metric, own_splits, controls)
         tasks.append(task)
+        cautions += _heavy_tails(task)
         if n_lost := len(own_splits) - len(task.splits):
             cautions.append(
                 f"Target {target.name!r} has only one class in {n_lost} of "
@@ -194,6 +201,24 @@ def _check_size(targets: Sequence[Target], n_controls: int) -> None:
     )
 
 
+def _heavy_tails(task: Task) -> Iterator[str]:
+    """Yield a caution if a few rows hold much of a quantity's variance."""
+    if task.metric.for_classes:
+        return
+    values = task.target.values[task.target.known_rows]
+    gaps = values - values.mean()
+    squares = np.square(gaps / np.abs(gaps).max())
+    kurtosis = np.square(squares).mean() / squares.mean() ** 2
+    n_carrying = task.sample.n_rows / kurtosis
+    if kurtosis > HEAVY_KURTOSIS and n_carrying < MIN_CARRYING_ROWS:
+        yield (
+            f"Target {task.name!r} has heavy tails: about {np.ceil(n_carrying):.0f} "
+            f"scored rows carry its variance, so {task.metric.title} may be further "
+            "from its value on new rows than its interval says. Probe the target's "
+            "logarithm or its ranks."
+        )
+
+
 def _known_rows_of_folds(target: Target, splits: list[Split]) -> list[Split]:
     """Drop the rows that lack the target, and the folds that then hold out none."""
     is_known = np.asarray(target.is_known)
@@ -224,13 +249,34 @@ def _scorable_folds(target: Target, metric: Metric, splits: list[Split]) -> list
 
 
 def _chance(target: Target, metric: Metric, splits: list[Split]) -> float:
-    """Return the best score that is reached without a layer."""
+    """Return the best score that is reached without a layer.
+
+    The training rows' majority or mean is not enough. Holding out a fold tilts them
+    away from that fold, so a guess that ignores them can do better.
+    """
+    truths = [target.values[test] for test in tests_to_score(metric, splits)]
+    weights = [np.ones(len(truth)) for truth in truths]
+    guesses = [_guess_from_training(target, metric, *split) for split in splits]
+    if metric.pools_folds:
+        guesses = [np.concatenate(guesses)]
+    scores = [
+        metric.measure(truth, guess, weight)[0]
+        for truth, guess, weight in zip(truths, guesses, weights, strict=True)
+    ]
+    return max(metric.chance(truths, weights), float(np.mean(scores)))
+
+
+def _guess_from_training(
+    target: Target, metric: Metric, train: Array, test: Array
+) -> Array:
+    """Return the outputs on `test` of a model that saw only the training targets."""
+    values = target.values[train]
     if target.classes is None:
-        return 0.0
-    y = target.values
-    return float(
-        np.mean([(y[b] == np.bincount(y[a]).argmax()).mean() for a, b in splits])
-    )
+        return np.full(len(test), values.mean())
+    counts = np.bincount(values, minlength=target.n_classes)
+    if metric.needs[0] == "predictions":
+        return np.full(len(test), counts.argmax())
+    return np.broadcast_to(counts / len(train), (len(test), target.n_classes))
 
 
 def _fingerprint(target: Target, splits: list[Split], units: Array) -> int:

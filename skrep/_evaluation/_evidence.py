@@ -12,6 +12,9 @@ from .._math._types import Array
 # Scores are free of units, and two that differ by less than this differ by rounding.
 RESOLUTION = 1e-6
 
+# Keeps the bound of a very uncertain score from overflowing.
+MAX_LOG_FACTOR = 10
+
 
 class Interval(NamedTuple):
     """An estimate between its lower and upper bounds."""
@@ -33,9 +36,10 @@ class Sample:
     n_draws: float
     # The ratio of the score's variance to the sum of the squared influences.
     variance_factor: float
-    # The range of the metric.
+    # These three are the metric's own.
     lowest: float
     highest: float
+    cost_of_a_miss: float
     # A checksum of the true values, folds and groups.
     fingerprint: int
 
@@ -54,12 +58,37 @@ class Evidence:
     score: float
     influence: Array  # (n_units,)
     sample: Sample
+    # How far small folds may have pulled the score down. The upper bound allows for it.
+    bias: float = 0.0
 
     def interval(self, tail: float) -> Interval:
-        """Return the score with its bounds."""
-        margin = self._margin(self.influence, tail)
-        high = min(self.score + margin, self.sample.highest)
-        return Interval(self.score, self.score - margin, high)
+        """Return the score with bounds that keep to the metric's range.
+
+        A score's variance shrinks towards the end of its range, so bounds that lie
+        evenly around it would be too close on the side away from that end.
+        """
+        lowest, highest = self.sample.lowest, self.sample.highest
+        if len(self.influence) < 2:
+            return Interval(self.score, lowest, highest)
+        if np.isfinite(lowest):
+            critical = self.sample.critical_value(tail)
+            span = highest - lowest
+            variance = self._variance(self.influence)
+            share = (self.score - lowest) / span
+            bounds = _wilson(share, variance / span**2, self.sample.n_draws, critical)
+            low = lowest + span * bounds[0]
+            high = lowest + span * bounds[1] + self.bias
+        else:
+            # The shortfall from a perfect score is uncertain by a factor.
+            shortfall = max(highest - self.score, RESOLUTION)
+            factor = np.exp(
+                min(self._margin(self.influence, tail) / shortfall, MAX_LOG_FACTOR)
+            )
+            low = highest - shortfall * factor
+            high = highest - (shortfall - self.bias) / factor
+        low = max(min(low, self.score - RESOLUTION), lowest)
+        high = min(max(high, self.score + RESOLUTION), highest)
+        return Interval(self.score, float(low), float(high))
 
     def lead_over(self, others: Sequence["Evidence"], tail: float) -> Interval:
         """Return the paired difference from one score, or from the mean of twins.
@@ -70,17 +99,56 @@ class Evidence:
         scores = np.array([other.score for other in others])
         influence = sum(other.influence for other in others) / len(others)
         margin = self._margin(self.influence - influence, tail)
-        if len(others) > 1:
-            spread = scores.std(ddof=1) * np.sqrt(1 + 1 / len(others))
-            margin = np.hypot(margin, stdtrit(len(others) - 1, 1 - tail) * spread)
+        above, below = _reach_of_another(scores, self.sample, tail)
         lead = float(self.score - scores.mean())
-        return Interval(lead, lead - margin, lead + margin)
+        low = lead - np.hypot(margin, above)
+        high = lead + np.hypot(margin, below)
+        return Interval(lead, float(low), float(high))
+
+    def _variance(self, influence: Array) -> float:
+        return self.sample.variance_factor * float(np.square(influence).sum())
 
     def _margin(self, influence: Array, tail: float) -> float:
         if len(influence) < 2:
             return np.inf
-        error = np.sqrt(np.square(influence).sum())
+        # A probe that never fails here, or two that never differ, may on new rows.
+        one_miss = self.sample.cost_of_a_miss / self.sample.n_draws
+        error = np.sqrt(self._variance(influence) + one_miss**2)
         return max(self.sample.critical_value(tail) * error, RESOLUTION)
+
+
+def _reach_of_another(
+    scores: Array, sample: Sample, tail: float
+) -> tuple[float, float]:
+    """Return how far above and below the mean of some twins one more may score.
+
+    Twins differ by a factor in their shortfall from a perfect score. Bounds that were
+    even would often pass that perfect score, and then no layer could beat them.
+    """
+    if len(scores) < 2:
+        return 0.0, 0.0
+    shortfalls = np.maximum(sample.highest - scores, RESOLUTION)
+    spread = np.log(shortfalls).std(ddof=1) * np.sqrt(1 + 1 / len(scores))
+    factor = np.exp(min(stdtrit(len(scores) - 1, 1 - tail) * spread, MAX_LOG_FACTOR))
+    above = shortfalls.mean() * (1 - 1 / factor)
+    below = min(shortfalls.mean() * (factor - 1), scores.mean() - sample.lowest)
+    return above, below
+
+
+def _wilson(
+    share: float, variance: float, n_draws: float, critical: float
+) -> tuple[float, float]:
+    """Return Wilson's bounds for as many coin flips as would have this variance.
+
+    Half a draw is added to the spread and the variance. It counts only near 0 and 1,
+    where the variance vanishes and the number of flips becomes `n_draws`.
+    """
+    spread = max(share * (1 - share), 0)
+    n_flips = (spread + 0.5 / n_draws) / (variance + 0.5 / n_draws**2)
+    pull = critical**2 / n_flips
+    middle = (share + pull / 2) / (1 + pull)
+    margin = np.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
+    return middle - margin, middle + margin
 
 
 def tail_for(confidence: float, n_claims: int = 1) -> float:

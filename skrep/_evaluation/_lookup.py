@@ -49,7 +49,7 @@ class LookupTable:
         }
 
 
-def score_lookup(design: Design, keys: Array, *, task: Task) -> Evidence:
+def score_lookup(design: Design, task: Task, keys: Array) -> Evidence:
     """Cross-validate a look-up table for one task, given a code for each row."""
     alone = design.with_tasks([task]).without_controls()
     predictions = Predictions(

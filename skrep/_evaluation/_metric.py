@@ -29,6 +29,8 @@ class Metric:
     lowest: ClassVar[float] = 0.0  # may be minus infinity
     highest: ClassVar[float] = 1.0
     pools_folds: ClassVar[bool] = False  # one score of all folds' rows, not their mean
+    # Whether small folds pull the mean of their scores below the score on fresh rows.
+    suffers_in_small_folds: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -64,6 +66,15 @@ class Metric:
     def shares(self, truth: Array) -> Array:
         """Return the share of a fold's score that rests on each of its rows."""
         return np.full(len(truth), 1 / len(truth))
+
+    @property
+    def cost_of_a_miss(self) -> float:
+        """What a row that goes wrong takes from its own score; 0 if that is unbounded.
+
+        Intervals allow for one such row, since a sample may happen to have none.
+        """
+        span = self.highest - self.lowest
+        return span if np.isfinite(span) else 0.0
 
     def choose_output(self, offered: Collection[str], source: str) -> OutputKind:
         """Return the kind of output to ask `source` for."""

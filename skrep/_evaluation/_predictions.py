@@ -31,6 +31,34 @@ class Model(Protocol):
         """Return the outputs for some rows, for those requests that it can answer."""
 
 
+class ClassCounts(NamedTuple):
+    """Counts by class. All but `n_rows` count a row each time that it is held out."""
+
+    n_rows: Array
+    true: Array
+    predicted: Array
+    hits: Array
+
+    @property
+    def precision(self) -> Array:
+        """The share of each class's predictions that are right."""
+        return _ratio(self.hits, self.predicted)
+
+    @property
+    def recall(self) -> Array:
+        """The share of each class's rows that are found."""
+        return _ratio(self.hits, self.true)
+
+    @property
+    def f1(self) -> Array:
+        """The harmonic mean of precision and recall."""
+        return _ratio(2 * self.hits, self.true + self.predicted)
+
+
+def _ratio(counts: Array, totals: Array) -> Array:
+    return np.divide(counts, totals, out=np.full(len(counts), np.nan), where=totals > 0)
+
+
 class Predictions:
     """The held-out outputs of tasks that share their folds."""
 
@@ -55,9 +83,9 @@ class Predictions:
         ]
         if with_labels:
             self.requests += [
-                Request(name, 0, "predictions")
-                for name, kind in self.kinds.items()
-                if kind != "predictions"
+                Request(task.name, 0, "predictions")
+                for task in design.tasks
+                if self.kinds[task.name] != "predictions"
             ]
         self.by_fold: list[Outputs] = [{} for _ in self.splits]
 
@@ -113,7 +141,18 @@ class Predictions:
         # A unit pulls the score towards itself, which hides a part of its influence.
         is_scored = task.unit_shares > 0
         visible = np.maximum(1 - task.unit_shares[is_scored], np.finfo(float).eps)
-        return Evidence(mean, by_unit[is_scored] / np.sqrt(visible), task.sample)
+        influence = by_unit[is_scored] / np.sqrt(visible)
+        bias = 0.0
+        if task.metric.suffers_in_small_folds and len(tests) > 1:
+            bias = max(self._pooled_score(task) - mean, 0.0)
+        return Evidence(mean, influence, task.sample, bias)
+
+    def _pooled_score(self, task: Task) -> float:
+        outputs = self.outputs(Request(task.name, 0, self.kinds[task.name]))
+        truth = task.target.values[np.concatenate([test for _, test in self.splits])]
+        return task.metric.measure(truth, np.concatenate(outputs), np.ones(len(truth)))[
+            0
+        ]
 
     def control_score(self, task: Task) -> float:
         """Return the mean score of a target's controls, or NaN if it has none."""
@@ -123,14 +162,18 @@ class Predictions:
             for score, _ in self._measure(task, column)
         )
 
-    def class_counts(self, task: Task) -> Array:
-        """Return how often each class is true, is predicted, and is both, as 3 rows."""
+    def class_counts(self, task: Task) -> ClassCounts:
+        """Count the held-out rows and predictions of each class."""
         tests = np.concatenate([test for _, test in self.splits])
         truth = task.target.values[tests]
         guesses = np.concatenate(self.outputs(Request(task.name, 0, "predictions")))
-        counted = [truth, guesses, truth[guesses == truth]]
-        n_classes = task.target.n_classes
-        return np.array([np.bincount(codes, minlength=n_classes) for codes in counted])
+        count = partial(np.bincount, minlength=task.target.n_classes)
+        return ClassCounts(
+            n_rows=count(task.target.values[np.unique(tests)]),
+            true=count(truth),
+            predicted=count(guesses),
+            hits=count(truth[guesses == truth]),
+        )
 
     def _measure(self, task: Task, column: int) -> Iterator[tuple[float, Array]]:
         outputs = self.outputs(Request(task.name, column, self.kinds[task.name]))

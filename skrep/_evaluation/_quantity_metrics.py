@@ -26,6 +26,7 @@ class R2(QuantityMetric):
     name = "r2"
     title = "R²"
     lowest = -np.inf
+    suffers_in_small_folds = True  # a fold's variance is often underestimated
 
     def measure(
         self, truth: Array, outputs: Array, weights: Array

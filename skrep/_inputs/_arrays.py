@@ -18,6 +18,7 @@ from .._math._memory import check_memory
 from .._math._rows import row_blocks
 from .._math._types import Array, Rows
 from ._dask import checked_rows
+from ._row_order import warn_of_row_order
 
 # The bytes that a job needs for an input of n rows and d columns.
 Cost = Callable[[int, int], float]
@@ -44,6 +45,10 @@ def unwrap(data: Any) -> Any:
     if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
         raise ValueError("Masked entries are missing values; drop or fill them first.")
     return data
+
+
+def _check_chunk(X: Array, first_row: int, *, name: str) -> Array:
+    return check_finite(np.asarray(unwrap(X)), first_row, name=name)
 
 
 def check_finite(X: Array, first_row: int = 0, *, name: str) -> Array:
@@ -86,8 +91,10 @@ def _admit(X: Any, name: str, cost: Cost | None, streams: bool) -> Rows:
     needed = cost(max(n, d) if remote else n, d) if cost else 0
     needed += X.nbytes if is_dask(X) and not remote else 0
     check_memory(needed, f"{name} ({n:,} rows × {d:,} columns)")
-    check = partial(check_finite, name=name)
-    return checked_rows(X, check) if remote else check(np.asarray(X).reshape(n, d))
+    if remote:
+        return checked_rows(X, partial(_check_chunk, name=name))
+    values = X.compute() if is_dask(X) else X
+    return _check_chunk(values.reshape(n, d), 0, name=name)
 
 
 def check_matrix(
@@ -141,6 +148,7 @@ def check_pair(
     streams: bool = False,
 ) -> tuple[Rows, Rows]:
     """Validate two representations of the same rows."""
+    warn_of_row_order(A=A, B=B)
     A = check_matrix(A, "A", cost=cost, streams=streams)
     check_enough_rows(A.shape[0], min_rows)
     return A, check_matrix(B, "B", n_rows=A.shape[0], cost=cost, streams=streams)

@@ -1,21 +1,98 @@
 """Validate what users give for each row: labels, groups, quantities and weights."""
 
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from .._math._types import Array
-from ._arrays import check_matrix, check_n_rows, unwrap
+from ._arrays import check_matrix, check_n_rows, is_dask, unwrap
+
+SEVERAL_LABELS = (
+    "For several labels a row, pass one True-or-False target for each label, as a dict "
+    "or as the output of scikit-learn's MultiLabelBinarizer."
+)
 
 
 def as_array(values: Any) -> Array:
     """Convert labels or targets to NumPy, without turning a stray NaN into text."""
-    array = np.asarray(values := unwrap(values))
+    if issparse(values):
+        raise TypeError(
+            "Targets and labels must be dense, got a sparse matrix. Call .toarray() on "
+            "it; each column is then one target."
+        )
+    values = unwrap(values.compute() if is_dask(values) else values)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of the targets or labels differ in length. {SEVERAL_LABELS}"
+        ) from error
     is_list = isinstance(values, list | tuple)
     if is_list and array.dtype.kind == "U" and array.ndim == 1:
         objects = np.array(values, dtype=object)
         return array if all(isinstance(v, str) for v in objects) else objects
     return array
+
+
+def refuse_several_labels(
+    values: Array, name: str, kinds: tuple[type, ...] = (Set, list, tuple, np.ndarray)
+) -> None:
+    """Raise an error if any row holds a collection of one of these kinds."""
+    if values.dtype == object:
+        for kind in set(map(type, values)):
+            if issubclass(kind, kinds):
+                raise ValueError(
+                    f"{name} has a {kind.__name__} in a row. {SEVERAL_LABELS}"
+                )
+
+
+def is_categorical(column: Any) -> bool:
+    """Tell whether a column is a pandas categorical, whatever its values are."""
+    return str(getattr(column, "dtype", "")) == "category"
+
+
+def holds_labels(data: Any) -> bool:
+    """Tell a column of strings or categories from an array of numbers."""
+    if is_categorical(data):
+        return True
+    if is_dask(data) or issparse(data):
+        return False
+    values = as_array(data)
+    if values.dtype == object:
+        return any(isinstance(value, str) for value in values.flat)
+    return values.dtype.kind in "SUT"
+
+
+def without_missing(column: Any, name: str) -> tuple[Any, Array | None]:
+    """Return a column less its None, NaN, NA and masked entries, and which are left."""
+    if hasattr(column, "to_list") or np.ma.isMaskedArray(column):
+        # As objects, integers stay integers beside a missing value.
+        column = column.to_list() if hasattr(column, "to_list") else column.tolist()
+    is_list = isinstance(column, list | tuple)
+    values = np.fromiter(unwrap(column), object) if is_list else as_array(column)
+    if values.ndim != 1 or values.dtype.kind not in "fO":
+        return values, None
+    if values.dtype == object:
+        values = np.fromiter(map(_as_scalar, values), object)
+        is_known = np.array([not is_missing(value) for value in values], dtype=bool)
+    else:
+        is_known = ~np.isnan(values)
+    if not is_known.any():
+        raise ValueError(f"{name} is missing in every row.")
+    return values[is_known], None if is_known.all() else is_known
+
+
+def _as_scalar(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def is_missing(value: Any) -> bool:
+    """Tell whether a value is None, NaN, or one of pandas' markers."""
+    if isinstance(value, float):
+        return bool(np.isnan(value))
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def check_labels(
@@ -30,6 +107,8 @@ def check_labels(
             f"{name} must hold one label for each row, got shape {array.shape}."
         )
     check_n_rows(len(array), n_rows, name)
+    # Tuples sort, so they can name groups. Sets do not, and would be split at random.
+    refuse_several_labels(array, name, kinds=(Set,))
     try:
         labels, codes = np.unique(array, return_inverse=True)
         missing = labels[0] is None or (labels != labels).any()

@@ -10,8 +10,18 @@ from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
 from .._math._columns import TargetColumns
 from .._math._types import Array
-from ._arrays import check_matrix, check_n_rows
-from ._labels import as_array, check_labels
+from ._arrays import check_matrix, check_n_rows, is_dask
+from ._labels import (
+    as_array,
+    check_labels,
+    is_categorical,
+    is_missing,
+    refuse_several_labels,
+    without_missing,
+)
+from ._options import check_option
+
+TASKS = ("regression", "classification")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +69,9 @@ def union_of_classes(first: Array, second: Array) -> Array:
 
 def check_classes(y: Any, n_rows: int | None = None) -> tuple[Array, Array]:
     """Return a classifier's classes and codes, refusing continuous targets."""
-    classes, codes = check_labels(column_or_1d(as_array(y), warn=True), "y", n_rows)
+    labels = column_or_1d(as_array(y), warn=True)
+    refuse_several_labels(labels, "y")
+    classes, codes = check_labels(labels, "y", n_rows)
     if classes.dtype == object:
         classes = as_array(classes.tolist())
     # Each class twice: one row a class would be taken for a regression target.
@@ -73,11 +85,41 @@ def require_classes(classes: Array) -> None:
         raise ValueError("y has only one class; expected at least 2.")
 
 
+def named_columns(y: Any) -> dict[str, Any]:
+    """Return each column of `y` under its name."""
+    if isinstance(y, Mapping):
+        columns = list(y.items())
+    elif hasattr(y, "columns"):
+        columns = [(name, y[name]) for name in y.columns]
+    elif (array := y if np.ma.isMaskedArray(y) else as_array(y)).ndim == 2:
+        columns = list(enumerate(array.T))
+    else:
+        name = getattr(y, "name", None)
+        columns = [("y" if name in (None, "") or is_dask(y) else name, y)]
+    names = [str(name) for name, _ in columns]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"y must hold targets with distinct names, got {names}.")
+    return {str(name): column for name, column in columns}
+
+
+def option_by_target(value: Any, names: Sequence[str], option: str) -> dict[str, Any]:
+    """Spell out an option that is one value, or a mapping from some targets to one."""
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(names, value)
+    given = {str(name): own for name, own in value.items()}
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(
+            f"{option} names {unknown}, but the targets are {list(names)}."
+        )
+    return {name: given.get(name) for name in names}
+
+
 def check_targets(
     y: Any,
     n_rows: int | None = None,
     *,
-    task: str | None = None,
+    task: Any = None,
+    missing: str = "raise",
     role: str = "Target",
     must_vary: bool = True,
 ) -> list[Target]:
@@ -86,28 +128,30 @@ def check_targets(
     Without a `task`, floats are quantities and all else is classes. Errors call each
     column by its `role`.
     """
-    if isinstance(y, Mapping):
-        columns = list(y.items())
-    elif hasattr(y, "columns"):
-        columns = [(name, y[name]) for name in y.columns]
-    elif (array := as_array(y)).ndim == 2:
-        columns = list(enumerate(array.T))
-    else:
-        name = getattr(y, "name", None)
-        columns = [("y" if name in (None, "") else name, y)]
-    names = [str(name) for name, _ in columns]
-    if not names or len(set(names)) < len(names):
-        raise ValueError(f"y must hold targets with distinct names, got {names}.")
+    drops_missing = check_option(missing, "missing", ("raise", "drop")) == "drop"
+    columns = named_columns(y)
+    tasks = option_by_target(task, list(columns), "task")
     targets = []
-    for name, (_, column) in zip(names, columns, strict=True):
+    for name, column in columns.items():
         label = f"{role} {name!r}"
-        values, classes = _check_column(column, label, task)
-        check_n_rows(len(values), n_rows := n_rows or len(values), label)
+        kind = check_option(tasks[name], "task", (None, *TASKS))
+        if kind is None and is_categorical(column):
+            kind = "classification"
+        is_known = None
+        if drops_missing:
+            column, is_known = without_missing(column, label)
+        values, classes = _check_column(column, label, kind)
         if must_vary and (values == values[0]).all():
             raise ValueError(
                 f"{label} has the same value in every row; expected variety."
             )
-        targets.append(Target(name, values, classes))
+        if is_known is not None:
+            known_values = values
+            values = np.full(len(is_known), values[0])
+            values[is_known] = known_values
+        n_rows = n_rows or len(values)
+        check_n_rows(len(values), n_rows, label)
+        targets.append(Target(name, values, classes, is_known))
     return targets
 
 
@@ -128,6 +172,7 @@ def _check_column(
             f"{label} must have one value a row, got shape {values.shape}."
         )
     if values.dtype == object:
+        refuse_several_labels(values, label)
         values = as_array(values.tolist())
     if values.dtype.kind in "cmM":
         raise TypeError(f"{label} must hold floats or labels, got {values.dtype}.")
@@ -135,10 +180,15 @@ def _check_column(
         raise ValueError(
             f"{label} holds strings. For classes, pass task='classification'."
         )
-    is_float = (
-        values.dtype.kind == "f" and str(getattr(column, "dtype", "")) != "category"
-    )
-    if task == "regression" or (task is None and is_float):
-        return check_matrix(values, label)[:, 0].astype(float), None
-    classes, codes = check_labels(values, label)
+    try:
+        if task == "regression" or (task is None and values.dtype.kind == "f"):
+            return check_matrix(values, label)[:, 0].astype(float), None
+        classes, codes = check_labels(values, label)
+    except ValueError as error:
+        if values.dtype.kind in "fO" and any(map(is_missing, values.tolist())):
+            raise ValueError(
+                f"{error} To leave out the rows that lack a target, probe_layers takes "
+                "missing='drop'."
+            ) from None
+        raise
     return codes.astype(np.int32), classes

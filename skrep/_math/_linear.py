@@ -15,6 +15,8 @@ from ._types import Array, Rows
 # Float32 products move the eigenvalues of a correlation matrix by up to about 1e-5.
 MIN_SINGLE_PRECISION_ALPHA = 1e-4
 
+MANY_RESTING_UNITS = 10
+
 
 @dataclass(frozen=True)
 class Penalty:
@@ -64,9 +66,12 @@ def robust_inverse_scale(moments: Moments) -> Array:
     deviation = reciprocal(inverse)
     is_ordinary = is_live & ~is_spiky
     typical = np.median(deviation[is_ordinary if is_ordinary.any() else is_live])
-    # A unit that rests at one end in nearly all rows has not shown its size. Any other
-    # column may be in small units, so it is raised no further than to its own peak.
-    is_resting = np.minimum(below, above) ** 2 < 0.05
+    # A unit that rests at one end in nearly all rows has not shown its size, and in a
+    # layer of many such units nor have the other spiky ones. Any other column may be in
+    # small units, so it is raised no further than to its own peak.
+    is_resting = is_spiky & (np.minimum(below, above) ** 2 < 0.05)
+    if is_resting.sum() >= MANY_RESTING_UNITS:
+        is_resting = is_spiky
     floor = np.where(is_resting, typical, np.minimum(typical, peak * deviation))
     return np.where(is_spiky, reciprocal(np.maximum(deviation, floor)), inverse)
 

@@ -93,6 +93,11 @@ def is_worth_keeping(n_rows: int, width: int) -> bool:
     return n_rows * width <= KEPT_SIZE or n_rows <= 4 * width
 
 
+def side_by_side(*blocks: Array) -> Array:
+    """Join the columns of several blocks of the same rows."""
+    return np.hstack(blocks)
+
+
 def map_rows(function: Callable[[Array], Array], X: Rows, width: int) -> Array:
     """Return a row-wise function of X, as a float64 array of shape (n, width)."""
     rows = derive(function, [X], width, float)

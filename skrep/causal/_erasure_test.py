@@ -13,8 +13,10 @@ from .._evaluation._design import make_design
 from .._evaluation._metric import Metric, find_metric, metric_for
 from .._evaluation._predictions import Predictions
 from .._inputs._arrays import check_matrix
+from .._inputs._doubts import doubts_about_kind, doubts_about_placeholders
 from .._inputs._options import check_int, check_rng
-from .._inputs._targets import Target, check_targets
+from .._inputs._row_order import warn_of_row_order
+from .._inputs._targets import Target, check_targets, option_by_target
 from .._math._leace import erasure_memory, erasure_pairs, erasures
 from .._math._moments import moments_of_sets
 from .._math._rows import derive, work_dtype
@@ -80,6 +82,7 @@ def erasure_test(
     groups: Any = None,
     n_controls: int = 10,
     scoring: str | None = None,
+    task: Any = None,
     random_state: Seed = None,
     verbose: bool = False,
 ) -> ErasureResult:
@@ -111,6 +114,8 @@ def erasure_test(
     scoring : str, default=None
         The head's metric, by a name that `probe_layers` takes; None is accuracy or R².
         The concept is scored by it too, if it suits the concept's kind.
+    task : {"regression", "classification"} or mapping, default=None
+        What kind the concept is, in place of the rule by dtype.
     random_state : int, Generator or RandomState, default=None
         The source of the folds and of the directions.
     verbose : bool, default=False
@@ -135,7 +140,13 @@ def erasure_test(
     n_controls = check_int(n_controls, "n_controls")
     rng = check_rng(random_state)
     network = Head(head, X, y)
-    concepts = check_targets(concept, network.n_rows, role="Concept")
+    warn_of_row_order(X=X, concept=concept, y=y, groups=groups)
+    concepts = check_targets(concept, network.n_rows, task=task, role="Concept")
+    kinds = option_by_target(task, [target.name for target in concepts], "task")
+    for target in concepts:
+        warn_of(doubts_about_placeholders(target))
+        if kinds[target.name] is None:
+            warn_of(doubts_about_kind(target))
     metrics = [_metric_for_concept(target, scoring) for target in concepts]
     design = make_design(concepts, metrics, cv=cv, groups=groups, rng=rng)
     head_design = design.with_tasks(

@@ -12,13 +12,12 @@ from .._display._results import Result
 from .._inputs._arrays import check_matrix
 from .._inputs._labels import check_groups
 from .._inputs._options import check_flag, check_int, check_option
-from .._inputs._targets import Target, check_targets
+from .._inputs._row_order import warn_of_row_order
+from .._inputs._targets import TASKS, Target, check_targets
 from .._math._cpu._neighbors import QUERY_BLOCK, NeighborIndex, index_memory
 from .._math._neighbor_scores import chance_errors, neighbor_errors
 from .._math._types import Array
 from ..exceptions import SkrepWarning
-
-TASKS = ("regression", "classification")
 
 # One column that holds most of the distance is suspect among at least this many.
 MANY_COLUMNS = 8
@@ -151,6 +150,7 @@ def nn_error(
     (array([0.01]), array([0.9]))
     """
     task = check_option(task, "task", (None, *TASKS))
+    warn_of_row_order(X=X, y=y, groups=groups)
     columns, X = getattr(X, "columns", None), check_matrix(X, "X", cost=index_memory)
     targets, groups = check_targets(y, len(X), task=task), check_groups(groups, len(X))
     index = build_index(X, metric, standardize, columns)

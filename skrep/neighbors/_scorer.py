@@ -13,11 +13,12 @@ from .._evaluation._scorers import represent
 from .._inputs._arrays import check_features, check_matrix, unchanged_on_error
 from .._inputs._labels import as_array, check_weights, require_y
 from .._inputs._options import check_flag, check_int, check_option
-from .._inputs._targets import Target, check_classes, check_targets
+from .._inputs._row_order import warn_of_row_order
+from .._inputs._targets import TASKS, Target, check_classes, check_targets
 from .._math._cpu._neighbors import index_memory
 from .._math._neighbor_scores import as_matrix, chance_errors, neighbor_errors
 from .._math._types import Array
-from ._error import TASKS, NNErrorResult, build_index, leave_one_out
+from ._error import NNErrorResult, build_index, leave_one_out
 
 
 class NNErrorScorer(Versioned, BaseEstimator):
@@ -109,6 +110,7 @@ class NNErrorScorer(Versioned, BaseEstimator):
         """
         with unchanged_on_error(self):
             check_int(self.n_neighbors, "n_neighbors")
+            warn_of_row_order(X=X, y=y)
             X = check_features(self, X, reset=True, cost=index_memory)
             targets = self._check_y(y, len(X))
             columns = getattr(self, "feature_names_in_", None)

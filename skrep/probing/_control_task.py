@@ -36,6 +36,7 @@ from .._inputs._labels import (
     require_y,
 )
 from .._inputs._options import check_int, check_option, check_rng, draw_seed
+from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import Target, check_classes, union_of_classes
 from .._math._types import Array, Seed
 from ..exceptions import warn_of
@@ -217,7 +218,9 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             self._control = check_option(self.control, "control", ("shuffle", "type"))
             n_controls = check_int(self.n_controls, "n_controls")
             self._seed = draw_seed(check_rng(self.random_state))
-            X, y = unwrap(X), _check_target(probe, y)
+            warn_of_row_order(X=X, y=y, types=types, groups=groups)
+            X = unwrap(X)
+            y = _check_target(probe, y)
             weights = check_weights(sample_weight, len(y))
             groups = check_groups(groups, len(y))
             if self._control == "type":

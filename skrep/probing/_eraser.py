@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._compat import Versioned
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._labels import require_y
+from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import Target, as_columns, check_targets
 from .._math._columns import TargetColumns
 from .._math._leace import (
@@ -98,6 +99,7 @@ class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, Versioned, BaseEstim
     def _add(self, X: Any, y: Any, *, first: bool) -> Self:
         with unchanged_on_error(self):
             require_y(self, y)
+            warn_of_row_order(X=X, y=y)
             X = check_features(
                 self, X, reset=first, cost=lambda n, d: erasure_memory(d, 0)
             )

@@ -27,6 +27,7 @@ from .._inputs._labels import (
     groups_of,
     require_y,
 )
+from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import Target, as_columns
 from .._math._columns import TargetColumns, pick_class
 from .._math._hsic import reciprocal
@@ -227,6 +228,7 @@ class LinearFitter:
         first = probes[0]
         with unchanged_on_error(first):
             require_y(first, ys[0])
+            warn_of_row_order(X=X, y=ys[0], sample_weight=sample_weight, groups=groups)
             by_probe = [probe._encode(y) for probe, y in zip(probes, ys, strict=True)]
             targets = [target for own in by_probe for target in own]
             Y = as_columns(targets)

@@ -1,25 +1,65 @@
 """Minimum description length: how cheaply a layer lets labels be sent."""
 
+from functools import partial
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags
 
 from .._compat import Versioned
 from .._display._progress import progress
+from .._evaluation._outputs import outputs_of
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._labels import as_array, check_weights, require_y
 from .._inputs._options import check_real, check_rng, draw_seed
-from .._inputs._targets import check_classes, require_classes
+from .._inputs._row_order import warn_of_row_order
+from .._inputs._targets import Target, check_classes, require_classes
+from .._math._logistic import logistic_memory
+from .._math._memory import check_memory
+from .._math._rows import row_blocks
 from .._math._types import Array, Seed
+from ..exceptions import warn_of
 from ._fitter import check_probe, seeded_clone
+from ._linear import fitter_for, is_built_in
+from ._logistic import N_LOGISTIC_FOLDS, LogisticProbeCV
 
 FRACTIONS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
+
+
+class Code(NamedTuple):
+    """What it cost to send the labels."""
+
+    classes: Array
+    ends: Array  # the rows sent by the end of each block
+    bits: Array  # of each block
+    chance_bits: float  # of all blocks, from the label counts alone
+
+    @property
+    def uniform_bits(self) -> float:
+        """The cost if every class were equally likely."""
+        return float(self.ends[-1] * np.log2(len(self.classes)))
+
+    @property
+    def compression(self) -> float:
+        """The compression with the layer."""
+        return self.uniform_bits / float(self.bits.sum())
+
+    @property
+    def chance_compression(self) -> float:
+        """The compression from the label counts alone."""
+        return self.uniform_bits / self.chance_bits
+
+    def caution(self) -> str:
+        """Say what a compression below chance means."""
+        return (
+            f"The compression, {self.compression:.3f}, is below the chance level of "
+            f"{self.chance_compression:.3f} that the label counts give alone. Either "
+            "the layer does not hold the labels, or the probe is too sure of itself on "
+            "few rows. Try a larger penalty, or start fractions higher."
+        )
 
 
 class MDLProbe(Versioned, BaseEstimator):
@@ -33,7 +73,8 @@ class MDLProbe(Versioned, BaseEstimator):
     Parameters
     ----------
     probe : classifier with ``predict_proba``, default=None
-        None is logistic regression on standardised columns.
+        None is `LogisticProbeCV` with ``standardize="robust"``, which chooses its
+        penalty for each block from the rows before it.
     fractions : sequence of float, default=0.001, 0.002, ..., 0.25, 0.5, 1
         Where the blocks end, as shares of the rows.
     random_state : int, Generator or RandomState, default=None
@@ -49,7 +90,7 @@ class MDLProbe(Versioned, BaseEstimator):
         ``n_samples·log₂K / codelength_``.
     chance_compression_ : float
         The compression from the label counts alone, without the layer. It is above 1
-        when classes are unequal.
+        when classes are unequal. A compression below it raises a caution.
     block_ends_, block_codelengths_ : ndarray of shape (n_blocks,)
         The rows sent by the end of each block, and that block's bits.
     classes_ : ndarray of shape (n_classes,)
@@ -95,53 +136,54 @@ class MDLProbe(Versioned, BaseEstimator):
         ends = (np.array([*shares, 1]) * n_rows + 1e-6).astype(int)
         return np.unique(np.maximum(ends, 1))
 
-    def _send(
-        self, X: Any, y: Any, *, reset: bool
-    ) -> tuple[Array, Array, Array, Array]:
-        """Return the classes, the blocks' ends, and their bits with and without X."""
+    def _send(self, X: ArrayLike, y: ArrayLike, *, reset: bool) -> Code:
+        """Send the labels block by block."""
         require_y(self, y)
-        X = check_features(self, X, reset=reset, cost=lambda n, d: 16.0 * n * d)
-        classes, codes = check_classes(y, len(X))
-        require_classes(classes)
-        probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
-        probe = probe if self.probe is None else check_probe(self.probe)
-        if not hasattr(probe, "predict_proba"):
-            raise TypeError(f"probe must have predict_proba, which {probe!r} lacks.")
-        rng, ends, K = (
-            check_rng(self.random_state),
-            self._block_ends(len(X)),
-            len(classes),
+        warn_of_row_order(X=X, y=y)
+        rng = check_rng(self.random_state)
+        probe = (
+            LogisticProbeCV(standardize="robust") if self.probe is None else self.probe
         )
-        order, seed = rng.permutation(len(X)), draw_seed(rng)
-        bits = [np.full(2, ends[0] * np.log2(K))]
-        for start, stop in progress(
-            pairwise(ends), self.verbose, "Coding", len(ends) - 1
-        ):
-            sent, block = order[:start], order[start:stop]
-            counts = np.bincount(codes[sent], minlength=K)
-            prior = (counts + 1) / (start + K)
-            chances = prior[codes[block]]
-            if (seen := counts > 0).sum() > 1:
-                try:
-                    fitted = seeded_clone(probe, seed).fit(
-                        X[sent].astype(float), classes[codes[sent]]
-                    )
-                    shares = (
-                        fitted.predict_proba(X[block].astype(float)) * prior[seen].sum()
-                    )
-                except ValueError as error:
-                    raise ValueError(
-                        f"The probe failed on the first {start} rows. If it needs "
-                        f"more, start fractions higher. It said: {error}"
-                    ) from error
-                own = shares[np.arange(len(block)), (seen.cumsum() - 1)[codes[block]]]
-                chances = np.where(seen[codes[block]], own, chances)
-            both = np.maximum([chances, prior[codes[block]]], np.finfo(float).eps)
-            bits.append(-np.log2(both).sum(axis=1))
-        with_layer, without = np.transpose(bits)
-        return classes, ends, with_layer, without
+        if not hasattr(check_probe(probe), "predict_proba"):
+            raise TypeError(f"probe must have predict_proba, which {probe!r} lacks.")
+        layer = check_features(self, X, reset=reset, cost=partial(_memory, probe, 2))
+        classes, codes = check_classes(y, len(layer))
+        require_classes(classes)
+        check_memory(
+            _memory(probe, len(classes), *layer.shape),
+            f"Coding a target of {len(classes):,} classes",
+            "Merge rare classes or use fewer rows",
+        )
+        ends = self._block_ends(len(layer))
+        order = rng.permutation(len(layer))
+        seed = draw_seed(rng)
 
-    def fit(self, X: Any, y: Any) -> Self:
+        first_bits = ends[0] * np.log2(len(classes))
+        bits = [first_bits]
+        chance_bits = [first_bits]
+        blocks = progress(pairwise(ends), self.verbose, "Coding", len(ends) - 1)
+        for start, stop in blocks:
+            sent, block = order[:start], order[start:stop]
+            counts = np.bincount(codes[sent], minlength=len(classes))
+            prior = (counts + 1) / (start + len(classes))
+            is_seen = counts > 0
+            given = prior[codes[block]]
+            chance_bits.append(_bits(given))
+            if is_seen.sum() > 1:
+                target = Target("y", codes, classes)
+                own = _probabilities(
+                    seeded_clone(probe, seed), layer, target, sent, block
+                )
+                given = np.where(
+                    is_seen[codes[block]], own * prior[is_seen].sum(), given
+                )
+            bits.append(_bits(given))
+        code = Code(classes, ends, np.array(bits), float(np.sum(chance_bits)))
+        if code.bits.sum() > code.chance_bits:
+            warn_of([code.caution()], stacklevel=3)
+        return code
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Send the labels and count the bits.
 
         Parameters
@@ -157,16 +199,16 @@ class MDLProbe(Versioned, BaseEstimator):
             The fitted probe.
         """
         with unchanged_on_error(self):
-            self.classes_, self.block_ends_, bits, without = self._send(
-                X, y, reset=True
-            )
-            uniform = self.block_ends_[-1] * np.log2(len(self.classes_))
-            self.block_codelengths_, self.codelength_ = bits, float(bits.sum())
-            self.compression_ = float(uniform / bits.sum())
-            self.chance_compression_ = float(uniform / without.sum())
+            code = self._send(X, y, reset=True)
+            self.classes_ = code.classes
+            self.block_ends_ = code.ends
+            self.block_codelengths_ = code.bits
+            self.codelength_ = float(code.bits.sum())
+            self.compression_ = code.compression
+            self.chance_compression_ = code.chance_compression
         return self
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: Any = None) -> float:
         """Return the compression of these rows alone; the code needs no held-out rows.
 
         Parameters
@@ -184,14 +226,46 @@ class MDLProbe(Versioned, BaseEstimator):
             The compression.
         """
         require_y(self, y)
-        if (
-            weights := check_weights(sample_weight, len(as_array(y)))
-        ) is not None and np.ptp(weights):
+        weights = check_weights(sample_weight, len(as_array(y)))
+        if weights is not None and np.ptp(weights):
             raise ValueError("A codelength is not defined for unequal sample_weight.")
-        classes, ends, bits, _ = self._send(X, y, reset=False)
-        return float(ends[-1] * np.log2(len(classes)) / bits.sum())
+        return self._send(X, y, reset=False).compression
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         return tags
+
+
+def _memory(probe: Any, n_classes: int, n_rows: int, width: int) -> float:
+    """Estimate the bytes that the last and largest fit takes."""
+    if is_built_in(probe):
+        return logistic_memory(n_rows, width, n_classes, N_LOGISTIC_FOLDS)
+    n_copies = 2  # of the rows, and of their probabilities
+    return 8.0 * n_copies * n_rows * (width + n_classes)
+
+
+def _probabilities(
+    probe: Any, layer: Array, target: Target, sent: Array, block: Array
+) -> Array:
+    """Fit to the rows sent, and return the probability of each label in the block."""
+    parts = []
+    try:
+        if is_built_in(probe):
+            probe = fitter_for(probe, 0).fit_rows(probe, layer, target, sent, None)
+        else:
+            probe.fit(layer[sent].astype(float), target.labels(target.values[sent]))
+        for rows in row_blocks(len(layer), layer.shape[1] + target.n_classes, block):
+            X = layer[rows].astype(float)
+            outputs = outputs_of(probe, X, "probabilities", target.classes)
+            parts.append(outputs[np.arange(len(rows)), target.values[rows]])
+    except ValueError as error:
+        raise ValueError(
+            f"The probe failed on the first {len(sent)} rows. If it needs more, start "
+            f"fractions higher. It said: {error}"
+        ) from error
+    return np.concatenate(parts)
+
+
+def _bits(probabilities: Array) -> float:
+    return float(-np.log2(np.maximum(probabilities, np.finfo(float).eps)).sum())

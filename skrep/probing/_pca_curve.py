@@ -13,10 +13,12 @@ from .._display._probe_plots import plot_pca_curve
 from .._display._progress import progress
 from .._display._results import Table, TableResult, number, to_frame
 from .._evaluation._design import Design, Task
+from .._evaluation._leaks import LeakCheck
 from .._evaluation._metric import METRICS
 from .._evaluation._predictions import Predictions
 from .._inputs._arrays import check_matrix
 from .._inputs._options import check_int, check_rng
+from .._inputs._row_order import warn_of_row_order
 from .._math._cpu._blas import matmul
 from .._math._linear import is_wide
 from .._math._moments import moments_of_sets
@@ -32,7 +34,7 @@ from .._math._rows import derive, map_rows
 from .._math._types import Array, Rows, Seed
 from ..exceptions import warn_of
 from ._linear_fitter import LinearModel, Training
-from ._plan import plan_probes
+from ._plan import plan_probes, read_targets
 from ._prober import Job, Prober
 from ._ridge_fitter import RidgeFitter
 
@@ -143,6 +145,8 @@ def pca_probe_curve(
     cv: Any = 5,
     groups: Any = None,
     scoring: Any = None,
+    task: Any = None,
+    missing: str = "raise",
     random_state: Seed = None,
     verbose: bool = False,
 ) -> PCACurve:
@@ -165,8 +169,8 @@ def pca_probe_curve(
         As in `probe_layers`.
     groups : array-like of shape (n_samples,), default=None
         Rows that stay together in the folds.
-    scoring : str or mapping, default=None
-        As in `probe_layers`.
+    scoring, task, missing : as in `probe_layers`
+        The metrics, what kind each target is, and what becomes of missing values.
     random_state : int, Generator or RandomState, default=None
         The source of the folds.
     verbose : bool, default=False
@@ -188,7 +192,9 @@ def pca_probe_curve(
     array([False, False,  True])
     """
     rng = check_rng(random_state)
-    prober = plan_probes(y, probe=probe, scoring=scoring, cv=cv, groups=groups, rng=rng)
+    warn_of_row_order(X=X, y=y, groups=groups)
+    readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
+    prober = plan_probes(readings, probe=probe, cv=cv, groups=groups, rng=rng)
     curve = probe_components(prober, X, n_components, verbose)
     warn_of(curve.cautions)
     return curve
@@ -221,6 +227,7 @@ def probe_components(
         for task in job.design.tasks:
             points = [predictions.evidence(_at_components(task, k)) for k in ks]
             scores[task.name] = [evidence.score for evidence in points]
+    leaks = LeakCheck(design).problems(layer)
     columns = np.column_stack([scores[task.name] for task in design.tasks])
     return PCACurve(
         n_components=ks,
@@ -229,7 +236,7 @@ def probe_components(
         chance=np.array([task.chance for task in design.tasks]),
         targets=[task.name for task in design.tasks],
         metrics=[task.metric.name for task in design.tasks],
-        cautions=design.cautions,
+        cautions=(*design.cautions, *(f"For X, {leak}" for leak in sorted(leaks))),
     )
 
 

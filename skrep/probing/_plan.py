@@ -1,79 +1,108 @@
 """Turn the arguments of a probing study into a `Prober`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 
 from .._evaluation._design import make_design
-from .._evaluation._metric import metric_for
-from .._inputs._targets import Target, check_targets
+from .._evaluation._metric import Metric, find_metric, metric_for
+from .._inputs._doubts import doubts_about_kind, doubts_about_placeholders
+from .._inputs._labels import is_categorical
+from .._inputs._targets import Target, check_targets, named_columns, option_by_target
 from ._control_task import ControlTaskProbe
 from ._fitter import check_probe
 from ._prober import Prober
 from ._ridge_base import USE_A_CLASSIFIER
 
 
+class Reading(NamedTuple):
+    """How a study understands one target."""
+
+    target: Target
+    metric: Metric
+    has_default_metric: bool
+    cautions: list[str]
+
+
+def read_targets(
+    y: Any, *, probe: Any, scoring: Any, task: Any, missing: str
+) -> list[Reading]:
+    """Decide what each target is and how it is scored."""
+    if probe is not None and isinstance(check_probe(probe), ControlTaskProbe):
+        raise TypeError("Pass the inner probe: the controls are run for you.")
+    targets = check_targets(y, task=task, missing=missing)
+    names = [target.name for target in targets]
+    scorings = option_by_target(scoring, names, "scoring")
+    kinds = option_by_target(task, names, "task")
+    columns = named_columns(y)
+    readings = []
+    for target in targets:
+        metric_name = scorings[target.name]
+        is_stated = kinds[target.name] is not None or is_categorical(
+            columns[target.name]
+        )
+        if not is_stated and _expects_classes(probe, metric_name):
+            target = _whole_numbers_as_classes(target)
+        if probe is not None:
+            _check_probe_suits(target, probe)
+        cautions = list(doubts_about_placeholders(target))
+        if not is_stated:
+            is_implied = probe is not None or metric_name is not None
+            cautions += doubts_about_kind(target, is_implied=is_implied)
+        metric = metric_for(target, metric_name)
+        readings.append(Reading(target, metric, metric_name is None, cautions))
+    return readings
+
+
 def plan_probes(
-    y: Any,
+    readings: Sequence[Reading],
     *,
     probe: Any,
-    scoring: Any,
     cv: Any,
     groups: ArrayLike | None,
     rng: np.random.Generator,
     types: ArrayLike | None = None,
     n_controls: int = 0,
 ) -> Prober:
-    """Validate a study's arguments. Its cautions are left in the design, not issued."""
-    targets = match_targets(check_targets(y), probe)
-    metrics = [metric_for(target, scoring) for target in targets]
+    """Draw a study's folds and controls. Its cautions are kept, and not yet issued."""
     design = make_design(
-        targets,
-        metrics,
+        [reading.target for reading in readings],
+        [reading.metric for reading in readings],
         cv=cv,
         groups=groups,
         rng=rng,
         types=types,
         n_controls=n_controls,
     )
-    cautions = [
-        f"Target {target.name!r} is read as {target.n_classes} classes, for "
-        f"{len(target.values)} rows. If it is a quantity, pass floats."
-        for target in targets
-        if target.n_classes
-        > max(
-            len(target.values)
-            / (10 if np.asarray(target.classes).dtype.kind in "iu" else 2),
-            20,
-        )
-    ]
+    cautions = [caution for reading in readings for caution in reading.cautions]
     return Prober(replace(design, cautions=(*cautions, *design.cautions)), probe)
 
 
-def match_targets(targets: list[Target], probe: Any) -> list[Target]:
-    """Return the targets as a user's probe, if there is one, will see them."""
-    if probe is None:
-        return targets
-    if isinstance(check_probe(probe), ControlTaskProbe):
-        raise TypeError("Pass the inner probe: the controls are run for you.")
-    return [_match(target, probe) for target in targets]
+def _expects_classes(probe: Any, scoring: str | None) -> bool:
+    if probe is not None:
+        return is_classifier(probe)
+    return scoring is not None and find_metric(scoring).for_classes
 
 
-def _match(target: Target, probe: Any) -> Target:
-    """Return the target as `probe` will see it, or say why the two do not fit."""
-    if bool(target.n_classes) == is_classifier(probe):
+def _whole_numbers_as_classes(target: Target) -> Target:
+    if target.classes is not None or (target.values % 1).any():
         return target
-    if target.n_classes:
+    classes, codes = np.unique(target.values.astype(np.int64), return_inverse=True)
+    return replace(target, values=codes.astype(np.int32), classes=classes)
+
+
+def _check_probe_suits(target: Target, probe: Any) -> None:
+    if target.n_classes and not is_classifier(probe):
         raise ValueError(
             f"Target {target.name!r} holds classes, but the probe is a regressor. "
-            f"{USE_A_CLASSIFIER} For a quantity, pass floats."
+            f"{USE_A_CLASSIFIER} For a quantity, pass floats or task='regression'."
         )
-    if (target.values % 1).any():
+    if not target.n_classes and is_classifier(probe):
         raise ValueError(
             f"Target {target.name!r} is a quantity, but the probe is a classifier. Use "
             "a regressor such as RidgeProbe."
         )
-    return check_targets({target.name: target.values.astype(np.int64)})[0]

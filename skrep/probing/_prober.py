@@ -9,11 +9,13 @@ from numpy.typing import ArrayLike
 
 from .._evaluation._design import Design
 from .._evaluation._evidence import Evidence
+from .._evaluation._leaks import LeakCheck
 from .._evaluation._metric import Metric
-from .._evaluation._predictions import Predictions
+from .._evaluation._predictions import ClassCounts, Predictions
 from .._inputs._arrays import check_matrix
 from .._math._memory import check_memory, memory_limit
-from .._math._types import Array, Rows
+from .._math._rows import derive, is_worth_keeping, side_by_side, work_dtype
+from .._math._types import Rows
 from ._fitter import Fitter
 from ._linear import fitter_for
 from ._logistic import LogisticProbeCV
@@ -29,7 +31,7 @@ class LayerScores:
     control_scores: dict[str, float] = field(default_factory=dict)
     problems: set[str] = field(default_factory=set)
     # These two are filled only on request.
-    class_counts: dict[str, Array] = field(default_factory=dict)
+    class_counts: dict[str, ClassCounts] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -45,6 +47,7 @@ class Prober:
 
     def __init__(self, design: Design, probe: Any) -> None:
         self.design = design
+        self.probe = probe
         self.probes = {
             task.name: default_probe(task.metric) if probe is None else probe
             for task in design.tasks
@@ -83,6 +86,15 @@ class Prober:
             streams=self.streams,
         )
 
+    def join(self, layer: Rows, extra: Rows, name: str) -> Rows:
+        """Return two checked arrays side by side; lazily if they are large."""
+        n_rows = layer.shape[0]
+        width = layer.shape[1] + extra.shape[1]
+        dtype = np.dtype(work_dtype(layer, extra))
+        copy = dtype.itemsize * n_rows * width if is_worth_keeping(n_rows, width) else 0
+        check_memory(self._cost(n_rows, width) + copy, f"{name} with the given columns")
+        return derive(side_by_side, [layer, extra], width, dtype)
+
     def _cost(self, n_rows: int, width: int) -> float:
         """Return `memory`, after refusing a job that its targets make too large."""
         needed = self.memory(n_rows, width)
@@ -108,7 +120,12 @@ class Prober:
         return needed
 
     def score(
-        self, layer: Rows, *, count_classes: bool = False, keep_probes: bool = False
+        self,
+        layer: Rows,
+        *,
+        leaks: LeakCheck | None = None,
+        count_classes: bool = False,
+        keep_probes: bool = False,
     ) -> LayerScores:
         """Cross-validate every task on one layer."""
         scores = LayerScores()
@@ -129,6 +146,8 @@ class Prober:
                     scores.probes[task.name] = fitter.fit_rows(
                         self.probes[task.name], layer, task.target, rows, design.groups
                     )
+        if leaks is not None:
+            scores.problems |= leaks.problems(layer)
         return scores
 
 

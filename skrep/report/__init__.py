@@ -1,7 +1,18 @@
 """Many layers and all their baselines at once."""
 
 from ._audit import Audit, audit
+from ._class_report import ClassReport
+from ._compare_reports import compare_reports
+from ._differences import ScoreDifferences
 from ._probe_layers import probe_layers
 from ._probe_report import ProbeReport
 
-__all__ = ["Audit", "ProbeReport", "audit", "probe_layers"]
+__all__ = [
+    "Audit",
+    "ClassReport",
+    "ProbeReport",
+    "ScoreDifferences",
+    "audit",
+    "compare_reports",
+    "probe_layers",
+]

@@ -1,7 +1,7 @@
 """All the checks at once."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from numbers import Integral
@@ -9,25 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._display._progress import progress
-from .._display._results import Table, TableResult
+from .._display._results import Table, TableResult, by_target
 from .._evaluation._folds import splits_for
 from .._inputs._arrays import check_matrix, is_dask
 from .._inputs._labels import check_groups
 from .._inputs._layers import Layers, name_layers
 from .._inputs._options import check_int, check_rng, draw_seed
-from .._inputs._targets import check_targets
 from .._math._memory import check_memory
 from .._math._shuffle import subsample
 from .._math._types import Array, Seed
 from ..probing import PCACurve
-from ..probing._plan import match_targets
+from ..probing._plan import read_targets
 from ..similarity import CKAMatrix, cka_matrix
-from ._findings import findings, many_comparisons
+from ._findings import findings
 from ._page import page_body, whole_page
 from ._probe_layers import probe_layers
-from ._probe_report import ProbeReport, by_target
+from ._probe_report import ProbeReport
 from ._survey import GEOMETRY_COLUMNS, Survey, as_table
 from ._twins import read_twins, stand_in_layers
 
@@ -110,6 +110,12 @@ def audit(
     cv: Any = 5,
     groups: Any = None,
     types: Any = None,
+    scoring: str | Mapping[Any, str] | None = None,
+    task: str | Mapping[Any, str] | None = None,
+    missing: str = "raise",
+    baselines: Mapping[Any, ArrayLike] | None = None,
+    given: ArrayLike | None = None,
+    keep: bool = False,
     n_controls: int = 5,
     n_random: int = 5,
     confidence: float = 0.95,
@@ -124,6 +130,9 @@ def audit(
     ----------
     layers, y, inputs, random_layers, probe, cv, groups, types : as in `probe_layers`
         The network's layers, its targets, and the baselines and folds of the probes.
+    scoring, task, missing, baselines, given, keep : as in `probe_layers`
+        How targets are read and scored, and further baselines. The last three concern
+        only the probes.
     n_controls, n_random, confidence : as in `probe_layers`
         The numbers of controls and stand-ins, and the level of the intervals.
     max_samples : int, default=2000
@@ -150,11 +159,10 @@ def audit(
     >>> result.findings[0]  # doctest: +ELLIPSIS
     'ω can be read from layer “H” (R² 0.9...), but a random ReLU net does as well ...'
     """
-    rng, layers, targets = (
-        check_rng(random_state),
-        name_layers(layers),
-        match_targets(check_targets(y), probe),
-    )
+    rng = check_rng(random_state)
+    layers = name_layers(layers)
+    readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
+    targets = [reading.target for reading in readings]
     seed = int(random_state) if isinstance(random_state, Integral) else draw_seed(rng)
     n_rows, rng = len(targets[0].values), np.random.default_rng(seed + 1)
     rows = subsample(n_rows, check_int(max_samples, "max_samples", 20), rng)
@@ -183,6 +191,9 @@ def audit(
     options: dict[str, Any] = {
         "probe": probe,
         "cv": cv,
+        "scoring": scoring,
+        "task": task,
+        "missing": missing,
         "n_controls": n_controls,
         "n_random": n_random,
         "confidence": confidence,
@@ -194,6 +205,9 @@ def audit(
         random_layers=None if random_layers is None else twins(),
         groups=groups,
         types=types,
+        baselines=baselines,
+        given=given,
+        keep=keep,
         n_jobs=n_jobs,
         random_state=seed,
         verbose=verbose,
@@ -219,22 +233,27 @@ def audit(
     for name, X in progress(own.items(), verbose, "Coding rates"):
         geometry += survey.geometry_rows(name, X, twin.get(name))
     pca = {}
-    for target, table in zip(
-        survey.targets, by_target(probes.table).values(), strict=True
-    ):
+    tables = by_target(probes.table)
+    for target, reading in zip(survey.targets, readings, strict=True):
+        table = tables[target.name]
         best = str(table["layer"][table["score"].argmax()])
-        if curve := survey.pca_curve(best, own[best], target):
+        if curve := survey.pca_curve(best, own[best], target, reading.metric):
             pca[target.name, best] = curve
 
+    subset = (
+        f", of which {len(rows):,} for all but the probes" if len(rows) < n_rows else ""
+    )
+    kind_of_twins = " random ReLU stand-ins" if probes.stand_ins else ""
     settings = {
-        "rows": f"{n_rows:,}"
-        + f", of which {len(rows):,} for all but the probes" * (len(rows) < n_rows),
+        "rows": f"{n_rows:,}{subset}",
         "layers": ", ".join(f"{name} ({X.shape[1]:,})" for name, X in own.items()),
-        "twins": f"{probes.n_twins}{' random ReLU stand-ins' * probes.stand_ins}",
+        "twins": f"{probes.n_twins}{kind_of_twins}",
         "groups": "none" if groups is None else f"{probes.n_groups:,}",
         "control": str(probes.table["control"][0]),
         **{name: repr(value) for name, value in options.items()},
-        "probe": "ridge, alpha chosen within each training fold"
+        "baselines": ", ".join(probes.baselines) or "none",
+        "given": "none" if given is None else f"an array of shape {np.shape(given)}",
+        "probe": "ridge (logistic for log-loss), alpha chosen within each training fold"
         if probe is None
         else repr(probe),
         "cv": repr(cv)
@@ -252,7 +271,6 @@ def audit(
         cautions=[
             *probes._gaps(),
             *probes.cautions,
-            *many_comparisons(probes),
             *survey.cautions,
         ],
         probes=probes,

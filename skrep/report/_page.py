@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._display._probe_plots import plot_probe_scores
-from .._display._results import Table, number
+from .._display._results import Table, by_target, number
 from .._display._style import to_data_url
-from .._evaluation._metric import metric_titles
+from .._evaluation._metric import METRICS, metric_titles
 from .._math._types import Array
-from ._probe_report import by_target
 
 # Tables with more rows than this, all together, start folded.
 MAX_OPEN_ROWS = 12
@@ -43,7 +42,9 @@ def _sections(audit: Any) -> Iterator[str]:
     yield _section(
         "Can it be read out?",
         " ".join(["A probe's held-out score on each layer.", *audit.probes._method()]),
-        _curves(audit.probes.table, metric_titles(), "Probe score"),
+        _curves(
+            audit.probes.table, metric_titles(), "Probe score", audit.probes.baselines
+        ),
         audit.probes._tables(),
     )
     yield _similarity(audit)
@@ -94,7 +95,10 @@ def _neighbors(audit: Any) -> str:
         "chance": table["chance_error"],
         "metric": audit.probes.table["metric"],
     }
-    names = {"r2": "mean absolute error", "accuracy": "share of mismatches"}
+    names = {
+        name: "share of mismatches" if metric.for_classes else "mean absolute error"
+        for name, metric in METRICS.items()
+    }
     return _section(
         "Are nearby rows alike?",
         "How far a row's target is from that of its nearest other row, never from its "
@@ -122,10 +126,13 @@ def _geometry(table: dict[str, Array]) -> str:
 
 
 def _curves(
-    table: dict[str, Array], metrics: Mapping[str, str], what: str
+    table: dict[str, Array],
+    metrics: Mapping[str, str],
+    what: str,
+    baselines: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Iterator[str]:
     for target, own in by_target(table).items():
-        ax = plot_probe_scores({target: own}, metrics, None)
+        ax = plot_probe_scores({target: own}, metrics, None, baselines)
         yield _figure(ax, f"{what} by layer, for {target}")
 
 

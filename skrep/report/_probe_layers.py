@@ -1,42 +1,38 @@
 """The main job: probe every layer against its baselines."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from .._display._progress import progress
-from .._display._results import listing
-from .._evaluation._design import Task
-from .._evaluation._evidence import Interval, selectivity, tail_for
-from .._evaluation._jobs import run_jobs
 from .._inputs._layers import name_layers
-from .._inputs._options import check_int, check_real, check_rng, draw_seed
-from .._math._types import Rows, Seed
+from .._inputs._options import check_flag, check_int, check_real, check_rng, draw_seed
+from .._inputs._row_order import RowOrder
+from .._math._types import Seed
 from ..exceptions import warn_of
-from ..probing._plan import plan_probes
-from ..probing._prober import LayerScores, Prober
+from ..probing._plan import plan_probes, read_targets
 from ._probe_report import ProbeReport
-from ._twins import read_twins, stand_in_layers
-
-COLUMNS = (
-    *("layer", "target", "metric", "score", "score_low", "score_high", "chance"),
-    *("input_score", "random_score", "gain", "gain_low", "gain_high"),
-    *("control", "control_score", "selectivity", "verdict"),
-)
+from ._sweep import Source, Sweep
+from ._table import class_table, probe_table, second_opinions
+from ._twins import read_twins
 
 
 def probe_layers(
     layers: Any,
     y: Any,
     *,
-    inputs: Any = None,
+    inputs: ArrayLike | None = None,
     random_layers: Any = None,
     probe: Any = None,
     cv: Any = 5,
-    groups: Any = None,
-    types: Any = None,
+    groups: ArrayLike | None = None,
+    types: ArrayLike | None = None,
+    scoring: str | Mapping[Any, str] | None = None,
+    task: str | Mapping[Any, str] | None = None,
+    missing: str = "raise",
+    baselines: Mapping[Any, ArrayLike] | None = None,
+    given: ArrayLike | None = None,
+    keep: bool = False,
     n_controls: int = 5,
     n_random: int = 5,
     confidence: float = 0.95,
@@ -54,16 +50,17 @@ def probe_layers(
     layers : mapping of str to array-like of shape (n_samples, ...)
         The layers. A list gets the names "0", "1", ...; one array is one layer.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
-        The targets. Floats are quantities, scored by R². Integers, booleans, strings
-        and categoricals are classes, scored by accuracy.
+        The targets. Floats are quantities. Integers, booleans, strings and
+        categoricals are classes.
     inputs : array-like of shape (n_samples, ...), default=None
         The inputs as the network saw them, for the input baseline.
     random_layers : mapping, or iterable of mappings, default=None
         The layers of one untrained twin, or of several. A generator of twins is read
         one twin at a time.
     probe : regressor or classifier, default=None
-        None is `RidgeProbeCV` or `RidgeProbeClassifierCV`, as each target needs, with
-        alpha chosen inside each training fold.
+        None is `RidgeProbeCV`, `RidgeProbeClassifierCV` or, for "neg_log_loss",
+        `LogisticProbeCV`. Each has ``standardize="robust"``, and chooses alpha inside
+        each training fold.
     cv : int, splitter or iterable of splits, default=5
         An int means shuffled folds that keep `groups` whole, stratified by the first
         class target.
@@ -72,7 +69,25 @@ def probe_layers(
         count groups, not rows.
     types : array-like of shape (n_samples,), default=None
         The type of each row. With it the control is "type", and otherwise "shuffle";
-        see `ControlTaskProbe`.
+        see `ControlTaskProbe`. The report also shows what a look-up by type scores.
+    scoring : str or mapping of target to str, default=None
+        For classes "accuracy", "balanced_accuracy", "f1_macro", "roc_auc",
+        "average_precision" or "neg_log_loss". For quantities "r2", "pooled_r2" or
+        "pearson". None, and a target that a mapping leaves out, get "accuracy" or "r2".
+    task : {"regression", "classification"} or mapping of target to one, default=None
+        What kind the targets are, in place of the rule by dtype.
+    missing : {"raise", "drop"}, default="raise"
+        "drop" leaves out, for each target, the rows in which it is None, NaN or NA.
+    baselines : mapping of str to array-like of shape (n_samples, ...), default=None
+        Further baselines for the gain. An array of numbers is probed. A column of
+        strings or categories is a look-up table, which predicts the training rows'
+        majority or mean for each value.
+    given : array-like of shape (n_samples, ...), default=None
+        Numbers that are joined to every layer and twin, and are a baseline themselves.
+        The gain is then what a layer adds to them.
+    keep : bool, default=False
+        Whether to keep what `ProbeReport.per_class` and `ProbeReport.get_probe` need.
+        It costs one more fit for each layer and target.
     n_controls : int, default=5
         The number of control tasks for each target; 0 for none.
     n_random : int, default=5
@@ -92,6 +107,11 @@ def probe_layers(
     ProbeReport
         A row for each layer and target, with its baselines and a verdict.
 
+    See Also
+    --------
+    audit : The same study with similarity, neighbours and geometry, as one page.
+    compare_reports : Paired differences between two networks.
+
     Examples
     --------
     A layer from which ω can be read very well, although it was never trained:
@@ -107,12 +127,13 @@ def probe_layers(
     n_controls = check_int(n_controls, "n_controls", 0)
     n_random = check_int(n_random, "n_random", 0)
     confidence = check_real(confidence, "confidence", below=1)
-    layers, rng = name_layers(layers), check_rng(random_state)
-    names = list(layers)
+    keep = check_flag(keep, "keep")
+    layers = name_layers(layers)
+    rng = check_rng(random_state)
+    readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
     prober = plan_probes(
-        y,
+        readings,
         probe=probe,
-        scoring=None,
         cv=cv,
         groups=groups,
         rng=rng,
@@ -120,144 +141,48 @@ def probe_layers(
         n_controls=n_controls,
     )
     design = prober.design
-    warn_of(design.cautions)
-    baseline = Prober(design.without_controls(), probe)
-    if inputs is not None:
-        if isinstance(inputs, Mapping):
-            raise TypeError(
-                "inputs must be one array of numbers. Token ids are not such: for a "
-                "language model, probe its embeddings as a layer and leave inputs out."
-            )
-        inputs = baseline.check_layer(inputs, "inputs")
-    stand_ins = random_layers is None and inputs is not None and n_random > 0
+    row_order = RowOrder()
+    for name, data in {"y": y, "groups": groups, "types": types}.items():
+        row_order.check(data, name)
+    sweep = Sweep(
+        prober,
+        layers,
+        inputs=inputs,
+        given=given,
+        baselines=baselines,
+        row_order=row_order,
+    )
+    warn_of(design.cautions)  # at once, since the sweep may take long
 
-    def jobs() -> Iterator[tuple[Rows, Prober, str, str]]:
-        widths = []
-        for name in names:
-            layer = prober.check_layer(layers[name], f"Layer {name!r}")
-            widths.append(layer.shape[1])
-            yield layer, prober, "layer", name
-            del layer
-        if inputs is not None:
-            yield inputs, baseline, "inputs", ""
-        if random_layers is not None:
-            for i, twin in enumerate(read_twins(random_layers, names), 1):
-                for name in names:
-                    label = f"Layer {name!r} of twin {i}"
-                    yield (
-                        baseline.check_layer(twin[name], label),
-                        baseline,
-                        "twin",
-                        name,
-                    )
-        for _ in range(n_random if stand_ins else 0):
-            made = stand_in_layers(inputs, widths, draw_seed(rng))
-            for name, layer in zip(names, made, strict=True):
-                yield layer, baseline, "twin", name
+    twins = None if random_layers is None else read_twins(random_layers, list(layers))
+    stand_ins = twins is None and inputs is not None and n_random > 0
+    seeds = [draw_seed(rng) for _ in range(n_random)] if stand_ins else []
+    sweep.run(twins, seeds, keep=keep, n_jobs=n_jobs, verbose=verbose)
 
-    total = None
-    if random_layers is None:
-        total = len(names) * (1 + n_random * stand_ins) + (inputs is not None)
-    found = defaultdict(list)
-    for key, scores in progress(
-        run_jobs(_score, jobs(), n_jobs), verbose, "Probing", total
-    ):
-        found[key].append(scores)
-
-    cautions = list(_cautions(names, found))
+    has_twins = not stand_ins and sweep.n_twins > 1 and not sweep.twins_are_identical()
+    table = probe_table(sweep, confidence, has_twins)
+    by_default = [r.target.name for r in readings if r.has_default_metric]
+    opinions = second_opinions(sweep, table, by_default, confidence)
+    cautions = [*sweep.cautions(), *(opinion.caution for opinion in opinions.values())]
     warn_of(cautions)
-    control = "none" if not n_controls else "shuffle" if types is None else "type"
-    rows = [
-        {"control": control, **_row(name, task, found, tail_for(confidence))}
-        for name in names
-        for task in design.tasks
-    ]
+
+    own = {name: sweep.scores[Source("layer", name)][0] for name in layers}
+    keys = [(name, target) for name in layers for target in own[name].evidence]
+    kept = None
+    if keep:
+        probes = {(name, target): own[name].probes[target] for name, target in keys}
+        kept = {"probes": probes, "classes": class_table(sweep)}
     return ProbeReport(
-        table={column: np.array([row[column] for row in rows]) for column in COLUMNS},
+        table=table,
         confidence=confidence,
         n_samples=design.n_rows,
         n_groups=None if design.groups is None else int(design.groups.max()) + 1,
         n_splits=len(design.splits),
-        n_twins=len(found["twin", names[0]]),
+        n_twins=sweep.n_twins,
         stand_ins=stand_ins,
         cautions=(*design.cautions, *cautions),
+        baselines=sweep.scores_of_named_baselines(),
+        second_opinions=opinions,
+        evidence={(name, target): own[name].evidence[target] for name, target in keys},
+        kept=kept,
     )
-
-
-def _score(
-    layer: Rows, prober: Prober, *key: str
-) -> tuple[tuple[str, ...], LayerScores]:
-    return key, prober.score(layer)
-
-
-def _row(
-    name: str, task: Task, found: Mapping[Any, list[LayerScores]], tail: float
-) -> dict[str, Any]:
-    """Return one layer's numbers and verdict for one target."""
-    (own,) = found["layer", name]
-    evidence = own.evidence[task.name]
-    score = evidence.interval(tail)
-    leads = {
-        key[0]: evidence.lead_over([s.evidence[task.name] for s in found[key]], tail)
-        for key in [("inputs", ""), ("twin", name)]
-        if found[key]
-    }
-    gain = Interval(
-        *np.min(list(leads.values()) or [Interval(np.nan, np.nan, np.nan)], axis=0)
-    )
-    verdict = "above baselines" if gain.low > 0 else "within baselines"
-    if score.low <= task.chance:
-        verdict = "at chance"
-    elif not leads:
-        verdict = "no baseline"
-    baselines = {source: score.value - lead.value for source, lead in leads.items()}
-    control_score = own.control_scores[task.name]
-    return {
-        "layer": name,
-        "target": task.name,
-        "metric": task.metric.name,
-        "score": score.value,
-        "score_low": score.low,
-        "score_high": score.high,
-        "chance": task.chance,
-        "input_score": baselines.get("inputs", np.nan),
-        "random_score": baselines.get("twin", np.nan),
-        "gain": gain.value,
-        "gain_low": gain.low,
-        "gain_high": gain.high,
-        "control_score": control_score,
-        "selectivity": selectivity(score.value, control_score, task.chance),
-        "verdict": verdict,
-    }
-
-
-def _cautions(
-    names: Sequence[str], found: Mapping[Any, list[LayerScores]]
-) -> Iterator[str]:
-    for problem in sorted(
-        {p for all_scores in found.values() for s in all_scores for p in s.problems}
-    ):
-        affected = [
-            name
-            for name in names
-            if any(
-                problem in s.problems
-                for s in [*found["layer", name], *found["twin", name]]
-            )
-        ]
-        places = [f"{listing(affected)} (or a twin)"] if affected else []
-        if any(problem in s.problems for s in found["inputs", ""]):
-            places.append("the inputs")
-        yield f"For {' and '.join(places)}, {problem}"
-    twins = [found["twin", name] for name in names]
-    if len(twins[0]) > 1 and all(
-        evidence.influence.any()
-        and np.array_equal(evidence.influence, layer[0].evidence[target].influence)
-        for layer in twins
-        for twin in layer
-        for target, evidence in twin.evidence.items()
-    ):
-        yield (
-            "All twins give the same predictions, so the spread between twins is "
-            "unknown. Give each its own random_state."
-        )

@@ -1,19 +1,34 @@
 """The result of `probe_layers`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from .._display._probe_plots import plot_probe_scores
-from .._display._results import Table, TableResult, number, to_frame
-from .._evaluation._metric import metric_titles
+from .._display._results import (
+    ColumnResult,
+    Table,
+    by_target,
+    columns_of,
+    intervals,
+    number,
+    numbers,
+)
+from .._evaluation._evidence import Evidence
+from .._evaluation._metric import METRICS, metric_titles
+from .._inputs._options import check_option
 from .._math._types import Array
+from ..probing._second_opinion import SecondOpinion
+from ._class_report import ClassReport
+from ._differences import ScoreDifferences, difference_row
+
+UNSUPPORTED = "*"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ProbeReport(TableResult):
+class ProbeReport(ColumnResult):
     """The scores of `probe_layers`. It prints as a table, in a notebook too.
 
     Attributes
@@ -21,20 +36,26 @@ class ProbeReport(TableResult):
     table : dict of str to ndarray of shape (n_layers * n_targets,)
         A row for each layer and target; a missing baseline is NaN. The columns:
 
-        - ``layer``, ``target``, and ``metric``, which is "r2" or "accuracy".
+        - ``layer``, ``target``, ``metric``, and ``n_test``, the rows that were scored.
         - ``score``, the mean over folds, from ``score_low`` to ``score_high``.
-        - ``chance``: 0 for R², the training majority's accuracy for classes.
-        - ``input_score``, and ``random_score``, the mean over twins.
-        - ``gain``, the score less the stronger of those two, from ``gain_low`` to
-          ``gain_high``.
+        - ``chance``: the best score of a guess that does not see the layer.
+        - ``input_score``, ``given_score``, and ``random_score``, the mean over twins.
+        - ``gain``, the score less the strongest of those three and of `baselines`,
+          from ``gain_low`` to ``gain_high``.
         - ``control`` ("shuffle", "type" or "none"), ``control_score``, and
           ``selectivity``, which is ``score - max(control_score, chance)``.
+        - ``lookup_score``: what a look-up by ``types`` scores.
         - ``verdict``: "at chance" unless ``score_low > chance``; else "no baseline",
-          "above baselines" if ``gain_low > 0``, or "within baselines".
+          "above baselines" if ``gain_low > 0``, or "within baselines". It is not
+          corrected for the size of the table.
+        - ``readable``: above chance. ``learned``: also above every baseline, with at
+          least two true twins among them. In each of the two columns, the probability
+          of any false True is at most ``1 - confidence``.
+        - ``best``: the layer cannot be told from the target's best layer.
     confidence : float
         The level of the intervals.
     n_samples : int
-        The number of rows.
+        The number of rows, scored or not.
     n_groups : int or None
         The number of groups, if there were any.
     n_splits : int
@@ -45,6 +66,15 @@ class ProbeReport(TableResult):
         Whether those were random ReLU networks and not true twins.
     cautions : tuple of str
         The warnings that the study raised.
+    baselines : dict of str to dict of str to float
+        For each of the study's own ``baselines``, its score on each target.
+    second_opinions : dict of str to named tuple
+        For each target that its default metric hides, the ``layer`` in which another
+        ``metric`` finds it, that ``score``, its ``chance``, and if it ``is_readable``.
+    evidence : dict of (str, str) to object
+        For each layer and target, what paired differences are computed from.
+    kept : dict or None
+        With ``keep=True``, what `per_class` and `get_probe` return.
 
     Examples
     --------
@@ -52,8 +82,8 @@ class ProbeReport(TableResult):
     >>> from skrep import probe_layers
     >>> X, y = load_iris(return_X_y=True)
     >>> report = probe_layers({"sepal": X[:, :2], "petal": X[:, 2:]}, y, random_state=0)
-    >>> report.table["layer"].tolist(), report.table["verdict"].tolist()
-    (['sepal', 'petal'], ['no baseline', 'no baseline'])
+    >>> report.table["layer"].tolist(), report.table["readable"].tolist()
+    (['sepal', 'petal'], [True, True])
     """
 
     table: dict[str, Array]
@@ -64,19 +94,78 @@ class ProbeReport(TableResult):
     n_twins: int
     stand_ins: bool
     cautions: tuple[str, ...]
+    _: KW_ONLY
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    second_opinions: dict[str, SecondOpinion] = field(default_factory=dict)
+    evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
+    kept: dict[str, Any] | None = None
 
-    def to_frame(self) -> Any:
-        """Return the table as a DataFrame; needs pandas.
+    def compare(self, first: str, second: str) -> ScoreDifferences:
+        """Find by how much one layer's scores exceed another's.
+
+        The differences are paired over held-out rows or groups, so they are sharper
+        than the two layers' own intervals.
+
+        Parameters
+        ----------
+        first, second : str
+            The names of the two layers.
 
         Returns
         -------
-        DataFrame
-            A row for each layer and target.
+        ScoreDifferences
+            The first score less the second, for each target.
         """
-        return to_frame(self.table)
+        rows = []
+        for target, metric in self._metrics.items():
+            own = self._evidence_of(first, target)
+            other = self._evidence_of(second, target)
+            rows.append(difference_row(target, metric, own, other, self.confidence))
+        title = f"Layer “{first}” less layer “{second}”"
+        return ScoreDifferences(columns_of(rows), self.confidence, title)
+
+    def per_class(self) -> ClassReport:
+        """Return precision, recall and F1 for each class; needs ``keep=True``.
+
+        Returns
+        -------
+        ClassReport
+            A row for each layer, class target and class.
+        """
+        table = self._kept("per_class")["classes"]
+        if not table:
+            raise ValueError("per_class needs a target of classes; all are quantities.")
+        return ClassReport(table)
+
+    def get_probe(self, layer: str, target: str | None = None) -> Any:
+        """Return the probe of one layer and target; needs ``keep=True``.
+
+        It is fitted to all the rows that any fold trained on. With K folds that is
+        every row that has the target. With one fixed split, it is the probe that was
+        scored. With ``given``, it takes the layer's columns and then the given ones.
+
+        Parameters
+        ----------
+        layer : str
+            The name of the layer.
+        target : str, default=None
+            The name of the target, which may be left out if there is only one.
+
+        Returns
+        -------
+        estimator
+            The fitted probe.
+        """
+        probes = self._kept("get_probe")["probes"]
+        if target is None and len(self._metrics) == 1:
+            (target,) = self._metrics
+        return probes[self._key(layer, target)]
 
     def plot(self, ax: Any = None) -> Any:
         """Plot score by layer with its interval and baselines; needs the plot extra.
+
+        A star marks a layer that is ``learned``, and a hollow dot one that is not
+        ``readable``.
 
         Parameters
         ----------
@@ -88,40 +177,114 @@ class ProbeReport(TableResult):
         Axes or ndarray of Axes
             The Axes drawn on; an array if there are several.
         """
-        return plot_probe_scores(by_target(self.table), metric_titles(), ax)
+        tables = by_target(self.table)
+        return plot_probe_scores(tables, metric_titles(), ax, self.baselines)
+
+    @property
+    def _layers(self) -> list[str]:
+        return list(dict.fromkeys(self.table["layer"].tolist()))
+
+    @property
+    def _metrics(self) -> dict[str, str]:
+        """The name of each target's metric."""
+        targets, metrics = self.table["target"].tolist(), self.table["metric"].tolist()
+        return dict(zip(targets, metrics, strict=True))
+
+    def _key(self, layer: Any, target: Any) -> tuple[str, str]:
+        return (
+            check_option(str(layer), "layer", self._layers),
+            check_option(str(target), "target", self._metrics),
+        )
+
+    def _evidence_of(self, layer: str, target: str) -> Evidence:
+        if not self.evidence:
+            raise ValueError(
+                "This report was stored by a release that kept nothing to pair scores "
+                "by. Run probe_layers again."
+            )
+        return self.evidence[self._key(layer, target)]
+
+    def _kept(self, method: str) -> dict[str, Any]:
+        if self.kept is None:
+            raise ValueError(
+                f"{method} needs a report from probe_layers(..., keep=True)."
+            )
+        return self.kept
 
     def _tables(self) -> list[Table]:
         tables = []
-        for target, t in by_target(self.table).items():
+        for target, own in by_target(self.table).items():
             columns = {
-                "layer": t["layer"].tolist(),
-                "score": _with_interval(t, "score"),
-                "untrained": [number(value) for value in t["random_score"]],
-                "gain": _with_interval(t, "gain"),
+                "layer": own["layer"].tolist(),
+                "score": intervals(own["score"], own["score_low"], own["score_high"]),
+                "untrained": numbers(own["random_score"]),
+                "gain": intervals(own["gain"], own["gain_low"], own["gain_high"]),
             }
-            if (control := t["control"][0]) != "none":
-                columns[f"{control} control"] = [number(v) for v in t["control_score"]]
-                columns["selectivity"] = [number(v) for v in t["selectivity"]]
-            columns["verdict"] = t["verdict"].tolist()
-            title = (
-                f"{target} ({metric_titles()[t['metric'][0]]}): chance "
-                f"{number(t['chance'][0])}, inputs {number(t['input_score'][0])}"
+            if (control := own["control"][0]) != "none":
+                columns[f"{control} control"] = numbers(own["control_score"])
+                columns["selectivity"] = numbers(own["selectivity"])
+            if "best" in own and len(own["best"]) > 1:
+                columns["best"] = ["yes" if is_best else "" for is_best in own["best"]]
+            columns["verdict"] = [
+                verdict + UNSUPPORTED if is_unsupported else verdict
+                for verdict, is_unsupported in zip(
+                    own["verdict"].tolist(), _unsupported(own), strict=True
+                )
+            ]
+            title = self._title(target, own)
+            tables.append(
+                Table.of_columns(title, columns, ("layer", "best", "verdict"))
             )
-            rows = list(zip(*columns.values(), strict=True))
-            tables.append(Table(title, list(columns), rows, (0, len(columns) - 1)))
         return tables
 
-    def _method(self) -> list[str]:
-        units = f"{self.n_samples:,} rows"
-        if self.n_groups is not None:
-            units = f"{self.n_groups:,} groups ({units})"
-        nets = "random ReLU nets" if self.stand_ins else "untrained twins"
-        over = f"{units} and {self.n_twins} {nets}" if self.n_twins > 1 else units
-        return [
-            f"Means of {self.n_splits} fold{'s' * (self.n_splits > 1)}, with "
-            f"{100 * self.confidence:g}% intervals over {over}.",
-            "Gain is the score less the stronger of the input and untrained baselines.",
+    def _title(self, target: str, table: dict[str, Array]) -> str:
+        """Return a target's heading, with the numbers that all its layers share."""
+        parts = [
+            f"chance {number(table['chance'][0])}",
+            f"inputs {number(table['input_score'][0])}",
         ]
+        for label, column in {
+            "given": "given_score",
+            "look-up": "lookup_score",
+        }.items():
+            if column in table and not np.isnan(table[column][0]):
+                parts.append(f"{label} {number(table[column][0])}")
+        for name, scores in self.baselines.items():
+            parts.append(f"“{name}” {number(scores[target])}")
+        units = self._units()
+        if len(set(units.values())) > 1:
+            parts.append(f"on {units[target]}")
+        return f"{target} ({METRICS[table['metric'][0]].title}): {', '.join(parts)}"
+
+    def _units(self) -> dict[str, str]:
+        """Say for each target how many rows, and groups if any, were scored."""
+        units = {}
+        for target in self._metrics:
+            n_rows, n_groups = self.n_samples, self.n_groups
+            if self.evidence:
+                sample = self.evidence[self._layers[0], target].sample
+                n_rows, n_groups = sample.n_rows, sample.n_groups
+            units[target] = f"{n_rows:,} rows"
+            if n_groups is not None:
+                units[target] = f"{n_groups:,} groups ({n_rows:,} rows)"
+        return units
+
+    def _method(self) -> Iterator[str]:
+        units = set(self._units().values())
+        over = units.pop() if len(units) == 1 else "each target's scored rows"
+        if self.n_twins > 1:
+            nets = "random ReLU nets" if self.stand_ins else "untrained twins"
+            over += f" and {self.n_twins} {nets}"
+        folds = f"Means of {self.n_splits} folds" if self.n_splits > 1 else "One fold"
+        yield f"{folds}, with {100 * self.confidence:g}% intervals over {over}."
+        yield "Gain is the score less the strongest baseline."
+        if "readable" not in self.table:
+            yield "The verdicts are not corrected for their number."
+        elif _unsupported(self.table).any():
+            reason = f"once all {len(self.table['score'])} verdicts are allowed for"
+            if self.stand_ins or self.n_twins < 2:
+                reason = f"without two or more true twins, or {reason}"
+            yield f"{UNSUPPORTED} Not supported {reason}."
 
     def _gaps(self) -> Iterator[str]:
         """Yield what the baselines lack, and how to supply it."""
@@ -130,8 +293,10 @@ class ProbeReport(TableResult):
         how = "pass random_layers=, from extract_layers(random_twin(model), inputs)."
         if self.stand_ins:
             yield (
-                "Random ReLU nets of the same widths stand in for untrained twins. For "
-                f"the network's own architecture, {how}"
+                "Random ReLU nets of the same widths stand in for untrained twins. "
+                "They assume that the layers are successive depths of one network, in "
+                "the order given, and they cannot show what training did. For that, or "
+                f"for checkpoints, {how}"
             )
         if self.n_twins == 0:
             yield f"No untrained baseline: {how}"
@@ -147,19 +312,10 @@ class ProbeReport(TableResult):
         return [*self._method(), *self._gaps(), *self.cautions]
 
 
-def by_target(table: dict[str, Array]) -> dict[str, dict[str, Array]]:
-    """Split a table of layers and targets into one for each target."""
-    return {
-        target: {
-            name: column[table["target"] == target] for name, column in table.items()
-        }
-        for target in dict.fromkeys(table["target"].tolist())
-    }
-
-
-def _with_interval(table: dict[str, Array], name: str) -> list[str]:
-    values = zip(table[name], table[f"{name}_low"], table[f"{name}_high"], strict=True)
-    return [
-        "-" if np.isnan(value) else f"{number(value)} [{number(low)}, {number(high)}]"
-        for value, low, high in values
-    ]
+def _unsupported(table: dict[str, Array]) -> Array:
+    """Tell which verdicts claim more than the corrected columns do."""
+    if "readable" not in table:  # stored by a release without them
+        return np.zeros(len(table["verdict"]), dtype=bool)
+    claims_reading = table["verdict"] != "at chance"
+    claims_learning = table["verdict"] == "above baselines"
+    return (claims_reading & ~table["readable"]) | (claims_learning & ~table["learned"])

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .._display._results import listing
+from .._evaluation._design import make_design
+from .._evaluation._metric import Metric
+from .._inputs._labels import groups_of
 from .._inputs._targets import Target
 from .._math._coding import rates, reduction_bound
 from .._math._cpu._neighbors import NeighborIndex
@@ -17,7 +20,9 @@ from .._math._shuffle import shuffled_rows
 from .._math._types import Array, Split
 from ..neighbors import check_projection
 from ..neighbors._error import MANY_COLUMNS, dominant_column, leave_one_out
-from ..probing import PCACurve, pca_probe_curve
+from ..probing import PCACurve
+from ..probing._pca_curve import probe_components
+from ..probing._prober import Prober
 from ..similarity import CKAMatrix
 
 EPS = 0.5
@@ -33,6 +38,13 @@ NEIGHBOR_COLUMNS = (
     "chance_error",
 )
 GEOMETRY_COLUMNS = ("layer", "target", "rate_reduction", "random", "shuffled", "bound")
+
+
+class NeighborError(NamedTuple):
+    """A leave-one-out error, and its chance level."""
+
+    error: float = np.nan
+    chance: float = np.nan
 
 
 @dataclass
@@ -55,9 +67,7 @@ class Survey:
         seed: int,
     ) -> Self:
         """Restrict a study to ascending `rows`, keeping the user's own folds if any."""
-        groups = (
-            None if groups is None else np.unique(groups[rows], return_inverse=True)[1]
-        )
+        groups = groups_of(groups, rows)
         n_folds = MAX_FOLDS if groups is None else min(MAX_FOLDS, int(groups.max()) + 1)
         survey = cls([target.take(rows) for target in targets], groups, n_folds, seed)
         if splits is not None:
@@ -82,22 +92,17 @@ class Survey:
         inputs: Array | None,
     ) -> dict[str, Array]:
         """Return the table of NEIGHBOR_COLUMNS, and note dominant columns."""
-        missing, rows, dominated = np.full(len(self.targets), np.nan), [], {}
-
-        def errors(X: Array | None) -> Array:
-            if X is None:
-                return missing
-            return leave_one_out(
-                NeighborIndex(X), X, self.targets, 1, self.groups
-            ).error
-
-        of_inputs = errors(inputs)
+        rows = []
+        dominated = {}
+        of_inputs = self._neighbor_errors(inputs)
         for name, X in layers.items():
-            own = leave_one_out(
-                index := NeighborIndex(X), X, self.targets, 1, self.groups
-            )
-            numbers = own.error, of_inputs, errors(twin.get(name)), own.chance_error
-            rows += [(name, *row) for row in zip(own.targets, *numbers, strict=True)]
+            index = NeighborIndex(X)
+            own = self._neighbor_errors(X, index)
+            of_twin = self._neighbor_errors(twin.get(name))
+            for target in (target.name for target in self.targets):
+                error, chance = own[target]
+                baselines = (of_inputs[target].error, of_twin[target].error)
+                rows.append((name, target, error, *baselines, chance))
             if caution := dominant_column(index):
                 dominated[name] = caution
         if dominated:
@@ -106,45 +111,74 @@ class Survey:
             self.cautions.append(f"Layer “{first}”: {dominated[first]}{also}")
         return as_table(NEIGHBOR_COLUMNS, rows)
 
+    def _neighbor_errors(
+        self, X: Array | None, index: NeighborIndex | None = None
+    ) -> dict[str, NeighborError]:
+        """Return each target's error among the rows that have it; NaN without X."""
+        errors = {target.name: NeighborError() for target in self.targets}
+        if X is None:
+            return errors
+        results = []
+        if complete := [target for target in self.targets if target.is_known is None]:
+            index = index or NeighborIndex(X)
+            results.append(leave_one_out(index, X, complete, 1, self.groups))
+        for target in self.targets:
+            if target.is_known is not None and self._has_two_units(target):
+                known = X[target.is_known]
+                groups = groups_of(self.groups, target.is_known)
+                alone = [target.take(target.is_known)]
+                results.append(
+                    leave_one_out(NeighborIndex(known), known, alone, 1, groups)
+                )
+        for result in results:
+            for i, name in enumerate(result.targets):
+                errors[name] = NeighborError(result.error[i], result.chance_error[i])
+        return errors
+
+    def _has_two_units(self, target: Target) -> bool:
+        """Tell whether the subsample has a target in at least two rows or groups."""
+        ids = np.arange(len(target.values)) if self.groups is None else self.groups
+        return len(np.unique(ids[target.known_rows])) > 1
+
     def geometry_rows(
         self, name: str, X: Array, twin: Array | None
     ) -> list[tuple[Any, ...]]:
         """Return a layer's rows of the table of GEOMETRY_COLUMNS."""
         rows = []
-        for target in (target for target in self.targets if target.n_classes):
-            codes = np.unique(target.values, return_inverse=True)[1]
-            order = next(
-                shuffled_rows(codes, self.groups, 1, np.random.default_rng(self.seed))
-            )
-            found = [
-                _reduction(*pair)
-                for pair in [(X, codes), (twin, codes), (X, codes[order])]
-            ]
-            rows.append(
-                (
-                    name,
-                    target.name,
-                    *found,
-                    reduction_bound(np.bincount(codes), X.shape[1], EPS),
-                )
-            )
+        for target in self.targets:
+            if not (target.n_classes and self._has_two_units(target)):
+                continue
+            known = target.known_rows
+            codes = np.unique(target.values[known], return_inverse=True)[1]
+            rng = np.random.default_rng(self.seed)
+            (order,) = shuffled_rows(codes, groups_of(self.groups, known), 1, rng)
+            own = _reduction(X[known], codes)
+            of_twin = np.nan if twin is None else _reduction(twin[known], codes)
+            shuffled = _reduction(X[known], codes[order])
+            bound = reduction_bound(np.bincount(codes), X.shape[1], EPS)
+            rows.append((name, target.name, own, of_twin, shuffled, bound))
         return rows
 
-    def pca_curve(self, name: str, X: Array, target: Target) -> PCACurve | None:
+    def pca_curve(
+        self, name: str, X: Array, target: Target, metric: Metric
+    ) -> PCACurve | None:
         """Return a target's PCA curve in one layer, and check that layer's picture."""
-        y = {target.name: target.values}
-        largest = 0 if self.groups is None else np.bincount(self.groups).max()
-        fewest = (
-            (len(X) - largest) // 2
-            if isinstance(self.cv, int)
-            else min(len(train) for train, _ in self.cv)
-        )
-        most = min(MAX_COMPONENTS, X.shape[1], max(fewest, 1))
-        options: dict[str, Any] = {"groups": self.groups, "random_state": self.seed}
+        rng = np.random.default_rng(self.seed)
+        known = target.known_rows
         try:
-            curve = pca_probe_curve(X, y, n_components=most, cv=self.cv, **options)
-            picture = principal_axes(X, 2).project(X)
-            hidden = check_projection(X, picture, y, **options).hidden
+            design = make_design(
+                [target], [metric], cv=self.cv, groups=self.groups, rng=rng
+            )
+            fewest = min(len(train) for train, _ in design.tasks[0].splits)
+            most = min(MAX_COMPONENTS, X.shape[1], max(fewest // 2, 1))
+            curve = probe_components(Prober(design, None), X, most)
+            hidden = check_projection(
+                X[known],
+                principal_axes(X, 2).project(X[known]),
+                {target.name: target.values[known]},
+                groups=groups_of(self.groups, known),
+                random_state=self.seed,
+            ).hidden
         except ValueError as error:
             self.cautions.append(
                 f"No PCA curve for {target.name} in layer “{name}”: {error}"
@@ -195,10 +229,8 @@ def as_table(
     return {name: np.array([row[i] for row in rows]) for i, name in enumerate(columns)}
 
 
-def _reduction(X: Array | None, codes: Array) -> float:
+def _reduction(X: Array, codes: Array) -> float:
     """Return the ΔR of rows that are centred and then scaled to unit length."""
-    if X is None:
-        return np.nan
     Z = centred_copy(X)
     if not Z.size:
         return 0.0

@@ -1,18 +1,20 @@
 """Line up untrained twins, or stand-ins for them, with a network's layers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence, ValuesView
 from typing import Any
 
 import numpy as np
 
-from .._inputs._layers import Layers, is_layer_list, name_layers
+from .._inputs._layers import Layers, has_named_layers, is_layer_list, name_layers
 from .._math._types import Rows
 from ..networks import RandomReLUFeatures
 
 
 def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Layers]:
     """Yield each twin's layers under the network's names, one twin at a time."""
-    if isinstance(random_layers, Mapping) or hasattr(random_layers, "shape"):
+    if isinstance(random_layers, ValuesView):
+        random_layers = list(random_layers)
+    if has_named_layers(random_layers) or hasattr(random_layers, "shape"):
         random_layers = [random_layers]
     elif not isinstance(random_layers, Iterable):
         raise TypeError(
@@ -21,7 +23,7 @@ def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Layers]:
         )
     elif isinstance(random_layers, list | tuple) and random_layers:
         first = random_layers[0]
-        bare = not isinstance(first, Mapping) and not is_layer_list(first)
+        bare = not has_named_layers(first) and not is_layer_list(first)
         # Bare arrays are one twin's layers, or several twins of a single layer.
         if bare and (len(names) > 1 or not is_layer_list(random_layers)):
             random_layers = [random_layers]
@@ -34,13 +36,14 @@ def read_twins(random_layers: Any, names: Sequence[str]) -> Iterator[Layers]:
             )
         layers = name_layers(twin, "random_layers")
         own = list(layers)
-        in_order = not isinstance(twin, Mapping) and len(own) == len(names)
+        in_order = not has_named_layers(twin) and len(own) == len(names)
         if not in_order and (missing := [name for name in names if name not in own]):
             raise ValueError(
                 f"Twin {count} of random_layers lacks the layers {missing}; it has "
                 f"{own}."
             )
-        yield Layers(layers, dict(zip(names, own if in_order else names, strict=True)))
+        keys = dict(zip(names, own if in_order else names, strict=True))
+        yield Layers(layers.__getitem__, keys)
     if not count:
         raise ValueError("random_layers is empty; expected at least one twin.")
 

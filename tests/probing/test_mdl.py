@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from sklearn.dummy import DummyClassifier
@@ -8,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
-from skrep import MDLProbe, RidgeProbeClassifier
+from skrep import LogisticProbeCV, MDLProbe, RidgeProbeClassifier, SkrepWarning
 
 
 @pytest.fixture
@@ -23,9 +25,9 @@ def test_equals_the_online_code(data):
     bits = 60 * np.log2(3)
     for start, stop in [(60, 300), (300, 1200)]:
         sent, block = order[:start], order[start:stop]
-        probe = make_pipeline(StandardScaler(), LogisticRegression()).fit(
-            X[sent], y[sent]
-        )
+        alpha = LogisticProbeCV().fit(X[sent], y[sent]).alpha_
+        logistic = LogisticRegression(C=1 / (alpha * start), tol=1e-12, max_iter=999)
+        probe = make_pipeline(StandardScaler(), logistic).fit(X[sent], y[sent])
         bits += log_loss(
             y[block], probe.predict_proba(X[block]), normalize=False
         ) / np.log(2)
@@ -38,12 +40,18 @@ def test_equals_the_online_code(data):
 
 def test_shuffled_labels_do_not_compress_beyond_their_counts(data, rng):
     X, y = data
-    assert 0.9 < MDLProbe(random_state=0).fit(X, rng.permutation(y)).compression_ < 1
-    skewed = MDLProbe(DummyClassifier(), random_state=0).fit(X, np.arange(1200) < 120)
+    with pytest.warns(SkrepWarning, match="below the chance level"):
+        shuffled = MDLProbe(random_state=0).fit(X, rng.permutation(y))
+    assert 0.98 < shuffled.compression_ < 1
+    with warnings.catch_warnings(action="ignore", category=SkrepWarning):
+        skewed = MDLProbe(DummyClassifier(), random_state=0).fit(
+            X, np.arange(1200) < 120
+        )
     entropy = -0.1 * np.log2(0.1) - 0.9 * np.log2(0.9)
     assert skewed.chance_compression_ == pytest.approx(1 / entropy, rel=0.03)
 
 
+@pytest.mark.filterwarnings("ignore:The compression")
 @pytest.mark.parametrize("probe", [None, DecisionTreeClassifier()], ids=repr)
 def test_a_class_of_one_gives_a_finite_code(data, probe):
     X, y = data
@@ -74,3 +82,13 @@ def test_in_a_pipeline_and_with_bad_options(data, routing):
         MDLProbe(RidgeProbeClassifier()).fit(X, y)
     with pytest.raises(ValueError, match="shares in"):
         MDLProbe(fractions=[10, 100]).fit(X, y)
+
+
+def test_a_wide_layer_compresses_unless_the_probe_overfits(rng):
+    y = rng.integers(2, size=3000)
+    X = rng.normal(size=(3000, 768))
+    X[:, :100] += 0.2 * y[:, None]
+    mdl = MDLProbe(random_state=0).fit(X, y)
+    assert mdl.compression_ > 1.25 * mdl.chance_compression_
+    with pytest.warns(SkrepWarning, match="below the chance level"):
+        MDLProbe(LogisticRegression(), random_state=0).fit(X, y)

@@ -20,6 +20,8 @@ from skrep import (
     RidgeProbeClassifierCV,
     RidgeProbeCV,
     SkrepWarning,
+    pca_probe_curve,
+    probe_layers,
 )
 
 ALPHAS = np.logspace(-3, 2, 11)
@@ -235,3 +237,48 @@ def test_oversized_job_is_refused_and_the_limit_can_be_raised(rng, monkeypatch):
         RidgeProbe().fit(X, y)
     monkeypatch.setenv("SKREP_MEMORY_GIB", "1")
     assert make_pipeline(RidgeProbe()).fit(X, y).score(X, y) > 0.5
+
+
+def rarely_active(rng, activation=lambda x: np.maximum(0, x)):
+    z = rng.normal(size=(300, 16))
+    H = activation(z @ rng.normal(size=(16, 1024)) / 4 - rng.uniform(0, 4, 1024))
+    return H, z[:, 0] + 0.5 * rng.normal(size=300)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_robust_scaling_does_not_blow_up_rare_units(rng, seed):
+    H, y = rarely_active(rng)
+    assert probe_layers(H, y, n_controls=0, random_state=seed).table["score"] > 0.6
+    H, y = rarely_active(rng, lambda x: np.logaddexp(0, 5 * x))
+    cv = KFold(shuffle=True, random_state=seed)
+    assert cross_val_score(RidgeProbeCV(standardize="robust"), H, y, cv=cv).mean() > 0.6
+    assert cross_val_score(RidgeProbe(), H, y, cv=cv).mean() < 0.4
+
+
+@pytest.mark.parametrize("width", [60, 400])
+def test_robust_scaling_is_the_same_on_every_path(rng, width):
+    H, y = rarely_active(rng)
+    H, probe, cv = H[:, :width], RidgeProbe(standardize="robust"), KFold(3)
+    expected = cross_val_score(probe, H, y, cv=cv).mean()
+    assert expected > cross_val_score(RidgeProbe(), H, y, cv=cv).mean()
+    for scale in (1, 1e-9):
+        found = probe_layers(scale * H, y, probe=probe, cv=cv).table["score"]
+        assert found == pytest.approx(expected)
+    piped = pca_probe_curve(H, y, n_components=40, probe=make_pipeline(probe), cv=cv)
+    fast = pca_probe_curve(H, y, n_components=40, probe=probe, cv=cv)
+    assert_allclose(fast.scores, piped.scores, atol=1e-8)
+    batches = RidgeProbe(standardize="robust")
+    for rows in np.split(np.arange(300), 3):
+        batches.partial_fit(H[rows], y[rows])
+    assert_allclose(batches.predict(H), probe.fit(H, y).predict(H), atol=1e-8)
+
+
+def test_robust_scaling_keeps_columns_in_mixed_units(rng):
+    X = rng.normal(size=(200, 6))
+    y, units = X.sum(axis=1), [1e-12, 1e-3, 1, 10, 1e5, 1e9]
+    robust = RidgeProbe(standardize="robust")
+    assert_allclose(
+        robust.fit(X * units, y).coef_ * units, RidgeProbe().fit(X, y).coef_
+    )
+    X[:, 0] = rng.lognormal(0, 1.2, size=200)  # one row holds much of its variance
+    assert cross_val_score(robust, X * units, X.sum(axis=1)).mean() > 0.9

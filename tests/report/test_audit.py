@@ -126,7 +126,8 @@ def test_the_pca_curve_keeps_to_the_users_folds_and_task(rng):
     )
     assert result.pca["y", "0"].scores.max() < 0
     assert "not the folds of cv" in " ".join(result.cautions)
-    result = audit(
-        X, np.sign(y - y.mean()), probe=RidgeProbeClassifier(), random_state=0
-    )
+    with pytest.warns(SkrepWarning, match="Ordered rows"):
+        result = audit(
+            X, np.sign(y - y.mean()), probe=RidgeProbeClassifier(), random_state=0
+        )
     assert result.pca["y", "0"].metrics == ["accuracy"]

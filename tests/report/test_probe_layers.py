@@ -86,6 +86,8 @@ def test_mixed_targets_get_the_matching_probe_and_baselines(data, rng):
             for H in [X, X[:, :1], *twins]
         )
         chance = cross_val_score(DummyClassifier(), X, target, cv=cv).mean() if i else 0
+        if i:
+            chance = max(chance, np.unique(target, return_counts=True)[1].max() / 600)
         expected = {
             "score": score,
             "input_score": inputs,
@@ -116,13 +118,9 @@ def test_fast_path_equals_the_general_one(data, rng, control):
         assert_allclose(fast[column], slow.table[column])
 
 
-def test_intervals_are_t_intervals_over_rows_or_groups(data):
+def test_intervals_over_rows_or_groups_double_the_variance_of_several_folds(data):
     X, _, label = data
     probe, groups = RidgeProbeClassifier(), np.arange(600) // 60
-
-    def interval(values):
-        return stats.ttest_1samp(values, 0).confidence_interval(0.9)
-
     options = {"probe": probe, "inputs": X[:, :1], "n_random": 0, "confidence": 0.9}
     for cv, units in [(KFold(5), None), (LeaveOneGroupOut(), groups)]:
         table = probe_layers(X, label, cv=cv, groups=units, **options).table
@@ -132,18 +130,28 @@ def test_intervals_are_t_intervals_over_rows_or_groups(data):
             .mean(axis=1)
             for H in (X, X[:, :1])
         )
-        for name, values in [("score", hits), ("gain", hits - input_hits)]:
-            found = table[f"{name}_low"][0], table[f"{name}_high"][0]
-            assert_allclose(found, interval(values))
+        t = stats.t.ppf(0.95, len(hits) - 1)
+        leads = hits - input_hits
+        margin = t * np.sqrt(2 * stats.sem(leads) ** 2 + 1 / 600**2)
+        found = table["gain_low"][0], table["gain_high"][0]
+        assert_allclose(found, leads.mean() + np.array([-margin, margin]))
+        # Wilson's bounds lie t standard errors away, by the variance at each bound.
+        score = hits.mean()
+        n_flips = score * (1 - score) / (2 * stats.sem(hits) ** 2)
+        for bound in (table["score_low"][0], table["score_high"][0]):
+            error = np.sqrt(bound * (1 - bound) / n_flips)
+            assert abs(bound - score) == pytest.approx(t * error, rel=0.005)
 
 
-def test_r2_interval_matches_a_bootstrap(data, rng):
+def test_r2_interval_of_one_split_matches_a_bootstrap(data, rng):
     X, y, _ = data
-    table = probe_layers(X, y, probe=RidgeProbe(), cv=KFold(3)).table
-    errors = np.square(cross_val_predict(RidgeProbe(), X, y, cv=KFold(3)) - y)
-    draws = rng.integers(600, size=(2000, 600))
-    spread = np.std(errors[draws].mean(axis=1) / y[draws].var(axis=1))
-    assert table["score"] - table["score_low"] == pytest.approx(1.96 * spread, rel=0.1)
+    split = np.arange(200), np.arange(200, 600)
+    table = probe_layers(X, y, probe=RidgeProbe(), cv=[split]).table
+    errors = np.square(RidgeProbe().fit(X[:200], y[:200]).predict(X) - y)
+    draws = rng.integers(200, 600, size=(4000, 400))
+    scores = 1 - errors[draws].mean(axis=1) / y[draws].var(axis=1)
+    found = table["score_low"][0], table["score_high"][0]
+    assert_allclose(found, np.quantile(scores, [0.025, 0.975]), atol=0.005)
 
 
 def test_verdicts(data, rng):

@@ -1,17 +1,78 @@
-"""The simulation in examples/benchmarks/verdicts.py."""
+"""A few trials of the simulations in examples/benchmarks/verdicts.py.
+
+The benchmark measures the rates. These tests fail if a short run contradicts one.
+"""
 
 import runpy
 from pathlib import Path
 
 import pytest
+from scipy.stats import binom
 
-SCRIPT = Path(__file__).parents[2] / "examples/benchmarks/verdicts.py"
-rates = runpy.run_path(str(SCRIPT))["rates"]
+SCRIPT = runpy.run_path(
+    str(Path(__file__).parents[2] / "examples/benchmarks/verdicts.py")
+)
+DESIGNS = {
+    name: design
+    for table in SCRIPT["TABLES"].values()
+    for name, design in table.items()
+}
 
 
-@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
-@pytest.mark.parametrize("grouped", [False, True])
-def test_random_nets_rarely_pass_and_real_layers_do(grouped):
-    false_alarms, hits = rates(300, grouped=grouped, n_twins=5)
-    assert max(false_alarms) <= 0.05
-    assert min(hits) >= 0.95
+def assert_no_more_often(failures, rate):
+    assert binom.sf(failures.sum() - 1, len(failures), rate) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "n_trials"),
+    [
+        ("Any `readable`: 12 noise layers, 3 targets, accuracy", 30),
+        ("Any `learned`: 12 random layers, 4 targets, 5 twins", 12),
+        ("Above baselines: a random layer, 5 twins", 60),
+        ("Not at chance: `LeaveOneOut`, 40 rows", 30),
+        ("Not at chance: unstratified `KFold(10)`, 60 rows", 60),
+        ("Not at chance: 6 groups", 50),
+        ("Not at chance: 12 groups of 5 to 150 rows", 50),
+        ("Not at chance: a trend, `TimeSeriesSplit`, pooled_r2", 20),
+        ("Any, on clean rows: 100 rows of a quantity", 60),
+        ("Any, on clean rows: sorted by class", 40),
+        ("Any, on clean rows: sorted by the quantity", 40),
+    ],
+)
+def test_false_findings_and_cautions_are_rare(name, n_trials):
+    happened, _ = SCRIPT["simulate"](DESIGNS[name], n_trials)
+    assert_no_more_often(happened, 0.05)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Score: 40 rows, r2",
+        "Score: t₃ noise, 200 rows, r2",
+        "Score: a lognormal target, 200 rows, r2",
+        "Score: accuracy 0.98 on 100 rows",
+        "Difference: nearly equal layers, accuracy",
+        "Difference: 40 rows, r2",
+    ],
+)
+def test_intervals_cover_or_there_is_a_caution(name):
+    covered, cautioned = SCRIPT["simulate"](DESIGNS[name], 60)
+    assert_no_more_often(~covered & ~cautioned, 0.08)
+
+
+@pytest.mark.parametrize(
+    ("name", "n_trials", "rate"),
+    [
+        ("Above baselines: γ, accuracy", 40, 0.95),
+        ("`learned` among 12 layers: γ, r2", 40, 0.9),
+        ("`learned` among 12 layers: γ, accuracy", 6, 0.9),
+        ("`readable` by AUC among 12 layers: 20 rare rows of 400", 15, 0.95),
+        ("`best` holds the best of 12 close layers, r2", 20, 0.92),
+        ("`best` leaves out a much worse layer", 10, 0.95),
+        ("Ordered rows: lag-1 correlation 0.9", 20, 0.95),
+        ("Copies: 30% of rows repeated", 10, 0.95),
+    ],
+)
+def test_what_is_there_is_found(name, n_trials, rate):
+    found, _ = SCRIPT["simulate"](DESIGNS[name], n_trials)
+    assert_no_more_often(~found, 1 - rate)

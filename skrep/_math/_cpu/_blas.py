@@ -10,6 +10,8 @@ from scipy.linalg import get_blas_funcs
 
 from .._types import Array
 
+MIRROR_TILE = 64
+
 
 def _column_major(a: Array) -> tuple[Array, bool]:
     """Return `a` or its transpose, whichever BLAS reads without a copy."""
@@ -42,7 +44,10 @@ def lower_gram(a: Array, add_to: Array | None = None) -> Array:
 
 def mirror(lower: Array) -> Array:
     """Complete in place a symmetric matrix that is zero above its diagonal."""
-    diagonal = lower.diagonal().copy()
-    lower += lower.T
-    np.fill_diagonal(lower, diagonal)
+    # Tile by tile, since transposing the whole matrix would miss the cache.
+    for start in range(0, len(lower), MIRROR_TILE):
+        own = slice(start, start + MIRROR_TILE)
+        rest = slice(start + MIRROR_TILE, None)
+        lower[own, rest] = lower[rest, own].T
+        lower[own, own] += np.tril(lower[own, own], -1).T
     return lower

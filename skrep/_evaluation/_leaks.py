@@ -1,0 +1,190 @@
+"""Notice rows that are not independent, and that the folds pull apart."""
+
+from functools import partial
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from .._inputs._targets import Target
+from .._math._moments import centred_copy
+from .._math._rows import reduce_rows, row_blocks
+from .._math._shuffle import subsample
+from .._math._types import Array, Rows
+from ._design import Design
+
+ORDERED_ROWS = (
+    "neighbouring rows are alike, as are their targets, and the folds put them on both "
+    "sides, so scores may be far too high. Ordered rows, such as a time series, need "
+    "folds that keep runs whole: pass each long run as one of groups=, or use "
+    "cv=TimeSeriesSplit()."
+)
+COPIED_ROWS = (
+    "copies of a row lie on both sides of a fold with the same target, so scores may "
+    "be too high. Drop the copies or give them one value of groups=. If rows repeat by "
+    "nature, as words do, pass types=."
+)
+
+# Order matters if the folds part this share of the scored rows from a neighbour, and
+# the targets of those neighbours have at least this correlation.
+MIN_PARTED_SHARE = 0.2
+MIN_SERIAL_CORRELATION = 0.2
+# A tendency has to be this many standard errors from what independent rows show.
+MIN_Z = 3
+MAX_PAIRS = 400
+MAX_COLUMNS = 256
+
+# Copies matter if this share of the scored rows has one among the training rows.
+MIN_COPIED_SHARE = 0.05
+# Rows that take no more than this many values are categories, not copies.
+FEW_DISTINCT_ROWS = 20
+# Rows of fewer columns than this may be equal by coincidence.
+FEW_COLUMNS = 8
+N_SCREENED_COLUMNS = 16
+
+
+class LeakCheck:
+    """What can be known of leaks from a design alone, ready to be tried on layers."""
+
+    def __init__(self, design: Design) -> None:
+        self.splits = design.splits
+        self.triples = _neighbours_and_rivals(design)
+        # A copy brings its target along, so targets that never repeat rule copies out.
+        self.repeating = [
+            task.target
+            for task in design.tasks
+            if design.types is None and _repeats(task.target)
+        ]
+
+    def problems(self, layer: Rows) -> set[str]:
+        """Return the leaks that a layer shows, each as the end of a caution."""
+        found = set()
+        if self.triples is not None and _neighbours_are_closer(layer, self.triples):
+            found.add(ORDERED_ROWS)
+        if self.repeating and self._has_copies(layer):
+            found.add(COPIED_ROWS)
+        return found
+
+    def _has_copies(self, layer: Rows) -> bool:
+        # A few columns are enough to clear most layers.
+        for n_columns in (N_SCREENED_COLUMNS, layer.shape[1]):
+            ids = _row_ids(layer, _spread_columns(layer, n_columns))
+            if self._share_with_a_copy(ids) < MIN_COPIED_SHARE:
+                return False
+        if ids.max() < FEW_DISTINCT_ROWS or _may_coincide(layer, ids):
+            return False
+        order = np.argsort(ids, kind="stable")
+        is_copy = np.diff(ids[order]) == 0
+        originals, copies = order[:-1][is_copy], order[1:][is_copy]
+        return any(
+            _correlation(target, originals, copies) > 0.5 for target in self.repeating
+        )
+
+    def _share_with_a_copy(self, ids: Array) -> float:
+        if ids.max() == len(ids) - 1:
+            return 0.0
+        n_copied = sum(
+            np.isin(ids[test], ids[train]).sum() for train, test in self.splits
+        )
+        return n_copied / sum(len(test) for _, test in self.splits)
+
+
+def _repeats(target: Target) -> bool:
+    values = target.values[target.known_rows]
+    return len(np.unique(values)) < (1 - MIN_COPIED_SHARE / 2) * len(values)
+
+
+def _correlation(target: Target, first: Array, second: Array) -> float:
+    """Return how alike a target is within pairs of rows: 0 by chance, and at most 1."""
+    if target.is_known is not None:
+        are_known = target.is_known[first] & target.is_known[second]
+        first, second = first[are_known], second[are_known]
+    both = target.values[np.concatenate([first, second])]
+    if not len(both) or not np.ptp(both):
+        return 0.0
+    a, b = target.values[first], target.values[second]
+    if target.classes is None:
+        return float(1 - np.square(a - b).mean() / (2 * both.var()))
+    by_chance = np.square(np.bincount(both) / len(both)).sum()
+    return float(((a == b).mean() - by_chance) / (1 - by_chance))
+
+
+def _neighbours_and_rivals(design: Design) -> Array | None:
+    """Return rows, the rows after them, and their rivals, as (3, n); None if needless.
+
+    A row's rival comes next in the order of the target. Independent rows are no closer
+    to the next row than to their rival, even if they are sorted by that target.
+    """
+    is_parted = np.zeros(design.n_rows - 1, dtype=bool)
+    for train, test in design.splits:
+        side = np.zeros(design.n_rows, dtype=np.int8)
+        side[train] = 1
+        side[test] = -1
+        is_parted |= side[:-1] * side[1:] < 0
+    if design.groups is not None:  # folds that part a group have their own caution
+        is_parted &= np.diff(design.groups) != 0
+    rows = np.flatnonzero(is_parted)
+    if len(rows) < MIN_PARTED_SHARE * max(task.sample.n_rows for task in design.tasks):
+        return None
+    correlations = [_correlation(task.target, rows, rows + 1) for task in design.tasks]
+    if max(correlations) < max(MIN_SERIAL_CORRELATION, MIN_Z / np.sqrt(len(rows))):
+        return None
+
+    target = design.tasks[np.argmax(correlations)].target
+    rng = np.random.default_rng(0)
+    known = rng.permutation(np.arange(design.n_rows)[target.known_rows])
+    order = known[np.argsort(target.values[known], kind="stable")]
+    rivals = np.full(design.n_rows, -1)
+    rivals[order[:-1]] = order[1:]
+    rows = rows[rivals[rows] >= 0]
+    rows = rows[subsample(len(rows), MAX_PAIRS, rng)]
+    return np.array([rows, rows + 1, rivals[rows]])
+
+
+def _neighbours_are_closer(layer: Rows, triples: Array) -> bool:
+    needed, places = np.unique(triples.ravel(), return_inverse=True)
+    take = partial(_take, columns=_spread_columns(layer, MAX_COLUMNS))
+    (sample,) = reduce_rows([layer], [(take, needed)], np.vstack)
+    own, following, rival = centred_copy(sample, standardize=True)[
+        places.reshape(3, -1)
+    ]
+    to_next = np.square(own - following).sum(axis=1)
+    to_rival = np.square(own - rival).sum(axis=1)
+    lead = np.sign(to_rival - to_next).mean()
+    return bool(lead > MIN_Z / np.sqrt(len(own)))
+
+
+def _spread_columns(layer: Rows, at_most: int) -> slice:
+    return slice(None, None, -(-layer.shape[1] // at_most))
+
+
+def _take(X: Rows, *, rows: Array, columns: slice) -> Array:
+    blocks = row_blocks(X.shape[0], X.shape[1], rows)
+    return np.vstack([np.asarray(X[block])[:, columns].copy() for block in blocks])
+
+
+def _row_ids(layer: Rows, columns: slice) -> Array:
+    """Return a number from 0 for each row, shared by rows with equal `columns`."""
+    job = partial(_checksums, columns=columns)
+    (checksums,) = reduce_rows([layer], [(job, None)], np.concatenate)
+    return np.unique(checksums, return_inverse=True)[1]
+
+
+def _checksums(X: Rows, *, rows: None, columns: slice) -> Array:
+    parts = []
+    for block in row_blocks(*X.shape):
+        values = np.ascontiguousarray(np.asarray(X[block])[:, columns])
+        as_bytes: Any = (
+            values.view(np.dtype((np.void, values[0].nbytes))).ravel().tolist()
+        )
+        parts.append(np.fromiter(map(crc32, as_bytes), dtype=np.uint32))
+    return np.concatenate(parts)
+
+
+def _may_coincide(layer: Rows, ids: Array) -> bool:
+    """Tell whether a layer is so narrow and so coarse that equal rows are natural."""
+    if layer.shape[1] >= FEW_COLUMNS:
+        return False
+    # In finely measured rows, a single column tells nearly all distinct rows apart.
+    by_first_column = _row_ids(layer, slice(1))
+    return layer.shape[1] == 1 or by_first_column.max() < 0.95 * ids.max()
