@@ -60,11 +60,12 @@ def doubts_about_placeholders(target: Target) -> Iterator[str]:
         labels = target.values[target.known_rows]
     if labels.dtype.kind in "if":
         # Negative numbers are placeholders only if no real value is negative.
-        negatives = set(np.unique(labels[labels < 0]).tolist())
-        suspects = set(NUMBER_PLACEHOLDERS)
+        negatives = labels[labels < 0]
+        suspects = list(NUMBER_PLACEHOLDERS)
         if target.n_classes > 3:  # -1 and 1, or -1, 0 and 1, are usual labels
-            suspects.add(-1)
-        found = sorted(negatives) if negatives <= suspects else []
+            suspects.append(-1)
+        are_suspect = np.isin(negatives, suspects).all()
+        found = np.unique(negatives).tolist() if are_suspect else []
     else:
         found = [
             label
