@@ -23,25 +23,63 @@ model, tokenizer = AutoModel.from_pretrained(NAME), AutoTokenizer.from_pretraine
 parsed = conllu.parse(Path(sys.argv[1]).read_text("utf-8"))
 parsed = [[word for word in s if isinstance(word["id"], int)] for s in parsed]
 sentences = [[word["form"] for word in s] for s in parsed]
-words = [(i, w["form"].lower(), w["upos"]) for i, s in enumerate(parsed) for w in s]
-sentence, form, tag = map(np.array, zip(*words, strict=True))
+words = [word for s in parsed for word in s]
+sentence = np.array([i for i, s in enumerate(parsed) for _ in s])
+form = np.array([word["form"].lower() for word in words])
+tag = np.array([word["upos"] for word in words])
 train, test = np.flatnonzero(sentence % 5), np.flatnonzero(sentence % 5 == 0)
 
 layers = skrep.extract_words(model, tokenizer, sentences)
-nets = (skrep.random_twin(model, random_state=seed) for seed in range(3))
+nets = (skrep.random_twin(model, random_state=seed) for seed in range(5))
 twins = [skrep.extract_words(net, tokenizer, sentences) for net in nets]
 design = {"cv": [(train, test)], "groups": sentence, "types": form, "random_state": 0}
-probe = skrep.RidgeProbeClassifier(1e-2)
+ridge = skrep.RidgeProbeClassifier(1e-2)
+
+# One call scores every layer on several targets, each by the metric that suits it.
+is_conjunct = [word["deprel"] == "conj" for word in words]  # 3.4% of the words
+number = [(word["feats"] or {}).get("Number") for word in words]  # mostly None
 report = skrep.probe_layers(
-    layers, {"UPOS": tag}, random_layers=twins, probe=probe, **design
+    layers,
+    {
+        "UPOS": tag,
+        "UPOS, balanced": tag,
+        "UPOS, F1": tag,
+        "conj": is_conjunct,
+        "conj, AUC": is_conjunct,
+        "conj, AP": is_conjunct,
+        "Number": number,
+    },
+    scoring={
+        "UPOS, balanced": "balanced_accuracy",
+        "UPOS, F1": "f1_macro",
+        "conj, AUC": "roc_auc",
+        "conj, AP": "average_precision",
+    },
+    missing="drop",
+    random_layers=twins,
+    probe=ridge,
+    **design,
 )
-print(report, skrep.cka_matrix({"hidden_0": layers["hidden_0"]}, layers), sep="\n\n")
-report.plot().figure.savefig(
-    sys.argv[2] if sys.argv[2:] else "part_of_speech.png", dpi=110
+print(report, end="\n\n")
+print(report.compare("hidden_3", "hidden_2"), end="\n\n")
+print(report.compare("hidden_4", "hidden_3"), end="\n\n")
+print(skrep.cka_matrix({"hidden_0": layers["hidden_0"]}, layers), end="\n\n")
+path = sys.argv[2] if sys.argv[2:] else "part_of_speech.png"
+report.plot()[0].figure.savefig(path, dpi=90)
+
+# A logistic probe gives probabilities, and so a log-loss.
+H = layers["hidden_3"]
+report = skrep.probe_layers(
+    H,
+    {"UPOS": tag, "UPOS, log-loss": tag},
+    scoring={"UPOS, log-loss": "neg_log_loss"},
+    probe=skrep.LogisticProbe(1e-2),
+    n_controls=0,
+    **design,
 )
+print("logistic", report.table["score"].round(4))
 
 # State 3: the most accurate probe is not the most selective.
-H = layers["hidden_3"]
 mlp = make_pipeline(StandardScaler(), MLPClassifier(64, max_iter=30))
 for probe in [*map(skrep.RidgeProbeClassifier, [1e-4, 0.1, 1, 10, 100]), mlp]:
     table = skrep.probe_layers(H, tag, probe=probe, **design).table

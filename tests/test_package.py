@@ -95,4 +95,4 @@ def test_demo(capsys):
     rows = [r for r in capsys.readouterr().out.splitlines() if r.startswith("hidden_")]
     assert len(rows) == 3
     assert all(float(row.split()[1]) > 0.93 for row in rows)
-    assert rows[1].endswith("above baselines")
+    assert rows[0].endswith("above baselines")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import xlogy
 
+from .._inputs._targets import Target
 from .._math._hsic import reciprocal
 from .._math._types import Array
 from ._metric import Metric, OutputKind, mean_of_rows
@@ -132,6 +133,15 @@ class MacroF1(MacroAverage):
 class RankingMetric(ClassMetric):
     """How well a class's rows are ranked above the rest, averaged over classes."""
 
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # Of two classes, the label 1 is positive, as in scikit-learn. Without such a
+        # label the rarer class is.
+        labels = np.asarray(target.classes).tolist()
+        counts = np.bincount(target.values[target.known_rows], minlength=2)
+        rarer = 0 if counts[0] < counts[1] else 1
+        self.positive = labels.index(1) if 1 in labels else rarer
+
     @property
     def needs(self) -> tuple[OutputKind, ...]:
         return ("scores", "probabilities")
@@ -146,9 +156,7 @@ class RankingMetric(ClassMetric):
         """Return the classes that the mean is over."""
         if self.n_classes > 2:
             return np.flatnonzero(self.class_totals(truth, weights))
-        # As in scikit-learn, the label 1 is the positive one, even beside a 2.
-        first_label = np.asarray(self.classes)[0]
-        return np.array([0 if first_label == 1 else 1])
+        return np.array([self.positive])
 
     def measure(
         self, truth: Array, outputs: Array, weights: Array

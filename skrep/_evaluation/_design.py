@@ -1,6 +1,6 @@
 """Everything about a study but the layers: targets, rows, folds and controls."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -16,6 +16,7 @@ from .._math._columns import TargetColumns
 from .._math._memory import check_memory
 from .._math._shuffle import group_leaders
 from .._math._types import Array, Split
+from ._cautions import cautions_about
 from ._controls import control_targets, few_types_seen
 from ._evidence import Sample
 from ._folds import splits_for
@@ -24,11 +25,6 @@ from ._metric import Metric
 # Influences are summed within this many bins of rows or groups, which bounds the
 # memory that intervals take and leaves their variance unbiased.
 MAX_UNITS = 4096
-
-# A normal quantity has a kurtosis of 3. Its rows over its kurtosis is the number of
-# rows that carry its variance.
-HEAVY_KURTOSIS = 8
-MIN_CARRYING_ROWS = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +107,7 @@ class Design:
         sample = Sample(
             n_rows=int(is_scored.sum()),
             n_groups=n_groups,
+            n_folds=len(splits),
             n_effective=float(1 / np.square(unit_shares).sum()),
             n_draws=float(1 / np.bincount(draws, shares).max()),
             # With several folds each row both trains and is scored, so two rows can
@@ -163,12 +160,13 @@ def make_design(
         )
         task = design.plan_task(target, metric, own_splits, controls)
         tasks.append(task)
-        cautions += _heavy_tails(task)
+        cautions += cautions_about(task)
         if n_lost := len(own_splits) - len(task.splits):
             cautions.append(
                 f"Target {target.name!r} has only one class in {n_lost} of "
                 f"{len(own_splits)} held-out folds, where {metric.title} is undefined, "
-                "so those folds are left out. Use fewer folds, or stratify cv by it."
+                "so those folds are left out. Use fewer folds, or ones that each have "
+                "its rare class."
             )
 
     if any(np.isin(ids[test], ids[train]).any() for train, test in splits):
@@ -201,24 +199,6 @@ def _check_size(targets: Sequence[Target], n_controls: int) -> None:
     )
 
 
-def _heavy_tails(task: Task) -> Iterator[str]:
-    """Yield a caution if a few rows hold much of a quantity's variance."""
-    if task.metric.for_classes:
-        return
-    values = task.target.values[task.target.known_rows]
-    gaps = values - values.mean()
-    squares = np.square(gaps / np.abs(gaps).max())
-    kurtosis = np.square(squares).mean() / squares.mean() ** 2
-    n_carrying = task.sample.n_rows / kurtosis
-    if kurtosis > HEAVY_KURTOSIS and n_carrying < MIN_CARRYING_ROWS:
-        yield (
-            f"Target {task.name!r} has heavy tails: about {np.ceil(n_carrying):.0f} "
-            f"scored rows carry its variance, so {task.metric.title} may be further "
-            "from its value on new rows than its interval says. Probe the target's "
-            "logarithm or its ranks."
-        )
-
-
 def _known_rows_of_folds(target: Target, splits: list[Split]) -> list[Split]:
     """Drop the rows that lack the target, and the folds that then hold out none."""
     is_known = np.asarray(target.is_known)
@@ -243,8 +223,9 @@ def _scorable_folds(target: Target, metric: Metric, splits: list[Split]) -> list
         return list(compress(splits, is_defined))
     other = "balanced_accuracy" if metric.for_classes else "pooled_r2"
     raise ValueError(
-        f"Target {target.name!r} is constant in a held-out fold, where {metric.title} "
-        f"is undefined. Use fewer, larger folds, or scoring={other!r}."
+        f"Target {target.name!r} is constant in a held-out fold, or has one row "
+        f"there, so {metric.title} is undefined. Use fewer, larger folds, or "
+        f"scoring={other!r}."
     )
 
 

@@ -30,6 +30,7 @@ class Sample:
 
     n_rows: int
     n_groups: int | None
+    n_folds: int
     # The number of equal units that would carry the score as evenly as these do.
     n_effective: float
     # One over the most that a single draw of the target can move the score.
@@ -42,6 +43,14 @@ class Sample:
     cost_of_a_miss: float
     # A checksum of the true values, folds and groups.
     fingerprint: int
+
+    @property
+    def one_miss(self) -> float:
+        """What one more draw that goes wrong would take from the score.
+
+        A probe that never fails here, or two that never differ, may on new rows.
+        """
+        return self.cost_of_a_miss / self.n_draws
 
     def critical_value(self, tail: float) -> float:
         """Return how many standard errors an error passes with probability `tail`."""
@@ -70,10 +79,10 @@ class Evidence:
         lowest, highest = self.sample.lowest, self.sample.highest
         if len(self.influence) < 2:
             return Interval(self.score, lowest, highest)
+        critical = self.sample.critical_value(tail)
+        variance = self._variance(self.influence)
         if np.isfinite(lowest):
-            critical = self.sample.critical_value(tail)
             span = highest - lowest
-            variance = self._variance(self.influence)
             share = (self.score - lowest) / span
             bounds = _wilson(share, variance / span**2, self.sample.n_draws, critical)
             low = lowest + span * bounds[0]
@@ -82,9 +91,11 @@ class Evidence:
             # The shortfall from a perfect score is uncertain by a factor.
             shortfall = max(highest - self.score, RESOLUTION)
             factor = np.exp(
-                min(self._margin(self.influence, tail) / shortfall, MAX_LOG_FACTOR)
+                min(critical * np.sqrt(variance) / shortfall, MAX_LOG_FACTOR)
             )
-            low = highest - shortfall * factor
+            low = self.score - np.hypot(
+                shortfall * (factor - 1), critical * self.sample.one_miss
+            )
             high = highest - (shortfall - self.bias) / factor
         low = max(min(low, self.score - RESOLUTION), lowest)
         high = min(max(high, self.score + RESOLUTION), highest)
@@ -111,9 +122,7 @@ class Evidence:
     def _margin(self, influence: Array, tail: float) -> float:
         if len(influence) < 2:
             return np.inf
-        # A probe that never fails here, or two that never differ, may on new rows.
-        one_miss = self.sample.cost_of_a_miss / self.sample.n_draws
-        error = np.sqrt(self._variance(influence) + one_miss**2)
+        error = np.sqrt(self._variance(influence) + self.sample.one_miss**2)
         return max(self.sample.critical_value(tail) * error, RESOLUTION)
 
 

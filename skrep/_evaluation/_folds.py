@@ -54,10 +54,13 @@ def splits_for(
 ) -> list[Split]:
     """Return the folds of `cv`; those of an int are stratified by the first classes."""
     lead = next((target for target in targets if target.n_classes), targets[0])
-    y = lead.values
-    if lead.n_classes and lead.is_known is not None:
-        y = np.where(lead.is_known, y, lead.n_classes)
-    return make_splits(cv, y, groups, stratify=lead.n_classes > 0, seed=seed)
+    if lead.is_known is None:
+        return make_splits(
+            cv, lead.values, groups, stratify=lead.n_classes > 0, seed=seed
+        )
+    # The rows that lack the target are one more class, so each fold gets its share.
+    strata = np.where(lead.is_known, lead.values + 1 if lead.n_classes else 1, 0)
+    return make_splits(cv, strata, groups, stratify=True, seed=seed)
 
 
 def inner_splits(n_rows: int, groups: Array | None, n_splits: int) -> list[Split]:

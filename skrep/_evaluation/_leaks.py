@@ -11,18 +11,18 @@ from .._math._moments import centred_copy
 from .._math._rows import reduce_rows, row_blocks
 from .._math._shuffle import subsample
 from .._math._types import Array, Rows
-from ._design import Design
+from ._design import Design, Task
 
 ORDERED_ROWS = (
     "neighbouring rows are alike, as are their targets, and the folds put them on both "
     "sides, so scores may be far too high. Ordered rows, such as a time series, need "
     "folds that keep runs whole: pass each long run as one of groups=, or use "
-    "cv=TimeSeriesSplit()."
+    "cv=TimeSeriesSplit(). If the rows are independent and merely sorted, shuffle them."
 )
 COPIED_ROWS = (
     "copies of a row lie on both sides of a fold with the same target, so scores may "
     "be too high. Drop the copies or give them one value of groups=. If rows repeat by "
-    "nature, as words do, pass types=."
+    "nature, as words do, probe_layers takes types=."
 )
 
 # Order matters if the folds part this share of the scored rows from a neighbour, and
@@ -41,6 +41,7 @@ FEW_DISTINCT_ROWS = 20
 # Rows of fewer columns than this may be equal by coincidence.
 FEW_COLUMNS = 8
 N_SCREENED_COLUMNS = 16
+N_CHECKSUM_ROWS = 16
 
 
 class LeakCheck:
@@ -56,22 +57,24 @@ class LeakCheck:
             if design.types is None and _repeats(task.target)
         ]
 
-    def problems(self, layer: Rows) -> set[str]:
-        """Return the leaks that a layer shows, each as the end of a caution."""
+    def problems(self, layer: Rows, width: int) -> set[str]:
+        """Return the leaks in a layer's first `width` columns, as ends of cautions."""
         found = set()
-        if self.triples is not None and _neighbours_are_closer(layer, self.triples):
+        if self.triples is not None and _neighbours_are_closer(
+            layer, width, self.triples
+        ):
             found.add(ORDERED_ROWS)
-        if self.repeating and self._has_copies(layer):
+        if self.repeating and self._has_copies(layer, width):
             found.add(COPIED_ROWS)
         return found
 
-    def _has_copies(self, layer: Rows) -> bool:
+    def _has_copies(self, layer: Rows, width: int) -> bool:
         # A few columns are enough to clear most layers.
-        for n_columns in (N_SCREENED_COLUMNS, layer.shape[1]):
-            ids = _row_ids(layer, _spread_columns(layer, n_columns))
+        for n_columns in (N_SCREENED_COLUMNS, width):
+            ids = _row_ids(layer, _spread_columns(width, n_columns))
             if self._share_with_a_copy(ids) < MIN_COPIED_SHARE:
                 return False
-        if ids.max() < FEW_DISTINCT_ROWS or _may_coincide(layer, ids):
+        if ids.max() < FEW_DISTINCT_ROWS or _may_coincide(layer, width, ids):
             return False
         order = np.argsort(ids, kind="stable")
         is_copy = np.diff(ids[order]) == 0
@@ -115,35 +118,53 @@ def _neighbours_and_rivals(design: Design) -> Array | None:
     A row's rival comes next in the order of the target. Independent rows are no closer
     to the next row than to their rival, even if they are sorted by that target.
     """
-    is_parted = np.zeros(design.n_rows - 1, dtype=bool)
-    for train, test in design.splits:
-        side = np.zeros(design.n_rows, dtype=np.int8)
-        side[train] = 1
-        side[test] = -1
-        is_parted |= side[:-1] * side[1:] < 0
-    if design.groups is not None:  # folds that part a group have their own caution
-        is_parted &= np.diff(design.groups) != 0
-    rows = np.flatnonzero(is_parted)
-    if len(rows) < MIN_PARTED_SHARE * max(task.sample.n_rows for task in design.tasks):
-        return None
-    correlations = [_correlation(task.target, rows, rows + 1) for task in design.tasks]
-    if max(correlations) < max(MIN_SERIAL_CORRELATION, MIN_Z / np.sqrt(len(rows))):
+    all_parted = {}
+    strongest = None
+    for task in design.tasks:
+        if id(task.splits) not in all_parted:
+            all_parted[id(task.splits)] = _parted_neighbours(task, design.groups)
+        pairs = all_parted[id(task.splits)]
+        n_pairs = pairs.shape[1]
+        if n_pairs >= MIN_PARTED_SHARE * task.sample.n_rows:
+            correlation = _correlation(task.target, *pairs)
+            is_clear = correlation > max(
+                MIN_SERIAL_CORRELATION, MIN_Z / np.sqrt(n_pairs)
+            )
+            if is_clear and (strongest is None or correlation > strongest[0]):
+                strongest = (correlation, task.target, pairs)
+    if strongest is None:
         return None
 
-    target = design.tasks[np.argmax(correlations)].target
+    _, target, pairs = strongest
     rng = np.random.default_rng(0)
     known = rng.permutation(np.arange(design.n_rows)[target.known_rows])
     order = known[np.argsort(target.values[known], kind="stable")]
     rivals = np.full(design.n_rows, -1)
     rivals[order[:-1]] = order[1:]
-    rows = rows[rivals[rows] >= 0]
-    rows = rows[subsample(len(rows), MAX_PAIRS, rng)]
-    return np.array([rows, rows + 1, rivals[rows]])
+    triples = np.vstack([pairs, rivals[pairs[0]]])
+    triples = triples[:, triples[2] >= 0]
+    return triples[:, subsample(triples.shape[1], MAX_PAIRS, rng)]
 
 
-def _neighbours_are_closer(layer: Rows, triples: Array) -> bool:
+def _parted_neighbours(task: Task, groups: Array | None) -> Array:
+    """Return a target's successive rows that a fold puts on two sides, as (2, n)."""
+    n_rows = len(task.target.values)
+    rows = np.arange(n_rows)[task.target.known_rows]
+    is_parted = np.zeros(len(rows) - 1, dtype=bool)
+    for train, test in task.splits:
+        side = np.zeros(n_rows, dtype=np.int8)
+        side[train] = 1
+        side[test] = -1
+        side = side[task.target.known_rows]
+        is_parted |= side[:-1] * side[1:] < 0
+    if groups is not None:  # folds that part a group have their own caution
+        is_parted &= np.diff(groups[rows]) != 0
+    return np.array([rows[:-1][is_parted], rows[1:][is_parted]])
+
+
+def _neighbours_are_closer(layer: Rows, width: int, triples: Array) -> bool:
     needed, places = np.unique(triples.ravel(), return_inverse=True)
-    take = partial(_take, columns=_spread_columns(layer, MAX_COLUMNS))
+    take = partial(_take, columns=_spread_columns(width, MAX_COLUMNS))
     (sample,) = reduce_rows([layer], [(take, needed)], np.vstack)
     own, following, rival = centred_copy(sample, standardize=True)[
         places.reshape(3, -1)
@@ -154,8 +175,8 @@ def _neighbours_are_closer(layer: Rows, triples: Array) -> bool:
     return bool(lead > MIN_Z / np.sqrt(len(own)))
 
 
-def _spread_columns(layer: Rows, at_most: int) -> slice:
-    return slice(None, None, -(-layer.shape[1] // at_most))
+def _spread_columns(width: int, at_most: int) -> slice:
+    return slice(0, width, -(-width // at_most))
 
 
 def _take(X: Rows, *, rows: Array, columns: slice) -> Array:
@@ -170,9 +191,9 @@ def _row_ids(layer: Rows, columns: slice) -> Array:
     return np.unique(checksums, return_inverse=True)[1]
 
 
-def _checksums(X: Rows, *, rows: None, columns: slice) -> Array:
+def _checksums(X: Rows, *, rows: Array | None, columns: slice) -> Array:
     parts = []
-    for block in row_blocks(*X.shape):
+    for block in row_blocks(X.shape[0], X.shape[1], rows):
         values = np.ascontiguousarray(np.asarray(X[block])[:, columns])
         as_bytes: Any = (
             values.view(np.dtype((np.void, values[0].nbytes))).ravel().tolist()
@@ -181,10 +202,17 @@ def _checksums(X: Rows, *, rows: None, columns: slice) -> Array:
     return np.concatenate(parts)
 
 
-def _may_coincide(layer: Rows, ids: Array) -> bool:
+def sample_checksum(layer: Rows) -> bytes:
+    """Return what tells a layer from any other, going by a few rows at even steps."""
+    rows = np.unique(np.linspace(0, layer.shape[0] - 1, N_CHECKSUM_ROWS).astype(int))
+    job = partial(_checksums, columns=slice(None))
+    return reduce_rows([layer], [(job, rows)], np.concatenate)[0].tobytes()
+
+
+def _may_coincide(layer: Rows, width: int, ids: Array) -> bool:
     """Tell whether a layer is so narrow and so coarse that equal rows are natural."""
-    if layer.shape[1] >= FEW_COLUMNS:
+    if width >= FEW_COLUMNS:
         return False
     # In finely measured rows, a single column tells nearly all distinct rows apart.
     by_first_column = _row_ids(layer, slice(1))
-    return layer.shape[1] == 1 or by_first_column.max() < 0.95 * ids.max()
+    return width == 1 or by_first_column.max() < 0.95 * ids.max()

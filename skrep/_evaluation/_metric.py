@@ -36,9 +36,9 @@ class Metric:
         if "name" in vars(cls):
             METRICS[cls.name] = cls
 
-    def __init__(self, classes: Array | None) -> None:
-        self.classes = classes
-        self.n_classes = 0 if classes is None else len(classes)
+    def __init__(self, target: Target) -> None:
+        self.classes = target.classes
+        self.n_classes = target.n_classes
 
     @property
     def needs(self) -> tuple[OutputKind, ...]:
@@ -83,8 +83,8 @@ class Metric:
                 return kind
         methods = " or ".join(METHODS[kind] for kind in self.needs)
         raise TypeError(
-            f"scoring={self.name!r} needs {methods}, which {source} lacks. Use one "
-            "that has it, such as LogisticProbe."
+            f"scoring={self.name!r} needs {methods} with a column for each class, "
+            f"which {source} lacks. Use one that has it, such as LogisticProbe."
         )
 
 
@@ -121,7 +121,7 @@ def metric_for(target: Target, name: str | None) -> Metric:
             f"scoring={name!r} is for {needed}, but target {target.name!r} is read as "
             f"{held}. Choose another metric for it, or say what it is with task=."
         )
-    return metric(target.classes)
+    return metric(target)
 
 
 def metric_titles() -> dict[str, str]:

@@ -10,7 +10,14 @@ from ._metric import METHODS, OutputKind
 
 def offered_outputs(estimator: Any) -> list[OutputKind]:
     """Return the kinds of output that an estimator has methods for."""
-    return [kind for kind, method in METHODS.items() if hasattr(estimator, method)]
+    offered = [kind for kind, method in METHODS.items() if hasattr(estimator, method)]
+    params = estimator.get_params() if hasattr(estimator, "get_params") else {}
+    # A one-against-one decision function has a column for each pair of classes.
+    is_pairwise = any(
+        name.endswith("decision_function_shape") and value == "ovo"
+        for name, value in params.items()
+    )
+    return [kind for kind in offered if not (is_pairwise and kind == "scores")]
 
 
 def outputs_of(

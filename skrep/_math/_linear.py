@@ -61,6 +61,10 @@ def robust_inverse_scale(moments: Moments) -> Array:
     peak = np.maximum(below, above)
     # One row holds over a tenth of the variance, and is no ordinary extreme.
     is_spiky = peak**2 > max(moments.count / 10, 20)
+    # Only a column of two values has this product at 1. If the rarer value occurs more
+    # than once, it is a flag, and its size is known.
+    has_two_values = below * above < 1 + 1e-4
+    is_spiky &= ~(has_two_values & (peak**2 < moments.count / 1.5))
     if not is_spiky.any():
         return inverse
     deviation = reciprocal(inverse)
@@ -72,6 +76,8 @@ def robust_inverse_scale(moments: Moments) -> Array:
     is_resting = is_spiky & (np.minimum(below, above) ** 2 < 0.05)
     if is_resting.sum() >= MANY_RESTING_UNITS:
         is_resting = is_spiky
+        # So many columns show their units between them.
+        typical = min(typical, (peak * deviation)[is_spiky].max())
     floor = np.where(is_resting, typical, np.minimum(typical, peak * deviation))
     return np.where(is_spiky, reciprocal(np.maximum(deviation, floor)), inverse)
 

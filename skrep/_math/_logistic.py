@@ -33,8 +33,8 @@ SEARCH_TOLERANCES = {"float64": 1e-6, "float32": 1e-4}
 HOPELESS_LOSS_RATIO = 1.1
 
 # The share of the labels' entropy, gained in the grid's last step, that counts as
-# "still improving".
-LOGISTIC_EDGE_GAIN = 0.01
+# "still improving". Classes that can be separated gain a little at every step.
+LOGISTIC_EDGE_GAIN = 0.05
 
 # Gives each class's factor, from a column's number and its classes' total weights.
 ClassFactors: TypeAlias = Callable[[int, Array], Array]

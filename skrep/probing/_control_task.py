@@ -233,7 +233,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
                 ys = shuffled_targets(y, groups, n_controls, self._seed)
 
             classes = np.unique(y) if is_classifier(probe) else None
-            metric = _check_scoring(probe, self.scoring, classes)
+            metric = _check_scoring(probe, self.scoring, y, classes)
             fitter = fitter_for(probe, self._seed)
             self.probe_, *self.controls_ = fitter.fit_clones(
                 X, [y, *ys], weights, groups
@@ -299,9 +299,9 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         classes = None
         if is_classifier(self.probe_):
             classes = union_of_classes(self.classes_, np.unique(y))
-        metric = _check_scoring(self.probe_, self.scoring, classes)
+        metric = _check_scoring(self.probe_, self.scoring, y, classes)
         task_score = _mean_score(metric, [self.probe_], X, [y], weights)
-        if not all(map(metric.is_defined, _columns(y, metric))):
+        if not any(map(metric.is_defined, _columns(y, metric))):
             task_score = np.nan
             warn_of([f"y is constant in these rows, so {metric.title} is undefined."])
 
@@ -382,7 +382,7 @@ def _default_probe(scoring: Any) -> Any:
     metric = METRICS.get(scoring) if isinstance(scoring, str) else None
     if metric is None or not metric.for_classes:
         return RidgeProbe(standardize="robust")
-    if RidgeFitter.can_serve(metric(None)):
+    if RidgeFitter.can_serve(metric(Target("y", np.arange(2), np.arange(2)))):
         return RidgeProbeClassifier(standardize="robust")
     return LogisticProbe(standardize="robust")
 
@@ -404,12 +404,15 @@ def _check_types(types: Any, n_rows: int) -> tuple[Array, Array]:
     return check_labels(types, "types", n_rows)
 
 
-def _check_scoring(probe: Any, scoring: str | None, classes: Array | None) -> Metric:
+def _check_scoring(
+    probe: Any, scoring: str | None, y: Array, classes: Array | None
+) -> Metric:
     """Return the metric, if the probe gives what it needs."""
     if scoring is not None and find_metric(scoring).for_classes != is_classifier(probe):
         needed = "regressor" if is_classifier(probe) else "classifier"
         raise ValueError(f"scoring={scoring!r} needs a {needed}, got {probe!r}.")
-    metric = metric_for(Target("y", np.empty(0), classes), scoring)
+    values = y if classes is None else classes.searchsorted(y)
+    metric = metric_for(Target("y", values, classes), scoring)
     metric.choose_output(offered_outputs(probe), "the probe")
     return metric
 

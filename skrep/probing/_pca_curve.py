@@ -227,7 +227,7 @@ def probe_components(
         for task in job.design.tasks:
             points = [predictions.evidence(_at_components(task, k)) for k in ks]
             scores[task.name] = [evidence.score for evidence in points]
-    leaks = LeakCheck(design).problems(layer)
+    leaks = LeakCheck(design).problems(layer, layer.shape[1])
     columns = np.column_stack([scores[task.name] for task in design.tasks])
     return PCACurve(
         n_components=ks,

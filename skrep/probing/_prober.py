@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from .._evaluation._design import Design
 from .._evaluation._evidence import Evidence
-from .._evaluation._leaks import LeakCheck
 from .._evaluation._metric import Metric
 from .._evaluation._predictions import ClassCounts, Predictions
 from .._inputs._arrays import check_matrix
@@ -30,7 +29,8 @@ class LayerScores:
     evidence: dict[str, Evidence] = field(default_factory=dict)
     control_scores: dict[str, float] = field(default_factory=dict)
     problems: set[str] = field(default_factory=set)
-    # These two are filled only on request.
+    # These are filled only on request.
+    checksum: bytes = b""
     class_counts: dict[str, ClassCounts] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
 
@@ -123,7 +123,6 @@ class Prober:
         self,
         layer: Rows,
         *,
-        leaks: LeakCheck | None = None,
         count_classes: bool = False,
         keep_probes: bool = False,
     ) -> LayerScores:
@@ -146,8 +145,6 @@ class Prober:
                     scores.probes[task.name] = fitter.fit_rows(
                         self.probes[task.name], layer, task.target, rows, design.groups
                     )
-        if leaks is not None:
-            scores.problems |= leaks.problems(layer)
         return scores
 
 

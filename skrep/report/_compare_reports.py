@@ -50,6 +50,11 @@ def compare_reports(
                 f"{name} must be the result of probe_layers, or an audit's probes, got "
                 f"{type(report).__name__}."
             )
+    if not isinstance(layers, Mapping | None):
+        raise TypeError(
+            "layers must map each layer of the first report to one of the second, got "
+            f"{layers!r}."
+        )
     if layers is None:
         layers = {name: name for name in first._layers if name in second._layers}
     if not layers:

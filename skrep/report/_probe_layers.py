@@ -74,6 +74,7 @@ def probe_layers(
         For classes "accuracy", "balanced_accuracy", "f1_macro", "roc_auc",
         "average_precision" or "neg_log_loss". For quantities "r2", "pooled_r2" or
         "pearson". None, and a target that a mapping leaves out, get "accuracy" or "r2".
+        Of two classes, the positive one is the label 1 or True, and else the rarer.
     task : {"regression", "classification"} or mapping of target to one, default=None
         What kind the targets are, in place of the rule by dtype.
     missing : {"raise", "drop"}, default="raise"

@@ -142,7 +142,8 @@ class ProbeReport(ColumnResult):
 
         It is fitted to all the rows that any fold trained on. With K folds that is
         every row that has the target. With one fixed split, it is the probe that was
-        scored. With ``given``, it takes the layer's columns and then the given ones.
+        scored. It takes a plain array of shape (n_samples, n_features): the flattened
+        layer, followed by the columns of ``given`` if there were any.
 
         Parameters
         ----------
@@ -275,7 +276,12 @@ class ProbeReport(ColumnResult):
         if self.n_twins > 1:
             nets = "random ReLU nets" if self.stand_ins else "untrained twins"
             over += f" and {self.n_twins} {nets}"
-        folds = f"Means of {self.n_splits} folds" if self.n_splits > 1 else "One fold"
+        counts = {own.sample.n_folds for own in self.evidence.values()} or {
+            self.n_splits
+        }
+        folds = "One fold" if max(counts) == 1 else f"Means of {max(counts)} folds"
+        if len(counts) > 1:
+            folds = f"Means of {min(counts)} to {max(counts)} folds"
         yield f"{folds}, with {100 * self.confidence:g}% intervals over {over}."
         yield "Gain is the score less the strongest baseline."
         if "readable" not in self.table:

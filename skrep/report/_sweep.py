@@ -12,7 +12,7 @@ from .._display._progress import progress
 from .._display._results import listing
 from .._evaluation._evidence import Evidence
 from .._evaluation._jobs import run_jobs
-from .._evaluation._leaks import LeakCheck
+from .._evaluation._leaks import LeakCheck, sample_checksum
 from .._evaluation._lookup import score_lookup
 from .._inputs._labels import check_labels, holds_labels
 from .._inputs._layers import Layers, name_layers
@@ -56,7 +56,7 @@ class Sweep:
         self.row_order = row_order
         # There is one entry for each source, except that twins have one each.
         self.scores: dict[Source, list[LayerScores]] = defaultdict(list)
-        self._widths: list[int] = []
+        self._widths: dict[str, int] = {}
 
         # The baselines that all layers share: arrays to probe, and keys to look up.
         self.arrays: dict[Source, Rows] = {}
@@ -66,13 +66,21 @@ class Sweep:
                 "inputs must be one array of numbers. Token ids are not such: for a "
                 "language model, probe its embeddings as a layer and leave inputs out."
             )
-        for kind, data in {"inputs": inputs, "given": given}.items():
-            if data is not None:
-                self.arrays[Source(kind)] = self._check(
-                    data, kind, self.without_controls
+        try:
+            for kind, data in {"inputs": inputs, "given": given}.items():
+                if data is not None:
+                    self.arrays[Source(kind)] = self._check(
+                        data, kind, self.without_controls
+                    )
+            if baselines is not None:
+                self._add_baselines(baselines)
+        except ValueError as error:
+            if any(task.target.is_known is not None for task in prober.design.tasks):
+                error.add_note(
+                    "missing='drop' concerns only y. In rows that lack every target, "
+                    "fill other arrays with any value: those rows are never used."
                 )
-        if baselines is not None:
-            self._add_baselines(baselines)
+            raise
 
     def _add_baselines(self, baselines: Any) -> None:
         if not isinstance(baselines, Mapping):
@@ -109,7 +117,7 @@ class Sweep:
         """Return one of the network's layers, as it is probed."""
         label = f"Layer {name!r}"
         layer = self._check(self.layers[name], label, prober)
-        self._widths.append(layer.shape[1])
+        self._widths[name] = layer.shape[1]
         return self._with_given(layer, label, prober)
 
     def run(
@@ -143,32 +151,29 @@ class Sweep:
     def _work(
         self, twins: Iterator[Layers] | None, stand_in_seeds: Sequence[int], keep: bool
     ) -> Iterator[Work]:
-        score_layer = partial(
-            self.prober.score,
-            leaks=LeakCheck(self.prober.design),
-            count_classes=keep,
-            keep_probes=keep,
-        )
+        leaks = LeakCheck(self.prober.design)
         for name in self.layers:
-            yield Work(
-                self.read_layer(name, self.prober), Source("layer", name), score_layer
-            )
+            rows = self.read_layer(name, self.prober)
+            find_leaks = partial(leaks.problems, width=self._widths[name])
+            score = partial(_score_layer, self.prober, find_leaks, keep)
+            yield Work(rows, Source("layer", name), score)
+            del rows  # or two layers are alive while the next is loaded
         prober = self.without_controls
         for source, rows in self.arrays.items():
             yield Work(rows, source, prober.score)
 
         def twin_work(layer: Rows, name: str, label: str) -> Work:
             rows = self._with_given(layer, label, prober)
-            return Work(
-                rows, Source("twin", name), partial(prober.score, count_classes=keep)
-            )
+            return Work(rows, Source("twin", name), partial(_score_twin, prober, keep))
 
         for number, twin in enumerate(twins or (), 1):
             for name in self.layers:
                 label = f"Layer {name!r} of twin {number}"
                 yield twin_work(self._check(twin[name], label, prober), name, label)
         for seed in stand_in_seeds:
-            made = stand_in_layers(self.arrays[Source("inputs")], self._widths, seed)
+            made = stand_in_layers(
+                self.arrays[Source("inputs")], list(self._widths.values()), seed
+            )
             for name, layer in zip(self.layers, made, strict=True):
                 yield twin_work(layer, name, f"The stand-in for layer {name!r}")
 
@@ -196,15 +201,11 @@ class Sweep:
         return len(self.scores[Source("twin", next(iter(self.layers)))])
 
     def twins_are_identical(self) -> bool:
-        """Tell whether there are several twins, and they all predict alike."""
-        for name in self.layers:
-            for task in self.prober.design.tasks:
-                twins = self.evidence(Source("twin", name), task.name)
-                if len(twins) < 2 or not twins[0].influence.any():
-                    return False
-                if any((twin.influence != twins[0].influence).any() for twin in twins):
-                    return False
-        return True
+        """Tell whether there are several twins, and they all have the same layers."""
+        return self.n_twins > 1 and all(
+            len({scores.checksum for scores in self.scores[Source("twin", name)]}) == 1
+            for name in self.layers
+        )
 
     def cautions(self) -> Iterator[str]:
         """Yield a caution for each problem that was met, saying where."""
@@ -220,6 +221,20 @@ class Sweep:
                 "All twins give the same predictions, so the spread between twins is "
                 "unknown. Give each its own random_state."
             )
+
+
+def _score_layer(
+    prober: Prober, find_leaks: Callable[[Rows], set[str]], keep: bool, rows: Rows
+) -> LayerScores:
+    scores = prober.score(rows, count_classes=keep, keep_probes=keep)
+    scores.problems |= find_leaks(rows)
+    return scores
+
+
+def _score_twin(prober: Prober, keep: bool, rows: Rows) -> LayerScores:
+    scores = prober.score(rows, count_classes=keep)
+    scores.checksum = sample_checksum(rows)
+    return scores
 
 
 def _do(

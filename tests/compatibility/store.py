@@ -57,6 +57,10 @@ def make_estimators(net, X, y, metadata):
         skrep.RidgeProbeCV(),
         skrep.RidgeProbeClassifier(class_weight="balanced"),
         skrep.ControlTaskProbe(n_controls=2, random_state=0),
+        skrep.LogisticProbe(standardize="robust"),
+        skrep.LogisticProbeCV(),
+        skrep.RidgeProbe(standardize="robust"),
+        skrep.ControlTaskProbe(scoring="roc_auc", random_state=0),
         skrep.MDLProbe(random_state=0),
         skrep.ConceptEraser(),
         skrep.LinearCKA(True),
@@ -86,7 +90,20 @@ def make_results(net, layers, X, y, metadata):
     classifier = skrep.RidgeProbeClassifier().fit(X, y)
     controlled = skrep.ControlTaskProbe(classifier, control="type", random_state=0)
     moved = skrep.maximize_rate_reduction(X, y, max_iter=5)
+    rare = np.where(np.arange(90) % 9, X[:, 0] > 4.3, None)
+    kept = skrep.probe_layers(
+        layers,
+        {"rare": rare, **targets},
+        scoring={"size": "pearson"},
+        missing="drop",
+        baselines={"first": X[:, 0]},
+        keep=True,
+        **study,
+    )
     return [
+        kept,
+        kept.compare("hidden_1", "hidden_2"),
+        kept.per_class(),
         skrep.audit(layers, targets, **study),
         skrep.probe_layers(layers, targets, **study),
         skrep.probe_layers(layers, y, n_controls=0, random_state=0),

@@ -21,9 +21,11 @@ from sklearn.model_selection import (
 )
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
 
 import skrep
 from skrep._evaluation._metric import METRICS
+from skrep._inputs._targets import Target
 
 
 def one_against_the_rest(score):
@@ -63,13 +65,13 @@ IN_SCIKIT_LEARN = [name for name in NAMES if name in metrics.get_scorer_names()]
 def test_score_and_influence_equal_the_definition(name, seed, n_classes, n_rows):
     rng = np.random.default_rng(seed)
     if METRICS[name].for_classes:
-        metric = METRICS[name](np.arange(n_classes))
+        metric = METRICS[name](Target("y", np.arange(n_classes), np.arange(n_classes)))
         truth = np.append(range(n_classes), rng.integers(n_classes, size=n_rows))
         outputs = softmax(rng.integers(3, size=(len(truth), n_classes)), axis=1)  # ties
         if metric.needs == ("predictions",):
             outputs = outputs.argmax(axis=1)
     else:
-        metric = METRICS[name](None)
+        metric = METRICS[name](Target("y", np.zeros(1), None))
         truth, outputs = rng.normal(size=(2, n_rows))
     weights = rng.uniform(0.5, 2, len(truth))
     score, influence = metric.measure(truth, outputs, weights)
@@ -87,7 +89,10 @@ def test_score_and_influence_equal_the_definition(name, seed, n_classes, n_rows)
 
 @pytest.mark.parametrize("name", FOR_CLASSES)
 def test_no_order_of_guesses_beats_chance_on_average(name):
-    metric, truth = METRICS[name](np.arange(2)), np.array([0, 0, 0, 0, 1, 1])
+    metric, truth = (
+        METRICS[name](Target("y", np.arange(2), np.arange(2))),
+        np.array([0, 0, 0, 0, 1, 1]),
+    )
     means = []
     for high in ([0.1, 0.2, 0.3, 0.4, 0.6, 0.7], [1 / 3] * 6, [0.6] * 3 + [0.4] * 3):
         outputs = np.column_stack([1 - np.array(high), high])
@@ -181,7 +186,7 @@ def test_the_positive_class_is_that_of_scikit_learn(rng, labels):
     assert skrep.probe_layers(X, y, **options).table["score"] == pytest.approx(expected)
 
 
-@pytest.mark.filterwarnings("ignore:y_pred contains")
+@pytest.mark.filterwarnings("ignore:y_pred contains", "ignore:.*did not train on")
 @pytest.mark.parametrize("name", FOR_CLASSES)
 def test_a_class_that_one_fold_lacks_is_aligned(rng, name):
     X, y = make_data(rng, name, 3)
@@ -265,6 +270,11 @@ def test_errors_name_the_cause(rng):
         ({"scoring": "roc_auc", "y": X[:, 0]}, ValueError, "is for classes"),
         ({"scoring": "roc_auc", "cv": KFold(240)}, ValueError, "ROC AUC is undefined"),
         (
+            {"scoring": "roc_auc", "probe": SVC(decision_function_shape="ovo")},
+            TypeError,
+            "a column for each class",
+        ),
+        (
             {"scoring": "neg_log_loss", "probe": skrep.RidgeProbeClassifier()},
             TypeError,
             "needs predict_proba",
@@ -285,3 +295,29 @@ def test_a_fold_with_one_class_is_left_out_with_a_caution(rng):
     probe = skrep.RidgeProbeClassifierCV()
     expected = cross_val_score(probe, X, y, cv=splits[1:], scoring="roc_auc").mean()
     assert (table["score"], table["n_test"]) == (pytest.approx(expected), 160)
+
+
+@pytest.mark.parametrize("labels", [("ok", "fraud"), ("no", "yes"), (7, 3)])
+def test_without_a_label_1_the_rarer_class_is_positive(rng, labels):
+    X, y = make_data(rng, "average_precision")
+    options = {"cv": KFold(3), "scoring": "average_precision"}
+    expected = skrep.probe_layers(X, y, **options).table["score"]
+    found = skrep.probe_layers(X, np.array(labels)[y], **options).table["score"]
+    assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("n_rows", [60, 400])
+def test_a_perfect_layer_is_readable_with_no_caution(rng, name, n_rows):
+    y = np.arange(n_rows) % 2 if name in FOR_CLASSES else rng.normal(size=n_rows)
+    X = y[:, None] + 0.03 * rng.normal(size=(n_rows, 3))
+    table = skrep.probe_layers(X, y, scoring=name, n_controls=0, random_state=0).table
+    assert table["readable"]
+    assert table["score_low"] > METRICS[name].highest - 0.2
+
+
+def test_log_loss_names_a_class_that_training_never_saw(rng):
+    X, y = make_data(rng, "neg_log_loss")
+    y[0] = 2
+    with pytest.warns(skrep.SkrepWarning, match=r"rows \(1\) .* did not train on"):
+        skrep.probe_layers(X, y, scoring="neg_log_loss", cv=KFold(2), n_controls=0)

@@ -202,3 +202,11 @@ def test_errors_and_warnings(rng):
         selectivity_scorer(DummyRegressor().fit(X, y), X, y)
     with pytest.warns(SkrepWarning, match="Only 0% of held-out rows"):
         evaluate(ControlTaskProbe(control="type"), X, y, types=np.arange(30))
+
+
+def test_one_constant_column_among_several_scores_zero(rng):
+    X = rng.normal(size=(400, 3))
+    Y = np.column_stack([X[:, 0], np.arange(400) < 3])
+    assert evaluate(ControlTaskProbe(), X, Y).task_score == pytest.approx(0.5, abs=0.01)
+    with pytest.warns(SkrepWarning, match="R² is undefined"):
+        assert np.isnan(evaluate(ControlTaskProbe(), X, Y[:, 1]).task_score)

@@ -273,3 +273,46 @@ def test_open_files_and_views_of_dicts_are_read(rng, tmp_path):
             assert_array_equal(table["random_score"], expected)
     with pytest.raises(TypeError, match=r"got generator\. Put it in a dict"):
         probe_layers((layer for layer in layers.values()), y)
+
+
+def test_leaks_are_noticed_with_given_columns_and_missing_targets(rng):
+    rows = np.append(np.arange(200), np.arange(100))
+    X, y = rng.normal(size=(200, 20))[rows], rng.integers(2, size=200)[rows]
+    with pytest.warns(SkrepWarning, match="copies of a row"):
+        probe_layers(X, y, given=rng.normal(size=300), random_state=0)
+    series = lfilter([1], [1, -0.95], rng.normal(size=(600, 33)), axis=0)
+    y = np.where(np.arange(600) % 2, series[:, 0], np.nan)
+    with pytest.warns(SkrepWarning, match="Ordered rows"):
+        probe_layers(series[:, 1:], y, missing="drop", random_state=0)
+
+
+@pytest.mark.parametrize("is_flag", [True, False])
+def test_rare_columns_beside_larger_units_keep_their_worth(rng, is_flag):
+    kinds = rng.integers(60, size=400)
+    rare = np.eye(60)[kinds] * (1 if is_flag else rng.uniform(0.8, 1.2, (400, 1)))
+    y = rare @ rng.normal(size=60) + 0.3 * rng.normal(size=400)
+    table = probe_layers(
+        100 * rng.normal(size=(400, 2)), y, given=rare, types=kinds, random_state=0
+    ).table
+    assert table["score"] == pytest.approx(table["given_score"], abs=0.03)
+    assert table["score"] > 0.8
+
+
+def test_twins_that_all_predict_the_majority_still_count(rng):
+    y = np.arange(400) % 7 == 0
+    X, *twins = rng.normal(size=(6, 400, 8))
+    X[:, 0] += 6 * y
+    assert probe_layers(X, y, random_layers=twins, random_state=0).table["learned"]
+
+
+def test_a_single_held_out_group_gets_a_caution(rng):
+    X, split = rng.normal(size=(300, 3)), (np.arange(200), np.arange(200, 300))
+    with pytest.warns(SkrepWarning, match="single row or group.*Hold out several"):
+        probe_layers(X, X[:, 0] > 0, groups=np.arange(300) // 100, cv=[split])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_quantity_that_few_rows_have_reaches_every_fold(rng, seed):
+    X = rng.normal(size=(300, 2))
+    y = np.where(np.arange(300) % 25, np.nan, X[:, 0])
+    assert probe_layers(X, y, missing="drop", random_state=seed).table["score"] > 0.9
