@@ -24,7 +24,7 @@ from sklearn.model_selection import (
     TimeSeriesSplit,
 )
 
-from skrep import LogisticProbe, RandomReLUFeatures, extract_layers, probe_layers
+from skrep import LogisticProbe, RandomReLUFeatures, probe_layers
 from skrep.datasets import make_damped_oscillations
 
 CLASS_METRICS = [
@@ -46,6 +46,8 @@ class Outcome(NamedTuple):
 
 
 def study(rng, layers, y, **options):
+    if options.get("scoring") == "neg_log_loss":
+        options["probe"] = LogisticProbe()  # a search for alpha takes 20 times as long
     return probe_layers(layers, y, n_controls=0, random_state=rng, **options)
 
 
@@ -61,8 +63,7 @@ def noise_table(rng, scoring="accuracy", n_layers=12, n_targets=3, share=0.5):
     y = rng.normal(size=(200, n_targets))
     if scoring in CLASS_METRICS:
         y = y < np.quantile(y, share, axis=0)
-    probe = LogisticProbe() if scoring == "neg_log_loss" else None  # for speed
-    report = study(rng, layers, y, scoring=scoring, probe=probe)
+    report = study(rng, layers, y, scoring=scoring)
     return outcome(report.table["readable"], report)
 
 
@@ -89,15 +90,6 @@ def lucky_net(rng):
     layers, *twins = ([random_layer(rng, X) for _ in range(12)] for _ in range(6))
     is_high = y[:, 0] > np.median(y[:, 0])
     report = study(rng, layers, is_high, random_layers=twins, cv=KFold(3))
-    return outcome(report.table["learned"], report)
-
-
-def deep_random_net(rng):
-    X, y = make_damped_oscillations(300, random_state=rng)
-    nets = (RandomReLUFeatures(32, n_layers=12, random_state=rng) for _ in range(6))
-    layers, *twins = (extract_layers(net.fit(X), X) for net in nets)
-    targets = np.column_stack([y, y**2])
-    report = study(rng, layers, targets, random_layers=twins, cv=3)
     return outcome(report.table["learned"], report)
 
 
@@ -352,7 +344,6 @@ TABLES = {
             random_net, n_layers=12, n_twins=2
         ),
         "Any `learned`: 12 random layers, classes of ω alone, 5 twins": lucky_net,
-        "Any `learned`: a random net 12 deep, 4 targets, 5 twins": deep_random_net,
         "Above baselines: a random layer, 5 twins": partial(
             above_baselines, is_real=False
         ),
@@ -461,9 +452,7 @@ TABLES = {
             above_baselines, grouped=True
         ),
         "`learned` among 12 layers: γ, r2": learned(target="γ", is_class=False),
-        "`learned` among 12 layers: γ, accuracy": learned(
-            target="γ", is_class=True, n_layers=12
-        ),
+        "`learned` among 12 layers: γ, accuracy": learned(target="γ", is_class=True),
         "`learned` among 12 layers: γ, r2, 200 groups": learned(
             target="γ", is_class=False, grouped=True
         ),

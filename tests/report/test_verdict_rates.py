@@ -4,6 +4,7 @@ The benchmark measures the rates. These tests fail if a short run contradicts on
 """
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,7 @@ def test_intervals_cover_or_there_is_a_caution(name):
     [
         ("Above baselines: γ, accuracy", 40, 0.95),
         ("`learned` among 12 layers: γ, r2", 40, 0.9),
-        ("`learned` among 12 layers: γ, accuracy", 6, 0.9),
+        ("`learned` among 12 layers: γ, accuracy", 40, 0.9),
         ("`readable` by AUC among 12 layers: 20 rare rows of 400", 15, 0.95),
         ("`best` holds the best of 12 close layers, r2", 20, 0.92),
         ("`best` leaves out a much worse layer", 10, 0.95),
@@ -76,3 +77,9 @@ def test_intervals_cover_or_there_is_a_caution(name):
 def test_what_is_there_is_found(name, n_trials, rate):
     found, _ = SCRIPT["simulate"](DESIGNS[name], n_trials)
     assert_no_more_often(~found, 1 - rate)
+
+
+def test_a_real_layer_is_learned_in_a_whole_table_of_twelve():
+    design = partial(SCRIPT["real_layer_is_learned"], target="γ", is_class=True)
+    learned, _ = SCRIPT["simulate"](partial(design, n_layers=12), 4)
+    assert learned.all()
