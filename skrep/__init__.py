@@ -30,9 +30,12 @@ from .neighbors import (
 )
 from .networks import (
     LayerFeatures,
+    LayerList,
     RandomReLUFeatures,
     extract_layers,
+    extract_spans,
     extract_words,
+    list_layers,
     load_layers,
     random_twin,
 )
@@ -88,6 +91,7 @@ __all__ = [
     "ControlTaskResult",
     "ErasureResult",
     "LayerFeatures",
+    "LayerList",
     "LinearCKA",
     "LogisticProbe",
     "LogisticProbeCV",
@@ -121,9 +125,11 @@ __all__ = [
     "datasets",
     "erasure_test",
     "extract_layers",
+    "extract_spans",
     "extract_words",
     "info_nce",
     "linear_cka",
+    "list_layers",
     "load_layers",
     "maximize_rate_reduction",
     "mean_cca",

@@ -90,6 +90,8 @@ def _upgrade(class_names: set[str], state: dict[str, Any]) -> None:
     if "ProbeReport" in class_names:
         # Its corrected columns cannot be found again without the layers.
         state.update(baselines={}, second_opinions={}, evidence={}, kept=None)
+    if "LayerFeatures" in class_names:
+        state["layout"] = None
     if "PCACurve" in class_names:
         state["cautions"] = ()
 

@@ -1,4 +1,4 @@
-"""Check extraction and twins on three real model families, and time the overhead.
+"""Check extraction and twins on real models against plain passes, and time them.
 
 Run: python examples/benchmarks/extraction.py
 """
@@ -9,63 +9,145 @@ import numpy as np
 import torch
 from sklearn.datasets import load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
-from transformers import AutoModel
+from transformers import AutoFeatureExtractor, AutoModel
 
 import skrep
 
-photos = load_sample_images().images
-crops = [
-    extract_patches_2d(p, (224, 224), max_patches=32, random_state=0) for p in photos
-]
-pixels = torch.tensor(np.vstack(crops) / 64 - 2, dtype=torch.float32).permute(
-    0, 3, 1, 2
-)
-ids = torch.randint(50_000, (128, 48), generator=torch.Generator().manual_seed(0))
+RNG = np.random.default_rng(0)
+N_TIMED = 1024
+N_CHECKED = 8
+BATCH_SIZE = 32
+
+
+def tokens(n_rows, longest, prefix=""):
+    """Random ids of unequal lengths, padded on the right."""
+    lengths = RNG.integers(longest // 2, longest + 1, n_rows)
+    mask = np.arange(longest) < lengths[:, None]
+    ids = RNG.integers(100, 30_000, mask.shape) * mask
+    return {f"{prefix}input_ids": ids, f"{prefix}attention_mask": mask.astype(int)}
+
+
+def crops(n_rows, size):
+    patches = [
+        extract_patches_2d(photo, (size, size), max_patches=n_rows // 2, random_state=0)
+        for photo in load_sample_images().images
+    ]
+    pixels = np.vstack(patches).transpose(0, 3, 1, 2) / 64 - 2
+    return {"pixel_values": np.ascontiguousarray(pixels, dtype=np.float32)}
+
+
+def chirps(name, **options):
+    """Noisy tones of 0.4 to 1 second, as the model's feature extractor pads them."""
+    sounds = []
+    for length in RNG.integers(6400, 16_000, N_CHECKED):
+        times = np.arange(length) / 16_000
+        sounds.append(
+            np.sin(RNG.uniform(500, 5000) * times**2) + RNG.normal(0, 0.1, length)
+        )
+    extractor = AutoFeatureExtractor.from_pretrained(name)
+    return dict(
+        extractor(
+            sounds,
+            sampling_rate=16_000,
+            return_attention_mask=True,
+            return_tensors="np",
+            **options,
+        )
+    )
+
+
+def alone(model, inputs, row):
+    """Return the mean of each hidden state, from a plain pass of one unpadded input."""
+    own = {}
+    for key, column in inputs.items():
+        if "mask" not in key:
+            mask = inputs.get(
+                "decoder_attention_mask" if "decoder" in key else "attention_mask"
+            )
+            is_sequence = mask is not None and column.ndim == 2
+            own[key] = column[row, : mask[row].sum()] if is_sequence else column[row]
+    own = {key: torch.tensor(value)[None] for key, value in own.items()}
+    n_real = None
+    if "input_features" in own:  # Whisper has one frame for every two of its input
+        model = model.encoder
+        n_real = (inputs["attention_mask"][row].sum() + 1) // 2
+    output = model(**own, output_hidden_states=True)
+    states = output.get("hidden_states") or output["encoder_hidden_states"]
+    states += output.get("decoder_hidden_states", ())
+    return [s[0].mean((1, 2)) if s.ndim == 4 else s[0, :n_real].mean(0) for s in states]
+
+
+def bare(model, inputs):
+    """Run the batches with no hooks, checks or pooling."""
+    for start in range(0, N_TIMED, BATCH_SIZE):
+        model(
+            **{
+                k: torch.tensor(v[start : start + BATCH_SIZE])
+                for k, v in inputs.items()
+            }
+        )
+
+
+def timings(model, inputs, names):
+    """Return extraction's time over that of bare passes, and a quarter's over all."""
+
+    def extract(layers):
+        skrep.extract_layers(model, inputs, layers=layers, pooling="mean")
+
+    quarter = names[: 1 + (len(names) - 1) // 4]
+    jobs = [
+        lambda: extract(names),
+        lambda: bare(model, inputs),
+        lambda: extract(quarter),
+    ]
+    best = np.full(len(jobs), np.inf)
+    for _ in range(2):
+        for i, job in enumerate(jobs):
+            start = time.perf_counter()
+            job()
+            best[i] = min(best[i], time.perf_counter() - start)
+    return f"{best[0] / best[1]:.2f}× | {best[2] / best[0]:.2f}"
+
+
 MODELS = {
-    "distilbert/distilgpt2": (ids, 1),
-    "microsoft/resnet-50": (pixels, (2, 3)),
-    "facebook/dinov2-small": (pixels, 1),
+    "distilbert/distilgpt2": lambda name: tokens(N_TIMED, 12),
+    "microsoft/resnet-50": lambda name: crops(N_TIMED, 64),
+    "facebook/dinov2-small": lambda name: crops(N_TIMED, 56),
+    "google-t5/t5-small": lambda name: (
+        tokens(N_TIMED, 8) | tokens(N_TIMED, 8, "decoder_")
+    ),
+    "facebook/wav2vec2-base-960h": lambda name: chirps(name, padding=True),
+    "openai/whisper-tiny": chirps,
 }
 
 
 @torch.no_grad()
-def bare(model, inputs):
-    for batch in inputs.split(32):
-        model(batch)
-
-
-def seconds(function, *args, **kwargs):
-    start = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - start
-
-
-print(
-    "| Model | Time against bare passes | Largest gap | Twin's least spread | CKA "
-    "with twin |"
-)
-print("|---|---|---|---|---|")
-for name, (inputs, positions) in MODELS.items():
-    model = AutoModel.from_pretrained(name)
-    times = [
-        (
-            seconds(skrep.extract_layers, model, inputs, pooling="mean"),
-            seconds(bare, model, inputs),
-        )
-        for _ in range(4)
-    ]
-    ours, plain = np.min(times, axis=0)
-    layers = skrep.extract_layers(model, inputs, pooling="mean")
-    with torch.no_grad():
-        states = model(inputs[:32], output_hidden_states=True).hidden_states
-    pairs = zip(layers.values(), states, strict=True)
-    gap = max(np.abs(a[:32] - b.mean(positions).numpy()).max() for a, b in pairs)
-    twin = skrep.extract_layers(
-        skrep.random_twin(model, random_state=0), inputs, pooling="mean"
-    )
-    spread = min(H.std(axis=0).mean() / np.abs(H).mean() for H in twin.values())
-    last = skrep.cka_matrix(layers, twin, debiased=True).values[-1, -1]
+def main():
     print(
-        f"| `{name}` | {ours / plain:.2f}× | {gap:.0e} | {spread:.2f} | {last:.2f} |",
-        flush=True,
+        "| Model | Largest gap | Time against bare passes | First quarter | "
+        "CKA with twin |"
     )
+    print("|---|---|---|---|---|")
+    for name, make_inputs in MODELS.items():
+        model, inputs = AutoModel.from_pretrained(name), make_inputs(name)
+        patterns = ["hidden_*"] + ["decoder_hidden_*"] * ("decoder_input_ids" in inputs)
+        few = {key: column[:64] for key, column in inputs.items()}
+        layers = skrep.extract_layers(model, few, layers=patterns, pooling="mean")
+        gaps = [
+            np.abs(layer[row] - state.numpy()).max() / state.abs().max().item()
+            for row in range(N_CHECKED)
+            for layer, state in zip(
+                layers.values(), alone(model, few, row), strict=True
+            )
+        ]
+        *_, last = layers
+        twin = skrep.random_twin(model, random_state=0)
+        untrained = skrep.extract_layers(twin, few, layers=last, pooling="mean")
+        cka = skrep.linear_cka(layers[last], untrained[last], debiased=True)
+        is_timed = len(next(iter(inputs.values()))) == N_TIMED
+        times = timings(model, inputs, list(layers)) if is_timed else " | "
+        print(f"| `{name}` | {max(gaps):.0e} | {times} | {cka:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

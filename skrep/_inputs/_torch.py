@@ -28,13 +28,26 @@ def evaluating(model: Any) -> Iterator[None]:
     import torch
 
     modes = [(module, module.training) for module in model.modules()]
+    # The fast path hands layers nested tensors, which have lost their padding.
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
-        model.eval()
-        with torch.no_grad():
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.inference_mode(False), torch.no_grad():
+            model.eval()
             yield
     finally:
-        for module, training in modes:
-            module.training = training
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        # A module may do more in train() than set a flag. Parents come first, since
+        # their train() also sets their children.
+        with torch.inference_mode(False):
+            for module, training in modes:
+                if module.training != training:
+                    module.train(training)
+
+
+def uncompiled(model: Any) -> Any:
+    """Return the module that ``torch.compile`` wraps, which hooks can be added to."""
+    return getattr(model, "_orig_mod", model)
 
 
 def as_input(values: Any, model: Any, *, as_float: bool = False) -> Any:
@@ -49,4 +62,15 @@ def as_input(values: Any, model: Any, *, as_float: bool = False) -> Any:
     )
     like = next(own, tensor if tensor.is_floating_point() else tensor.float())
     dtype = like.dtype if as_float or tensor.is_floating_point() else tensor.dtype
-    return tensor.to(like.device, dtype, copy=is_tensor(values))
+    # Offloaded weights are placeholders, and the model moves its inputs itself.
+    device = "cpu" if like.is_meta else like.device
+    return tensor.to(device, dtype, copy=is_tensor(values))
+
+
+def outermost_hugging_face(model: Any) -> list[Any]:
+    """Return the Hugging Face models that `model` is or holds, less those in them."""
+    if is_hugging_face(model):
+        return [model]
+    return [
+        inner for child in model.children() for inner in outermost_hugging_face(child)
+    ]

@@ -2,16 +2,21 @@
 
 from ._extract import extract_layers
 from ._features import LayerFeatures
+from ._list import LayerList, list_layers
 from ._random_relu import RandomReLUFeatures
+from ._spans import extract_spans
 from ._store import load_layers
 from ._twin import random_twin
 from ._words import extract_words
 
 __all__ = [
     "LayerFeatures",
+    "LayerList",
     "RandomReLUFeatures",
     "extract_layers",
+    "extract_spans",
     "extract_words",
+    "list_layers",
     "load_layers",
     "random_twin",
 ]

@@ -39,6 +39,8 @@ class LayerFeatures(
         The name of one layer.
     pooling : {"mean", "first", "last", "flatten"} or callable, default=None
         As in `extract_layers`. Whatever shape is left is flattened.
+    layout : str, default=None
+        As in `extract_layers`.
     batch_size : int, default=None
         The rows in a forward pass.
 
@@ -65,12 +67,31 @@ class LayerFeatures(
         layer: str,
         *,
         pooling: Any = None,
+        layout: str | None = None,
         batch_size: int | None = None,
     ) -> None:
         self.model = model
         self.layer = layer
         self.pooling = pooling
+        self.layout = layout
         self.batch_size = batch_size
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. Those of the network are set on a copy of it.
+
+        Parameters
+        ----------
+        **params : dict
+            The new values.
+
+        Returns
+        -------
+        self
+            This transformer.
+        """
+        if any(name.startswith("model__") for name in params):
+            params["model"] = deepcopy(params.get("model", self.model))
+        return super().set_params(**params)
 
     def _check(self, X: Any, *, reset: bool) -> Any:
         if isinstance(X, Mapping) and not issparse(X):  # as from a tokenizer
@@ -82,11 +103,14 @@ class LayerFeatures(
         )
 
     def _extract(self, X: Any) -> Array:
+        if self.pooling == "tokens":
+            raise ValueError("pooling='tokens' would not give one row for each input.")
         layers = extract_layers(
             self.model if self._twin is None else self._twin,
             X,
             layers=self.layer,
             pooling=self.pooling,
+            layout=self.layout,
             batch_size=self.batch_size,
         )
         if len(layers) > 1:

@@ -1,57 +1,17 @@
 """Cut a torch model's inputs into batches whose rows keep their order."""
 
 from collections.abc import Iterator, Mapping
-from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._inputs._arrays import check_n_rows, is_tensor
 from .._inputs._torch import as_input
-
-
-class Call(NamedTuple):
-    """The arguments of one forward pass."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    mask: Any  # (n_rows, n_positions), True where there is a token; or None
-    n_rows: int
-
-    @property
-    def tensors(self) -> list[Any]:
-        """All the arguments."""
-        return [*self.args, *self.kwargs.values()]
-
-    @property
-    def is_square(self) -> bool:
-        """Whether it has as many positions as rows, which shapes confuse."""
-        return any(
-            t.ndim == 2 + t.is_floating_point() and t.shape[0] == t.shape[1] > 1
-            for t in self.tensors
-        )
-
-
-def is_sequence_first(module: Any) -> bool:
-    """Tell whether one of torch's own sequence modules puts positions before rows."""
-    from torch import nn
-
-    kinds = (
-        nn.RNNBase,
-        nn.MultiheadAttention,
-        nn.Transformer,
-        nn.TransformerEncoder,
-        nn.TransformerEncoderLayer,
-        nn.TransformerDecoder,
-        nn.TransformerDecoderLayer,
-    )
-    return isinstance(module, kinds) and not all(
-        getattr(part, "batch_first", True) for part in module.modules()
-    )
+from ._batch import Batch
 
 
 class Feed:
-    """An array, a tensor, a dict of them or a DataLoader, as calls of one model."""
+    """An array, a tensor, a dict of them or a DataLoader, as batches for one model."""
 
     def __init__(self, model: Any, inputs: Any, batch_size: int) -> None:
         import torch
@@ -82,34 +42,36 @@ class Feed:
         if not self.n_rows:
             raise ValueError("inputs has no rows; expected at least one.")
 
-    def __iter__(self) -> Iterator[tuple[slice, Call]]:
-        starts, stop = range(0, self.n_rows, self.batch_size), 0
+    def __iter__(self) -> Iterator[tuple[int, Batch]]:
+        """Yield each batch after the number of its first row."""
+        starts = range(0, self.n_rows, self.batch_size)
+        stop = 0
         own = (self._take(slice(start, start + self.batch_size)) for start in starts)
         for batch in own if self.loader is None else self.loader:
-            call = self._call(batch)
-            rows = slice(stop, stop := stop + call.n_rows)
+            checked = self._as_batch(batch)
+            stop += checked.n_rows
             if stop > self.n_rows:
                 break
-            yield rows, call
+            yield stop - checked.n_rows, checked
         if stop != self.n_rows:
             raise ValueError(
                 f"The DataLoader's batches do not hold one row for each of its "
                 f"{self.n_rows} samples; check its collate_fn."
             )
 
-    def sample(self, size: int) -> Call:
-        """Return one call for up to `size` rows at even steps, however batched."""
+    def sample(self, size: int) -> Batch:
+        """Return one batch of up to `size` rows at even steps, however batched."""
         rows = spread_rows(self.n_rows, size).tolist()
         if self.loader is None:
-            return self._call(self._take(rows))
+            return self._as_batch(self._take(rows))
         samples = [self.loader.dataset[self.order[row]] for row in rows]
-        return self._call(self.loader.collate_fn(samples))
+        return self._as_batch(self.loader.collate_fn(samples))
 
     def _take(self, rows: Any) -> Any:
         batch = {key: column[rows] for key, column in self.columns.items()}
         return batch.get("", batch)
 
-    def _call(self, batch: Any) -> Call:
+    def _as_batch(self, batch: Any) -> Batch:
         if isinstance(batch, list | tuple):
             batch = batch[0]  # a loader's (inputs, labels)
         named = isinstance(batch, Mapping)
@@ -127,27 +89,7 @@ class Feed:
                 raise ValueError(
                     "inputs contains NaN or infinity; expected finite numbers."
                 )
-        n_rows, mask = len(next(iter(tensors.values()))), None
-        if "attention_mask" in tensors:
-            mask, takes = (
-                tensors["attention_mask"] != 0,
-                signature(self.model.forward).parameters,
-            )
-            if "attention_mask" not in takes and all(
-                p.kind != p.VAR_KEYWORD for p in takes.values()
-            ):
-                del tensors["attention_mask"]
-        elif "src_key_padding_mask" in tensors:
-            mask = tensors["src_key_padding_mask"] == 0
-        if is_sequence_first(self.model):
-            tensors = {
-                k: t if "mask" in k else t.transpose(0, 1) for k, t in tensors.items()
-            }
-        return (
-            Call((), tensors, mask, n_rows)
-            if named
-            else Call((tensors[""],), {}, mask, n_rows)
-        )
+        return Batch(tensors)
 
 
 def spread_rows(n_rows: int, size: int) -> Any:

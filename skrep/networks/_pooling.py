@@ -1,122 +1,140 @@
-"""Reduce a module's output to one row for each input, leaving padding out."""
+"""Reduce a site's values to one row for each input, leaving padding out."""
 
-from collections.abc import Mapping
-from inspect import Parameter, signature
+from inspect import Parameter, isbuiltin, signature
 from typing import Any
 
-from .._inputs._arrays import is_tensor, unwrap
-from .._inputs._options import check_option
-from .._math._types import Array
+import numpy as np
 
-POOLINGS = (None, "mean", "first", "last", "flatten")
+from .._inputs._arrays import unwrap
+from ._batch import Batch
+from ._reader import SiteValues
 
-
-def is_packed(output: Any) -> bool:
-    """Tell whether a recurrent module has returned a packed sequence."""
-    from torch.nn.utils.rnn import PackedSequence
-
-    return isinstance(output, PackedSequence)
+POOLINGS = (None, "mean", "first", "last", "flatten", "tokens")
 
 
-def unpack(packed: Any) -> tuple[Any, Any]:
-    """Return a packed sequence as (row, position, unit), and its mask."""
+def pool(reading: SiteValues, batch: Batch, how: Any) -> Any:
+    """Return a pooled copy, which later in-place operations cannot reach.
+
+    "tokens" gives a list, with the real positions of each input.
+    """
+    if how in ("mean", "first", "last", "tokens"):
+        values, is_real = by_position(reading)
+        if how == "tokens":
+            if is_real is None:
+                return list(unwrap(values.clone()))
+            return [unwrap(row[own]) for row, own in zip(values, is_real, strict=True)]
+        return unwrap(_over_positions(values, is_real, how))
+    values, is_real = _padded_as_given(reading, batch)
+    if not callable(how):
+        return unwrap(values if how is None else values.flatten(1))
+    if is_real is None and values.ndim == 2 and reading.moved:
+        # A layer without positions has no mask, so the function gets the input's.
+        is_real = batch.is_real(next(iter(reading.moved)))[reading.rows.tolist()]
+    pooled = how(values, is_real) if _takes_mask(how) else how(values)
+    if len(pooled) != len(values):
+        raise ValueError(f"pooling gave {len(pooled)} rows for {len(values)} inputs.")
+    return unwrap(pooled)
+
+
+def _widened(tensor: Any) -> Any:
     import torch
 
-    padded, lengths = torch.nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)
-    return padded, (torch.arange(padded.shape[1]) < lengths[:, None]).to(padded.device)
+    tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor[:, None] if tensor.ndim == 1 else tensor
 
 
-def main_tensor(output: Any) -> Any:
-    """Return the output if it is a tensor, else the first tensor in it, else None."""
-    if is_packed(output):
-        return output
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    if isinstance(output, list | tuple):
-        return next((t for t in map(main_tensor, output) if t is not None), None)
-    return output if is_tensor(output) else None
-
-
-class Pooling:
-    """One way to pool the outputs of one model."""
-
-    def __init__(self, how: Any, model: Any) -> None:
-        from torch import nn
-
-        self.how = how if callable(how) else check_option(how, "pooling", POOLINGS)
-        parts = list(model.modules())
-        self.channels = {m.out_channels for m in parts if isinstance(m, nn.Conv1d)}
-        sizes = ("out_features", "embedding_dim", "hidden_size")
-        self.units = [getattr(m, size, None) for m in parts for size in sizes]
-
-    def __call__(self, output: Any, mask: Any, name: str) -> Array:
-        """Return a pooled copy, which later in-place operations cannot reach."""
-        import torch
-
-        if output.dtype != torch.float64:
-            output = output.float()
-        if output.ndim == 1:
-            output = output[:, None]
-        fits = mask is not None and output.ndim > 2 and output.shape[:2] == mask.shape
-        if self.how in ("mean", "first", "last") and output.ndim > 2:
-            return unwrap(self._by_position(output, mask, name))
-        # Both branches copy.
-        output = (
-            output.masked_fill(~mask.reshape(*mask.shape, *[1] * (output.ndim - 2)), 0)
-            if fits
-            else output.clone()
+def by_position(reading: SiteValues) -> tuple[Any, Any]:
+    """Return values as (row, position, unit), and which positions are real, or None."""
+    tensor = _widened(reading.tensor)
+    positions = reading.site.position_axes()
+    front = tuple(range(1, len(positions) + 1))
+    sizes = [tensor.shape[axis] for axis in positions]
+    n_positions = int(np.prod(sizes))
+    values = tensor.movedim(positions, front).reshape(len(tensor), n_positions, -1)
+    if reading.mask is None:
+        return values, None
+    mask = reading.mask.movedim(positions, front)
+    if mask.shape[len(positions) + 1 :].numel() > 1:
+        raise ValueError(
+            f"Layer {reading.site.name!r} has padding along an axis that is taken for "
+            "units. Call that axis a position in layout=."
         )
-        if callable(self.how):
-            pooled = (
-                self.how(output, mask) if _takes_mask(self.how) else self.how(output)
-            )
-            if len(pooled) != len(output):
-                raise ValueError(
-                    f"pooling gave {len(pooled)} rows for {len(output)} inputs."
-                )
-            return unwrap(pooled)
-        return unwrap(output if self.how is None else output.flatten(1))
+    mask = mask.reshape(mask.shape[: len(positions) + 1])
+    return values, mask.expand(len(tensor), *sizes).reshape(len(tensor), -1)
 
-    def _by_position(self, output: Any, mask: Any, name: str) -> Any:
-        import torch
 
-        if output.ndim > 3 or self._has_channels_first(output, name):
-            output = output.flatten(2).transpose(1, 2)
-        if mask is None:
-            return (
-                output.mean(1)
-                if self.how == "mean"
-                else output[:, -(self.how == "last")].clone()
-            )
-        if mask.shape != output.shape[:2]:
-            raise ValueError(
-                f"Layer {name!r} has {output.shape[1]} positions, which a mask of "
-                f"shape {tuple(mask.shape)} does not describe. Pass a function as "
-                "pooling."
-            )
-        if not mask.any(dim=1).all():
-            raise ValueError("A row of inputs is all padding, so it cannot be pooled.")
-        mask = mask.to(output.device)
-        if self.how == "mean":
-            return output.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(
-                1, keepdim=True
-            )
-        wanted = mask if self.how == "first" else mask.cumsum(1)
-        return output[torch.arange(len(output)), wanted.int().argmax(1)]
+def _over_positions(values: Any, is_real: Any, how: str) -> Any:
+    import torch
 
-    def _has_channels_first(self, output: Any, name: str) -> bool:
-        """Tell a 1-D convolution's (row, channel, position) from (row, token, unit)."""
-        if output.shape[1] not in self.channels:
-            return False
-        if output.shape[2] in self.units:
-            raise ValueError(
-                f"Either axis of layer {name!r}, of shape {tuple(output.shape[1:])}, "
-                "may be the positions. Pass a function as pooling."
-            )
-        return True
+    if is_real is None:
+        if how == "mean":
+            return values.mean(1)
+        return values[:, 0 if how == "first" else -1].clone()
+    if not is_real.any(dim=1).all():
+        raise ValueError("A row of inputs is all padding, so it cannot be pooled.")
+    if how == "mean":
+        totals = values.masked_fill(~is_real[..., None], 0).sum(1)
+        return totals / is_real.sum(1, keepdim=True)
+    # argmax gives the first of equal values.
+    wanted = is_real if how == "first" else is_real.cumsum(1)
+    return values[torch.arange(len(values)), wanted.int().argmax(1)]
+
+
+def _padded_as_given(reading: SiteValues, batch: Batch) -> tuple[Any, Any]:
+    """Return a copy with zeros where the user's padding was, and its mask.
+
+    The mask has the shape (row, position). It is None unless one axis has padding.
+    """
+    import torch
+
+    site = reading.site
+    tensor = _widened(reading.tensor)
+    mask = reading.mask
+    if mask is None:
+        shape = [
+            size if axis in (0, *site.masked_by) else 1
+            for axis, size in enumerate(tensor.shape)
+        ]
+        mask = torch.ones(shape, dtype=torch.bool, device=tensor.device)
+    values = tensor.masked_fill(~mask, 0)
+    for axis, input_axis in site.masked_by.items():
+        if input_axis not in reading.moved:
+            continue
+        # Positions that are not one to one with the input's start at 0.
+        size = site.shape[axis - 1]
+        starts = [0] * len(values)
+        if axis in site.one_to_one:
+            size = batch.size(input_axis)
+            starts = batch.extents(input_axis)[0][reading.rows].tolist()
+        mask = mask.expand(
+            *mask.shape[:axis], values.shape[axis], *mask.shape[axis + 1 :]
+        )
+        values, mask = (_placed(own, axis, size, starts) for own in (values, mask))
+    masked_axes = [
+        axis
+        for axis in range(1, mask.ndim)
+        if axis in site.masked_by or mask.shape[axis] > 1
+    ]
+    return values, mask.flatten(1) if len(masked_axes) == 1 else None
+
+
+def _placed(tensor: Any, axis: int, size: int, starts: list[int]) -> Any:
+    """Lengthen an axis with zeros, and move each row to its start."""
+    import torch
+
+    if size > tensor.shape[axis]:
+        shape = list(tensor.shape)
+        shape[axis] = size - tensor.shape[axis]
+        tensor = torch.cat([tensor, tensor.new_zeros(shape)], axis)
+    if not any(starts):
+        return tensor
+    rows = zip(tensor, starts, strict=True)
+    return torch.stack([row.roll(start, axis - 1) for row, start in rows])
 
 
 def _takes_mask(function: Any) -> bool:
+    if isbuiltin(function):  # such as torch.tanh, which has no signature
+        return False
     later = list(signature(function).parameters.values())[1:2]
     return any(
         p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)

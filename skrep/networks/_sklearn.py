@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import LabelBinarizer
@@ -38,8 +39,8 @@ ARCHITECTURE = {
 
 def final_network(model: Any) -> Any:
     """Return the fitted network that `model` is or ends in."""
-    while isinstance(model, Pipeline):
-        model = model[-1]
+    while isinstance(model, Pipeline | FrozenEstimator):
+        model = model[-1] if isinstance(model, Pipeline) else model.estimator
     if not isinstance(model, MLPClassifier | MLPRegressor | RandomReLUFeatures):
         raise TypeError(
             "model must be an MLPClassifier, an MLPRegressor or a RandomReLUFeatures "
@@ -61,6 +62,8 @@ def layer_names(model: Any) -> list[str]:
 def network_inputs(model: Any, X: Any) -> tuple[Any, Any]:
     """Return the network that ends `model`, and checked rows as they reach it."""
     net, X = last_step(model, unwrap(X))
+    if isinstance(net, FrozenEstimator):
+        return network_inputs(net.estimator, X)
     if isinstance(net, RandomReLUFeatures):
         return net, check_features(net, X, reset=False)
     return net, validate_data(net, X, reset=False, accept_sparse="csr")
@@ -79,6 +82,8 @@ def hidden_layers(model: Any, X: Any) -> Iterator[Array]:
 def untrained_copy(model: Any, rng: np.random.Generator) -> Any:
     """Return the network with new weights, behind the same preprocessing."""
     net = final_network(model)
+    if isinstance(model, FrozenEstimator):
+        return FrozenEstimator(untrained_copy(model.estimator, rng))
     if isinstance(model, Pipeline):
         twin = clone(model)
         name, last = model.steps[-1]

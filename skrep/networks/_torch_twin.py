@@ -1,12 +1,17 @@
 """Untrained twins of torch modules."""
 
 import warnings
+from contextlib import ExitStack
 from copy import deepcopy
+from itertools import chain
 from typing import Any
 
-from .._inputs._torch import is_hugging_face
+from .._inputs._arrays import is_tensor
+from .._inputs._torch import is_hugging_face, uncompiled
 from ..exceptions import SkrepWarning
 from ._feed import Feed
+from ._places import Runner
+from ._reset import reset_module
 
 # Marks a twin's batch norms until they have seen inputs.
 UNCALIBRATED = "_skrep_uncalibrated"
@@ -17,20 +22,35 @@ def untrained_module(model: Any, seed: int) -> Any:
     """Return the module with new weights, in eval mode, where the model is."""
     import torch
 
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+    model = uncompiled(model)
+    with (
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices=[]),
+        torch.no_grad(),
+    ):
         torch.default_generator.manual_seed(seed)
-        twin = _from_config(model) if is_hugging_face(model) else _reinitialised(model)
-    for module in twin.modules():
-        if getattr(module, "running_var", None) is not None:
-            setattr(module, UNCALIBRATED, True)
-    first = next(model.parameters(), None)
-    return twin.eval() if first is None else twin.to(first.device).eval()
+        with torch.device("cpu"):
+            twin = (
+                _from_config(model) if is_hugging_face(model) else _reinitialised(model)
+            )
+        for module in twin.modules():
+            if getattr(module, "running_var", None) is not None:
+                setattr(module, UNCALIBRATED, True)
+        first = next((p for p in model.parameters() if not p.is_meta), None)
+        return twin.eval() if first is None else twin.to(first.device).eval()
 
 
 def _from_config(model: Any) -> Any:
     # init_weights() would skip every parameter that was loaded from a checkpoint.
-    twin = type(model)(deepcopy(model.config)).to(model.dtype)
+    twin = type(model)(deepcopy(model.config))
     new = dict(twin.named_parameters(remove_duplicate=False))
+    # A model in half precision may keep some tensors, such as frequencies, in float32.
+    originals = dict(
+        chain(model.named_parameters(remove_duplicate=False), model.named_buffers())
+    )
+    for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
+        if name in originals and originals[name].is_floating_point():
+            tensor.data = tensor.data.to(originals[name].dtype)
     for name, old in model.named_parameters():
         if name not in new or new[name].shape != old.shape:
             raise ValueError(
@@ -38,6 +58,8 @@ def _from_config(model: Any) -> Any:
                 "twin can be built from it. Build an untrained model as you built "
                 "this one."
             )
+        if old.is_meta:  # offloaded
+            continue
         varies = new[name].requires_grad and old.numel() and old.min() < old.max()
         if varies and new[name].equal(old.to("cpu", new[name].dtype)):
             raise ValueError(
@@ -51,21 +73,30 @@ def _reinitialised(model: Any) -> Any:
     built: dict[int, Any] = {}
     _build_nested(model, built)
     fresh = {id(module) for twin in built.values() for module in twin.modules()}
+    for module in model.modules():
+        # weight_norm leaves a computed weight, which cannot be copied as it is.
+        for value in vars(module).values():
+            if is_tensor(value) and not value.is_leaf:
+                built[id(value)] = value.detach().clone()
     twin = deepcopy(model, built).cpu()
     modules = [module for module in twin.modules() if id(module) not in fresh]
     for module in modules:
+        for name, value in vars(module).items():
+            if is_tensor(value) and f"{name}_v" in chain(
+                module._parameters, module._buffers
+            ):
+                value.fill_(float("nan"))  # the weight that a wrapper has computed
         for parameter in module.parameters(recurse=False):
             parameter.grad = None
             if parameter.is_floating_point() or parameter.is_complex():
                 parameter.fill_(float("nan"))
-    kept = []
+    before: list[tuple[Any, int]] = []
     for module in reversed(modules):  # children first, as when it was built
         # A buffer that its module resets is written to, which moves its version.
         versions = {k: (b, b._version) for k, b in module.named_buffers(recurse=False)}
-        for method in ("reset_parameters", "_reset_parameters"):
-            if callable(reset := getattr(module, method, None)):
-                reset()
-        kept += [id(b) for b, version in versions.values() if b._version == version]
+        reset_module(module)
+        before += versions.values()
+    kept = [id(b) for b, version in before if b._version == version]
 
     stale = [
         name
@@ -116,15 +147,22 @@ def calibrate(model: Any, feed: Feed) -> None:
         raise ValueError(
             "A twin's batch norms need at least 2 rows of inputs at first."
         )
-    momenta, call = [norm.momentum for norm in norms], feed.sample(CALIBRATION_ROWS)
-    try:
+    with ExitStack() as hooks:
         for norm in norms:
-            norm.training, norm.momentum = True, 1.0
-        (model.base_model if is_hugging_face(model) else model)(
-            *call.args, **call.kwargs
-        )
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.training, norm.momentum = False, momentum
+            hooks.enter_context(norm.register_forward_pre_hook(_take_statistics))
+        batch = feed.sample(CALIBRATION_ROWS)
+        try:
+            Runner(model).run(batch)
+        except Exception:
+            # A later part of the model may need inputs that its encoder does not.
+            if uncalibrated_norms(model) == norms:
+                raise
     for norm in norms:
-        delattr(norm, UNCALIBRATED)
+        vars(norm).pop(UNCALIBRATED, None)
+
+
+def _take_statistics(norm: Any, args: tuple[Any, ...]) -> None:
+    by_channel = args[0].transpose(0, 1).flatten(1).float()
+    norm.running_mean.copy_(by_channel.mean(1))
+    norm.running_var.copy_(by_channel.var(1))
+    vars(norm).pop(UNCALIBRATED, None)

@@ -1,27 +1,15 @@
 """One row for each word, from a Hugging Face model."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from .._display._progress import progress
-from .._inputs._arrays import unwrap
-from .._inputs._options import check_int, check_option
-from .._inputs._torch import as_input, evaluating, is_hugging_face
 from .._math._types import Array
-from ._hooks import hidden_states
-from ._names import as_patterns, select_layers
-from ._store import Batch, collect
+from ._pieces import SpannedText
+from ._text import DefaultPooling, extract_texts
 
-
-class Sentence(NamedTuple):
-    """A tokenised sentence."""
-
-    ids: list[int]
-    rows: Array  # the result's row for each word
-    starts: Array  # each word's first piece
-    lengths: Array  # and its number of pieces
+FIRST = DefaultPooling("first")
 
 
 def extract_words(
@@ -30,13 +18,14 @@ def extract_words(
     sentences: Sequence[Sequence[str]],
     *,
     layers: Any = None,
-    pooling: str = "first",
+    pooling: str = FIRST,
+    stride: int | None = None,
     batch_size: int = 32,
     out: Any = None,
     dtype: Any = None,
     verbose: bool = False,
 ) -> dict[str, Array]:
-    """Return every hidden state of a Hugging Face model, with one row for each word.
+    """Return the layers of a Hugging Face model, with one row for each word.
 
     Words are joined by spaces and tokenised as running text. Batches are sorted by
     length, which spares most padding, and rows come back in the order given. A word
@@ -51,11 +40,16 @@ def extract_words(
     sentences : sequence of sequence of str
         Each sentence as a list of words.
     layers : str or list of str, default=None
-        Which of "hidden_0" (the embeddings), "hidden_1", ... to keep; None is all.
+        Hidden states, modules and modules' inputs, as in `extract_layers`. None is
+        all the hidden states: "hidden_0", "hidden_1", and so on.
     pooling : {"first", "last", "mean"}, default="first"
-        Which of a word's pieces make its row. In a decoder only the last has seen the
-        whole word, and a sentence's first piece often has a far larger norm than the
-        rest.
+        Which of the pieces that hold a word's characters make its row. In a decoder
+        only the last has seen the whole word, and a sentence's first piece often has a
+        far larger norm than the rest.
+    stride : int, default=None
+        A sentence that is too long for the model goes through windows that start this
+        many pieces apart. Each word is read from the one that gives it most context.
+        With None, such a sentence is an error.
     batch_size : int, default=32
         The sentences in a pass.
     out : str or path-like, default=None
@@ -68,7 +62,11 @@ def extract_words(
     Returns
     -------
     dict of str to ndarray of shape (n_words, width)
-        The hidden states; memory-mapped if `out` is given.
+        The layers; memory-mapped if `out` is given.
+
+    See Also
+    --------
+    extract_spans : A row for each span of characters.
 
     Examples
     --------
@@ -81,98 +79,32 @@ def extract_words(
     >>> {name: layer.shape for name, layer in layers.items()}
     {'hidden_0': (3, 12), 'hidden_1': (3, 12)}
     """
-    if not is_hugging_face(model):
-        raise TypeError(
-            f"model must be a transformers model, got {type(model).__name__}."
-        )
-    check_option(pooling, "pooling", ("first", "last", "mean"))
-    patterns = as_patterns(layers)
-    size = check_int(batch_size, "batch_size")
-    limit = min(
-        tokenizer.model_max_length,
-        getattr(model.config, "max_position_embeddings", None) or np.inf,
+    return extract_texts(
+        model,
+        tokenizer,
+        _texts_of_words(sentences),
+        "word",
+        layers=layers,
+        pooling=pooling,
+        stride=stride,
+        batch_size=batch_size,
+        out=out,
+        dtype=dtype,
+        verbose=verbose,
     )
-    # The longest go first, so that a batch too large for memory fails at once.
-    todo = sorted(_tokenise(tokenizer, sentences, limit), key=lambda s: -len(s.ids))
-    if not todo:
-        raise ValueError("sentences has no words; expected at least one.")
-
-    def batches() -> Iterator[Batch]:
-        for start in progress(range(0, len(todo), size), verbose, "Extracting"):
-            batch = todo[start : start + size]
-            counts = np.array([len(sentence.ids) for sentence in batch])
-            mask = np.arange(counts[0]) < counts[:, None]
-            ids = np.full(mask.shape, tokenizer.pad_token_id or 0)
-            ids[mask] = np.concatenate([sentence.ids for sentence in batch])
-            states = hidden_states(
-                model,
-                input_ids=as_input(ids, model),
-                attention_mask=as_input(mask.astype(int), model),
-            )
-            starts = np.concatenate(
-                [s.starts + i * counts[0] for i, s in enumerate(batch)]
-            )
-            lengths = np.concatenate([sentence.lengths for sentence in batch])
-            names = select_layers(patterns, list(states))
-            yield (
-                np.concatenate([sentence.rows for sentence in batch]),
-                {
-                    n: _pool(
-                        unwrap(states[n].float().flatten(0, 1)),
-                        starts,
-                        lengths,
-                        pooling,
-                    )
-                    for n in names
-                },
-            )
-
-    with evaluating(model):
-        return collect(batches(), sum(len(s.rows) for s in todo), out, dtype)
 
 
-def _pool(pieces: Array, starts: Array, lengths: Array, pooling: str) -> Array:
-    rows = pieces[starts + (lengths - 1) * (pooling == "last")]
-    if pooling == "mean":
-        for step in range(1, lengths.max()):
-            rows[lengths > step] += pieces[starts[lengths > step] + step]
-        rows /= lengths[:, None]
-    return rows
-
-
-def _tokenise(tokenizer: Any, sentences: Any, limit: float) -> Iterator[Sentence]:
-    if not getattr(tokenizer, "is_fast", False):
-        raise TypeError(
-            "tokenizer must be a fast transformers tokenizer, which gives offsets."
-        )
+def _texts_of_words(sentences: Iterable[Sequence[str]]) -> Iterator[SpannedText]:
     n_rows = 0
     for i, words in enumerate(sentences):
         if isinstance(words, str) or not all(isinstance(word, str) for word in words):
             raise TypeError(f"Sentence {i} must be a list of words, got {words!r:.60}.")
         if not len(words):
             continue
-        text = " ".join(words)
-        encoded = tokenizer(
-            text,
-            return_offsets_mapping=True,
-            return_special_tokens_mask=True,
-            verbose=False,
-        )
-        name = f"Sentence {i} ({text[:40]!r})"
-        if len(ids := encoded["input_ids"]) > limit:
-            raise ValueError(
-                f"{name} has {len(ids)} pieces and the model takes {limit}, so words "
-                "would be lost. Split it."
-            )
-        # A piece belongs to the word that it ends in; a space, to the word after it.
-        real = np.flatnonzero(np.logical_not(encoded["special_tokens_mask"]))
-        piece_ends = np.reshape(encoded["offset_mapping"], (-1, 2))[real, 1]
-        word_ends = np.cumsum([len(word) + 1 for word in words]) - 1
-        lengths = np.bincount(word_ends.searchsorted(piece_ends), minlength=len(words))
-        for word, length in zip(words, lengths, strict=True):
-            if not length or not word.strip():
-                raise ValueError(
-                    f"{name}: the tokenizer gives no piece for the word {word!r}."
-                )
-        rows = np.arange(n_rows, n_rows := n_rows + len(words))
-        yield Sentence(ids, rows, real[lengths.cumsum() - lengths], lengths)
+        string = " ".join(words)
+        lengths = np.array([len(word) for word in words])
+        ends = np.cumsum(lengths + 1) - 1
+        rows = n_rows + np.arange(len(words))
+        n_rows += len(words)
+        name = f"Sentence {i} ({string[:40]!r})"
+        yield SpannedText(name, string, rows, np.column_stack([ends - lengths, ends]))

@@ -104,6 +104,7 @@ def make_results(net, layers, X, y, metadata):
         kept,
         kept.compare("hidden_1", "hidden_2"),
         kept.per_class(),
+        skrep.list_layers(net, X),
         skrep.audit(layers, targets, **study),
         skrep.probe_layers(layers, targets, **study),
         skrep.probe_layers(layers, y, n_controls=0, random_state=0),

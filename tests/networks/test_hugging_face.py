@@ -79,7 +79,10 @@ def test_words_equal_a_plain_pass_over_each_sentence(family, pooling, tmp_path):
             model.eval()(**encoded, output_hidden_states=True).hidden_states
         )
         for i in range(len(words)):
-            own = states[:, [owner == i for owner in encoded.word_ids()]].detach()
+            pieces = zip(encoded.word_ids(), encoded.tokens(), strict=True)
+            own = states[
+                :, [word == i and piece != "Ġ" for word, piece in pieces]
+            ].detach()
             expected.append(
                 {"first": own[:, 0], "last": own[:, -1], "mean": own.mean(1)}[pooling]
             )
@@ -154,5 +157,7 @@ def test_text_goes_through_a_pipeline_and_harmful_padding_is_noticed():
     assert_allclose(pipe.fit_transform(texts)[:1], pipe.transform(texts[:1]), atol=1e-5)
     with pytest.warns(SkrepWarning, match="seems to be padded"):
         extract_layers(model, tokenise(texts)["input_ids"])
-    with pytest.warns(SkrepWarning, match="Padding on the left"):
-        extract_layers(model, tokenise(texts, padding_side="left"))
+    left = extract_layers(model, tokenise(texts, padding_side="left"))["hidden_2"]
+    right = extract_layers(model, tokenise(texts))["hidden_2"]
+    assert_allclose(left, [np.roll(right[0], 6, axis=0), right[1]], atol=1e-6)
+    assert not left[0, :6].any()

@@ -6,11 +6,18 @@ from scipy.stats import ks_2samp
 from sklearn.base import clone
 from sklearn.datasets import load_wine
 from sklearn.exceptions import NotFittedError
-from sklearn.neural_network import MLPClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from skrep import RandomReLUFeatures, RidgeProbe, extract_layers, random_twin
+from skrep import (
+    LayerFeatures,
+    RandomReLUFeatures,
+    RidgeProbe,
+    extract_layers,
+    random_twin,
+)
 
 X, y = load_wine(return_X_y=True)
 
@@ -74,3 +81,16 @@ def test_errors():
         RandomReLUFeatures([4, 4], n_layers=3).fit(X)
     with pytest.raises(ValueError, match="random_state must be"):
         RandomReLUFeatures(random_state="0").fit(X)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_frozen_network_is_read_and_a_clones_parameters_are_its_own(rng):
+    X = rng.normal(size=(20, 3))
+    net = MLPRegressor(hidden_layer_sizes=[4], max_iter=2).fit(X, X[:, 0])
+    expected = extract_layers(net, X)["hidden_1"]
+    assert_allclose(extract_layers(FrozenEstimator(net), X)["hidden_1"], expected)
+    twin = extract_layers(random_twin(FrozenEstimator(net)), X)["hidden_1"]
+    assert not np.allclose(twin, expected)
+    changed = clone(LayerFeatures(net, "hidden_1")).set_params(model__activation="tanh")
+    assert changed.fit_transform(X).min() < 0
+    assert net.activation == "relu"

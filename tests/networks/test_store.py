@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,3 +100,65 @@ def test_a_truncated_file_is_named_and_a_huge_job_refused(tmp_path, monkeypatch)
     monkeypatch.setenv("SKREP_MEMORY_GIB", "3e-7")
     with pytest.raises(MemoryError, match="out="):
         extract_layers(NET, X)
+
+
+def test_each_of_two_writers_gets_its_own_layers(tmp_path, monkeypatch):
+    swap = Path.replace
+
+    def swap_and_be_overtaken(draft, index):
+        monkeypatch.setattr(Path, "replace", swap)
+        swap(draft, index)
+        collect([(slice(None), {"h": 2 * X})], 10, tmp_path, None)
+
+    monkeypatch.setattr(Path, "replace", swap_and_be_overtaken)
+    assert_array_equal(collect([(slice(None), {"h": X})], 10, tmp_path, None)["h"], X)
+    assert_array_equal(load_layers(tmp_path)["h"], 2 * X)
+
+
+def edit_layers(change):
+    def edit(data):
+        index = json.loads(data)
+        return json.dumps(index | {"layers": change(index["layers"])}).encode()
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("*000.npy", lambda data: data.replace(b"<f8", b"<f4")),
+        ("*000.npy", lambda data: data.replace(b"<f8", b"<i8")),
+        ("*000.npy", lambda data: data.replace(b"}", b" ", 1)),
+        ("*000.npy", lambda data: data[:3]),
+        ("layers.json", edit_layers(lambda layers: [])),
+        ("layers.json", edit_layers(lambda layers: layers[:1] * 2)),
+        ("layers.json", lambda data: data[:40]),
+        ("layers.json", lambda data: b"\xff\x00\x00"),
+    ],
+)
+def test_damage_is_named_and_does_not_block_a_new_extraction(tmp_path, pattern, damage):
+    extract_layers(NET, X, out=tmp_path)
+    (path,) = tmp_path.glob(pattern)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=path.name):
+        load_layers(tmp_path)
+    extract_layers(NET, X, out=tmp_path)
+    assert_array_equal(load_layers(tmp_path)["hidden_2"], NET.transform(X))
+
+
+def test_a_file_that_cannot_be_deleted_is_left(tmp_path, monkeypatch):
+    def refuse(path, missing_ok=False):
+        raise PermissionError("as Windows does for a mapped file")
+
+    old = extract_layers(NET, X, out=tmp_path)
+    monkeypatch.setattr(Path, "unlink", refuse)
+    extract_layers(NET, 2 * X, out=tmp_path)
+    assert_array_equal(load_layers(tmp_path)["hidden_2"], 2 * old["hidden_2"])
+    with pytest.raises(ValueError, match="too large for float16"):
+        extract_layers(
+            NET,
+            X * np.geomspace(1, 1e7, 10)[:, None],
+            out=tmp_path,
+            dtype="float16",
+            batch_size=2,
+        )

@@ -214,10 +214,12 @@ def test_positions_are_never_taken_for_rows_and_packed_sequences_are_read():
         extract_layers(model, ids)
     inputs = {"ids": ids, "attention_mask": ids != 0}
     layers = extract_layers(model, inputs, pooling="last")
-    assert list(layers) == ["rnn"]
+    assert list(layers) == ["words", "rnn"]
+    last_ids = ids[torch.arange(5), [4, 1, 4, 4, 4]]
+    assert_array_equal(layers["words"], model.words(last_ids).detach())
     assert_allclose(layers["rnn"], model(ids)[1][0][0].detach(), atol=1e-6)
     with pytest.raises(ValueError, match="one row for each input"):
-        extract_layers(model, inputs, layers="words")
+        extract_layers(model, inputs, layers="places")
 
 
 def test_each_fit_of_layer_features_calibrates_its_own_twin():

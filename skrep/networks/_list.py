@@ -1,0 +1,94 @@
+"""List the layers that a network has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._display._results import ColumnResult, Table
+from .._inputs._torch import evaluating, is_module, uncompiled
+from .._math._types import Array
+from ._choose import choose_sites
+from ._feed import Feed
+from ._sklearn import hidden_layers, layer_names, network_inputs
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LayerList(ColumnResult):
+    """The result of `list_layers`. It prints as a table, in a notebook too.
+
+    Attributes
+    ----------
+    table : dict of str to ndarray of shape (n_layers,)
+        The columns are ``name``, ``shape`` (of one row) and ``axes``, which gives the
+        role of each axis with rows first. A "?" means that pooling needs ``layout``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import RandomReLUFeatures, list_layers
+    >>> list_layers(RandomReLUFeatures([8, 4]).fit(np.eye(5)), np.eye(5)).table["name"]
+    array(['hidden_1', 'hidden_2'], dtype='<U8')
+    """
+
+    table: dict[str, Array]
+
+    def _tables(self) -> list[Table]:
+        columns = {
+            name: [str(cell) for cell in own] for name, own in self.table.items()
+        }
+        return [
+            Table.of_columns(f"{len(columns['name'])} layers", columns, words=columns)
+        ]
+
+
+def list_layers(model: Any, inputs: Any) -> LayerList:
+    """List what `extract_layers` can read from a network, with shapes and axes.
+
+    The list has the hidden states, and then every module that runs once and gives one
+    row for each input. Add ":input" to a module's name to read what it takes instead.
+
+    Parameters
+    ----------
+    model : estimator or torch module
+        Anything that `extract_layers` takes.
+    inputs : array-like of shape (n_samples, ...), dict of them, or DataLoader
+        What the model takes. Only two rows are run.
+
+    Returns
+    -------
+    LayerList
+        A row for each layer.
+
+    See Also
+    --------
+    extract_layers : Read the layers.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from skrep import list_layers
+    >>> model = torch.nn.Sequential(torch.nn.Conv1d(3, 8, 1), torch.nn.GLU(1))
+    >>> list_layers(model, torch.ones(10, 3, 5))
+    2 layers
+    name  shape   axes
+    0     (8, 5)  batch,unit,position
+    1     (4, 5)  batch,unit,position
+    """
+    if is_module(model):
+        model = uncompiled(model)
+        with evaluating(model):
+            first = Feed(model, inputs, 2).sample(2)
+            sites = choose_sites(model, first, None, everything=True).sites
+        rows = [(site.name, site.shape, site.describe_axes()) for site in sites]
+    else:
+        net, X = network_inputs(model, inputs)
+        layers = zip(layer_names(model), hidden_layers(net, X[:1]), strict=True)
+        rows = [(name, layer.shape[1:], "batch,unit") for name, layer in layers]
+    names, shapes, axes = zip(*rows, strict=True)
+    table = {
+        "name": np.array(names),
+        "shape": np.fromiter(shapes, object),
+        "axes": np.array(axes),
+    }
+    return LayerList(table)

@@ -1,0 +1,237 @@
+"""Find the axes of a model's layers by experiment.
+
+The row axis is the one that changes with the number of inputs. Position axes are those
+that change with the size of an input.
+"""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeAlias
+
+from .._inputs._arrays import is_tensor
+from ._batch import Batch, InputAxis, input_axes
+from ._closeness import COUPLING_SLACK, are_close
+from ._places import Place, Runner, unpack
+from ._site import Site, parse_layout
+from ._trace import Declared, Trace
+
+Shapes: TypeAlias = dict[Place, tuple[int, ...]]
+
+
+class AxisSurvey:
+    """What a few small forward passes show about some places in a model."""
+
+    def __init__(self, runner: Runner, pair: Batch, places: Collection[Place]) -> None:
+        self.runner = runner
+        self.pair = pair  # two rows, padded on the right
+        self.places = places
+        self.packed: set[Place] = set()
+        self.values = self.read(pair)
+        self.shapes = {
+            place: tuple(value.shape) for place, value in self.values.items()
+        }
+        self.of_three = self.read(pair.take([0, 1, 0]))
+        again = self.read(pair)
+        self.random = {
+            place
+            for place, value in self.values.items()
+            if not are_close(again[place], value, COUPLING_SLACK)
+        }
+
+        # A model that squeezes its tensors loses the row axis of a lone input.
+        of_one = self._shapes_until_failure(pair.take([0]))
+        self.takes_one_row = all(
+            len(of_one.get(place, ())) == len(shape)
+            for place, shape in self.shapes.items()
+        )
+
+        # For each input axis, the shapes when it is shorter, as far as the model ran.
+        self.shorter: dict[InputAxis, tuple[int, Shapes]] = {}
+        # The masked axes whose size the model does not let change.
+        self.fixed: list[InputAxis] = []
+        # For each of those, the places that depend on it.
+        self.dependent: dict[InputAxis, set[Place]] = {}
+        has_positions = any(len(shape) > 2 for shape in self.shapes.values())
+        for axis in input_axes(pair):
+            if has_positions or axis.mask is not None or self._has_folded_rows():
+                self._vary(axis)
+
+    def read(self, batch: Batch) -> dict[Place, Any]:
+        """Return a copy of the tensor at each place that has one."""
+        values = {}
+
+        def keep(place: Place, value: Any) -> None:
+            if value is not None:
+                values[place] = unpack(value)[0].clone()
+                if not is_tensor(value):
+                    self.packed.add(place)
+
+        self.runner.visit(batch, self.places, keep)
+        return values
+
+    def _has_folded_rows(self) -> bool:
+        return any(2 not in shape[:1] for shape in self.shapes.values())
+
+    def _vary(self, axis: InputAxis) -> None:
+        """Shorten one axis. Lengthening it could run past a table of positions."""
+        full = self.pair.size(axis)
+        best: tuple[int, Shapes] = (full, {})
+        # An odd size shows up a model that pads to a multiple inside.
+        for size in dict.fromkeys([(full // 2) | 1, full // 2, full - 1]):
+            if 0 < size < full and len(best[1]) < len(self.shapes):
+                shapes = self._shapes_until_failure(self.pair.cropped(axis, size))
+                best = max(best, (size, shapes), key=lambda found: len(found[1]))
+        self.shorter[axis] = best
+        if axis.mask is not None and len(best[1]) < len(self.shapes):
+            self.fixed.append(axis)
+            flipped = self.read(self.pair.changed(axis, lambda t, own: t.flip(own)))
+            self.dependent[axis] = {
+                place
+                for place, value in self.values.items()
+                if not are_close(flipped[place], value)
+            }
+
+    def _shapes_until_failure(self, batch: Batch) -> Shapes:
+        shapes = {}
+
+        def keep(place: Place, value: Any) -> None:
+            if place in self.shapes:
+                shapes[place] = tuple(unpack(value)[0].shape)
+
+        with suppress(Exception):  # a refusal is the experiment's answer
+            self.runner.visit(batch, self.places, keep)
+        return shapes
+
+    def site(self, name: str, place: Place, trace: Trace, layout: Any) -> Site | None:
+        """Return the site at a place, or None if it has no row for each input."""
+        if place not in self.values:
+            return None
+        roles = None if layout is None else parse_layout(layout)
+        shape = self.shapes[place]
+        if roles is not None and len(roles) != len(shape):
+            raise ValueError(
+                f"layout={layout!r} names {len(roles)} axes, but layer {name!r} has "
+                f"{len(shape)}. For layers that differ, pass a mapping from layer to "
+                "layout."
+            )
+        row_axis = self._row_axis(place)
+        if row_axis is None:
+            return None
+        if roles is not None and roles.index("batch") != row_axis:
+            raise ValueError(
+                f"layout={layout!r} does not fit layer {name!r}: it is axis {row_axis} "
+                "that changes with the number of inputs."
+            )
+        is_folded = shape[row_axis] != 2
+        arrange = partial(_row_shape, row_axis=row_axis, is_folded=is_folded)
+        row_shape = arrange(shape)
+
+        varying = set()
+        masked_by = {}
+        one_to_one = set()
+        for input_axis, (size, shapes) in self.shorter.items():
+            if len(shapes.get(place, ())) != len(shape):
+                continue
+            sizes = zip(row_shape, arrange(shapes[place]), strict=True)
+            for axis, (before, after) in enumerate(sizes, 1):
+                if before != after:
+                    varying.add(axis)
+                    if input_axis.mask is not None:
+                        masked_by[axis] = input_axis
+                    if (before, after) == (self.pair.size(input_axis), size):
+                        one_to_one.add(axis)
+
+        if roles is not None:
+            own_roles = [
+                "position" if r == "batch" else r
+                for r in roles
+                if is_folded or r != "batch"
+            ]
+            positions: tuple[int, ...] | None = tuple(
+                axis for axis, role in enumerate(own_roles, 1) if role == "position"
+            )
+        elif place in self.packed:
+            positions = (1,)
+        elif len(row_shape) <= 1:
+            positions = tuple(masked_by)  # a number for each token
+        else:
+            unit = _declared_unit(shape, row_axis, trace.declared.get(place, []))
+            if unit is None and place in trace.expected:
+                unit = _declared_unit(shape, row_axis, [trace.expected[place]])
+            if unit is not None and (is_folded or unit < row_axis):
+                unit += 1
+            positions = _positions(row_shape, varying, unit)
+        for input_axis, dependent in self.dependent.items():
+            free = [axis for axis in positions or () if axis not in varying]
+            if place in dependent and len(free) == 1:
+                masked_by[free[0]] = input_axis
+        return Site(
+            name,
+            place,
+            row_axis,
+            is_folded,
+            row_shape,
+            positions,
+            masked_by,
+            frozenset(one_to_one),
+        )
+
+    def _row_axis(self, place: Place) -> int | None:
+        """Return the one axis that grows by half from two inputs to three."""
+        two = self.values[place]
+        three = self.of_three.get(place)
+        if three is None or three.ndim != two.ndim:
+            return None
+        grown = [
+            axis for axis in range(two.ndim) if two.shape[axis] != three.shape[axis]
+        ]
+        if len(grown) != 1 or 3 * two.shape[grown[0]] != 2 * three.shape[grown[0]]:
+            return None
+        (axis,) = grown
+        if two.shape[axis] == 2:
+            return axis
+        # The first and third inputs are equal, so their parts of a folded axis must be.
+        first, _, third = three.chunk(3, axis)
+        is_row_by_row = are_close(third, first, COUPLING_SLACK) and are_close(
+            three.narrow(axis, 0, two.shape[axis]), two, COUPLING_SLACK
+        )
+        return axis if is_row_by_row else None
+
+
+def _row_shape(shape: Sequence[int], row_axis: int, is_folded: bool) -> tuple[int, ...]:
+    """Return the shape of one row, from that of a tensor for two inputs."""
+    own = [shape[row_axis] // 2] if is_folded else []
+    return (*shape[:row_axis], *own, *shape[row_axis + 1 :])
+
+
+def _declared_unit(
+    shape: Sequence[int], row_axis: int, declared: Sequence[Declared]
+) -> int | None:
+    """Return the axis of the model's tensor that its modules call units, or None."""
+    alike = [own for own in declared if own.ndim == len(shape)]
+    if alike:
+        # The last module counts whose units are still where it put them.
+        axes = [own.axis % len(shape) for own in alike if shape[own.axis] == own.width]
+        return axes[-1] if axes and axes[-1] != row_axis else None
+    widths = {own.width for own in declared}
+    matches = [a for a, size in enumerate(shape) if a != row_axis and size in widths]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _positions(
+    row_shape: Sequence[int], varying: Collection[int], unit: int | None
+) -> tuple[int, ...] | None:
+    """Return the position axes, given those that vary and the declared unit axis."""
+    axes = range(1, len(row_shape) + 1)
+    steady = [axis for axis in axes if axis not in varying]
+    wide = [axis for axis in steady if row_shape[axis - 1] > 1]
+    if varying and steady and len(wide) <= 1:
+        return tuple(sorted(varying))
+    if unit is not None and (unit in steady or not steady):
+        return tuple(axis for axis in axes if axis != unit)
+    if varying and steady:  # such as heads and their units
+        return tuple(sorted(varying))
+    if not varying and len(wide) <= 1 and len(row_shape) > 2:
+        return tuple(axis for axis in axes if axis not in wide)
+    return None
