@@ -21,6 +21,7 @@ from ._controls import control_targets, few_types_seen
 from ._evidence import Sample
 from ._folds import splits_for
 from ._metric import Metric
+from ._series import run_length
 
 # Influences are summed within this many bins of rows or groups, which bounds the
 # memory that intervals take and leaves their variance unbiased.
@@ -144,7 +145,8 @@ def make_design(
 
     splits = splits_for(targets, cv, group_codes, fold_seed)
     ids = np.arange(n_rows) if group_codes is None else group_codes
-    units = (ids % MAX_UNITS).astype(np.int16)
+    runs = ids // run_length(targets, splits) if group_codes is None else ids
+    units = (runs % MAX_UNITS).astype(np.int16)
     design = Design([], splits, group_codes, checked_types, units, probe_seed, ())
 
     tasks = []

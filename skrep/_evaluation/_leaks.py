@@ -12,6 +12,7 @@ from .._math._rows import reduce_rows, row_blocks
 from .._math._shuffle import subsample
 from .._math._types import Array, Rows
 from ._design import Design, Task
+from ._series import MIN_Z, is_serial, pair_correlation
 
 ORDERED_ROWS = (
     "neighbouring rows are alike, as are their targets, and the folds put them on both "
@@ -25,12 +26,8 @@ COPIED_ROWS = (
     "nature, as words do, probe_layers takes types=."
 )
 
-# Order matters if the folds part this share of the scored rows from a neighbour, and
-# the targets of those neighbours have at least this correlation.
+# Order matters if the folds part this share of the scored rows from a neighbour.
 MIN_PARTED_SHARE = 0.2
-MIN_SERIAL_CORRELATION = 0.2
-# A tendency has to be this many standard errors from what independent rows show.
-MIN_Z = 3
 MAX_PAIRS = 400
 MAX_COLUMNS = 256
 
@@ -80,7 +77,8 @@ class LeakCheck:
         is_copy = np.diff(ids[order]) == 0
         originals, copies = order[:-1][is_copy], order[1:][is_copy]
         return any(
-            _correlation(target, originals, copies) > 0.5 for target in self.repeating
+            pair_correlation(target, originals, copies) > 0.5
+            for target in self.repeating
         )
 
     def _share_with_a_copy(self, ids: Array) -> float:
@@ -97,21 +95,6 @@ def _repeats(target: Target) -> bool:
     return len(np.unique(values)) < (1 - MIN_COPIED_SHARE / 2) * len(values)
 
 
-def _correlation(target: Target, first: Array, second: Array) -> float:
-    """Return how alike a target is within pairs of rows: 0 by chance, and at most 1."""
-    if target.is_known is not None:
-        are_known = target.is_known[first] & target.is_known[second]
-        first, second = first[are_known], second[are_known]
-    both = target.values[np.concatenate([first, second])]
-    if not len(both) or not np.ptp(both):
-        return 0.0
-    a, b = target.values[first], target.values[second]
-    if target.classes is None:
-        return float(1 - np.square(a - b).mean() / (2 * both.var()))
-    by_chance = np.square(np.bincount(both) / len(both)).sum()
-    return float(((a == b).mean() - by_chance) / (1 - by_chance))
-
-
 def _neighbours_and_rivals(design: Design) -> Array | None:
     """Return rows, the rows after them, and their rivals, as (3, n); None if needless.
 
@@ -126,10 +109,8 @@ def _neighbours_and_rivals(design: Design) -> Array | None:
         pairs = all_parted[id(task.splits)]
         n_pairs = pairs.shape[1]
         if n_pairs >= MIN_PARTED_SHARE * task.sample.n_rows:
-            correlation = _correlation(task.target, *pairs)
-            is_clear = correlation > max(
-                MIN_SERIAL_CORRELATION, MIN_Z / np.sqrt(n_pairs)
-            )
+            correlation = pair_correlation(task.target, *pairs)
+            is_clear = is_serial(correlation, n_pairs)
             if is_clear and (strongest is None or correlation > strongest[0]):
                 strongest = (correlation, task.target, pairs)
     if strongest is None:

@@ -34,6 +34,7 @@ def assert_no_more_often(failures, rate):
         ("Not at chance: unstratified `KFold(10)`, 60 rows", 60),
         ("Not at chance: 6 groups", 50),
         ("Not at chance: 12 groups of 5 to 150 rows", 50),
+        ("Not at chance: unrelated series, `TimeSeriesSplit`, pearson", 40),
         ("Not at chance: a trend, `TimeSeriesSplit`, pooled_r2", 20),
         ("Any, on clean rows: 100 rows of a quantity", 60),
         ("Any, on clean rows: sorted by class", 40),
