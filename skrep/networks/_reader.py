@@ -5,7 +5,7 @@ given up step by step where the check fails.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
@@ -148,17 +148,32 @@ class Reader:
 
         self._visit(batch, rows, keep)
         if needs_check:
-            slack = 1 if padding[shortest] else COUPLING_SLACK
-
-            def compare(reading: SiteValues) -> None:
-                if not are_close(
-                    in_batch[reading.site.name], _real_values(reading, 0), slack
-                ):
-                    raise _DiffersFromAlone
-
-            self._visit(self._trimmed(batch, [shortest]), rows[[shortest]], compare)
+            alone = self._trimmed(batch, [shortest])
+            if padding[shortest]:
+                is_right = self._gives(alone, in_batch, 1)
+            else:
+                # An untrained net can amplify the rounding of another batch size's
+                # kernels without bound. A batch of copies takes the same kernels.
+                copies = batch.take([shortest] * len(rows))
+                is_right = self._gives(alone, in_batch, COUPLING_SLACK) or self._gives(
+                    copies, in_batch, 1
+                )
+            if not is_right:
+                raise _DiffersFromAlone
             self._checked_padding = int(padding[shortest])
         return rows, {site.name: found[site.name] for site in self.sites}
+
+    def _gives(self, batch: Batch, expected: Mapping[str, Any], slack: float) -> bool:
+        """Tell whether a batch's first row has the expected values at each site."""
+        agree = []
+
+        def compare(reading: SiteValues) -> None:
+            agree.append(
+                are_close(expected[reading.site.name], _real_values(reading, 0), slack)
+            )
+
+        self._visit(batch, np.arange(batch.n_rows), compare)
+        return all(agree)
 
     def _visit(
         self, batch: Batch, rows: Array, visitor: Callable[[SiteValues], None]
