@@ -146,3 +146,14 @@ def test_names_that_moved_are_still_exported_where_they_were():
     exec("from skrep.probing import *", namespace)
     assert namespace["erasure_test"] is skrep.probing.erasure_test is skrep.erasure_test
     assert namespace["ErasureResult"] is skrep.ErasureResult
+
+
+def test_a_stored_report_still_compares_and_predicts():
+    stored, _ = load("v2")
+    report, differences, classes, *_ = stored["results"]
+    assert_equal(report.compare("hidden_1", "hidden_2").table, differences.table)
+    assert_equal(report.per_class().table["f1"], classes.table["f1"])
+    layer = skrep.load_layers(HERE / "v2/layers")["hidden_1"]
+    assert set(report.get_probe("hidden_1", "class").predict(layer)) <= set("abc")
+    with pytest.raises(ValueError, match="Run probe_layers again"):
+        load("v1_complete")[0]["results"][1].compare("hidden_1", "hidden_2")
