@@ -2,10 +2,10 @@
 
 from ._extract import extract_layers
 from ._features import LayerFeatures
+from ._folder import load_layers
 from ._list import LayerList, list_layers
 from ._random_relu import RandomReLUFeatures
 from ._spans import extract_spans
-from ._store import load_layers
 from ._twin import random_twin
 from ._words import extract_words
 

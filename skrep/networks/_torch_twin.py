@@ -90,13 +90,12 @@ def _reinitialised(model: Any) -> Any:
             parameter.grad = None
             if parameter.is_floating_point() or parameter.is_complex():
                 parameter.fill_(float("nan"))
-    before: list[tuple[Any, int]] = []
+    versions: list[tuple[Any, int]] = []
     for module in reversed(modules):  # children first, as when it was built
         # A buffer that its module resets is written to, which moves its version.
-        versions = {k: (b, b._version) for k, b in module.named_buffers(recurse=False)}
+        versions += [(b, b._version) for b in module.buffers(recurse=False)]
         reset_module(module)
-        before += versions.values()
-    kept = [id(b) for b, version in before if b._version == version]
+    kept = [id(b) for b, version in versions if b._version == version]
 
     stale = [
         name

@@ -1,6 +1,7 @@
 """Can a target be read out of a layer?"""
 
-from ._control_task import ControlTaskProbe, ControlTaskResult
+from ._control_result import ControlTaskResult
+from ._control_task import ControlTaskProbe
 from ._eraser import ConceptEraser
 from ._logistic import LogisticProbe, LogisticProbeCV
 from ._mdl import MDLProbe

@@ -1,16 +1,13 @@
 """A probe that is scored against control tasks."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._compat import Versioned
-from .._display._results import Result
 from .._evaluation._controls import (
     few_types_seen,
     shuffled_targets,
@@ -21,13 +18,8 @@ from .._evaluation._controls import (
 from .._evaluation._evidence import selectivity
 from .._evaluation._metric import (
     METRICS,
-    Metric,
-    find_metric,
-    mean_of_defined,
-    metric_for,
 )
-from .._evaluation._outputs import offered_outputs, outputs_of
-from .._inputs._arrays import check_n_rows, unchanged_on_error, unwrap
+from .._inputs._arrays import unchanged_on_error, unwrap
 from .._inputs._labels import (
     check_groups,
     check_labels,
@@ -40,54 +32,20 @@ from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import Target, check_classes, union_of_classes
 from .._math._types import Array, Seed
 from ..exceptions import warn_of
-from ._fitter import check_probe, widen
-from ._linear import fitter_for, is_built_in
+from ._control_result import ControlTaskResult
+from ._fitted_scores import (
+    columns_of_y,
+    features_for,
+    mean_chance,
+    mean_score,
+    metric_of_probe,
+)
+from ._fitter import check_probe
+from ._linear import fitter_for
 from ._logistic import LogisticProbe
 from ._ridge import RidgeProbe, RidgeProbeClassifier
 from ._ridge_base import USE_A_CLASSIFIER
 from ._ridge_fitter import RidgeFitter
-
-
-@dataclass(frozen=True, repr=False)
-class ControlTaskResult(Result):
-    """The scores from `ControlTaskProbe.evaluate`, in the metric of its `scoring`.
-
-    Attributes
-    ----------
-    control : str
-        The control that was used, "shuffle" or "type".
-    task_score : float
-        The score on the real targets.
-    control_score : float
-        The mean score on the control targets.
-    chance : float
-        The best score on the real targets of a guess that does not see the layer.
-    selectivity : float
-        ``task_score - max(control_score, chance)``.
-    ceiling : float
-        About what perfect memory would score on the control: a perfect score on the
-        rows whose type was seen in training, and the control's chance on the rest.
-    control_train_score : float
-        The mean control score on the training rows: how much the probe memorises.
-
-    Examples
-    --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from skrep import ControlTaskProbe
-    >>> X, y = load_diabetes(return_X_y=True)
-    >>> probe = ControlTaskProbe(random_state=0).fit(X[:300], y[:300])
-    >>> result = probe.evaluate(X[300:], y[300:])
-    >>> result.control, result.chance, round(result.selectivity, 1)
-    ('shuffle', 0.0, 0.5)
-    """
-
-    control: str
-    task_score: float
-    control_score: float
-    chance: float
-    selectivity: float
-    ceiling: float
-    control_train_score: float
 
 
 class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
@@ -233,14 +191,14 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
                 ys = shuffled_targets(y, groups, n_controls, self._seed)
 
             classes = np.unique(y) if is_classifier(probe) else None
-            metric = _check_scoring(probe, self.scoring, y, classes)
+            metric = metric_of_probe(probe, self.scoring, y, classes)
             fitter = fitter_for(probe, self._seed)
             self.probe_, *self.controls_ = fitter.fit_clones(
                 X, [y, *ys], weights, groups
             )
             validate_data(self, X, skip_check_array=True)
             weights = np.ones(len(y)) if weights is None else weights
-            self.control_train_score_ = _mean_score(
+            self.control_train_score_ = mean_score(
                 metric, self.controls_, X, ys, weights
             )
             if is_classifier(probe):
@@ -261,7 +219,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             The predictions of `probe_`.
         """
         check_is_fitted(self)
-        return self.probe_.predict(_features_for(self.probe_, X))
+        return self.probe_.predict(features_for(self.probe_, X))
 
     def evaluate(
         self,
@@ -299,9 +257,9 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         classes = None
         if is_classifier(self.probe_):
             classes = union_of_classes(self.classes_, np.unique(y))
-        metric = _check_scoring(self.probe_, self.scoring, y, classes)
-        task_score = _mean_score(metric, [self.probe_], X, [y], weights)
-        if not any(map(metric.is_defined, _columns(y, metric))):
+        metric = metric_of_probe(self.probe_, self.scoring, y, classes)
+        task_score = mean_score(metric, [self.probe_], X, [y], weights)
+        if not any(map(metric.is_defined, columns_of_y(y, metric))):
             task_score = np.nan
             warn_of([f"y is constant in these rows, so {metric.title} is undefined."])
 
@@ -318,9 +276,9 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         else:
             groups = check_groups(groups, len(y))
             ys = shuffled_targets(y, groups, n_controls, (self._seed, 1))
-        control_score = _mean_score(metric, self.controls_, X, ys, weights)
-        chance = _mean_chance(metric, [y], weights)
-        control_chance = _mean_chance(metric, ys, weights)
+        control_score = mean_score(metric, self.controls_, X, ys, weights)
+        chance = mean_chance(metric, [y], weights)
+        control_chance = mean_chance(metric, ys, weights)
         return ControlTaskResult(
             control=self._control,
             task_score=task_score,
@@ -402,47 +360,3 @@ def _check_types(types: Any, n_rows: int) -> tuple[Array, Array]:
             "types=... to the outer fit (params={'types': ...} to cross_val_score)."
         )
     return check_labels(types, "types", n_rows)
-
-
-def _check_scoring(
-    probe: Any, scoring: str | None, y: Array, classes: Array | None
-) -> Metric:
-    """Return the metric, if the probe gives what it needs."""
-    if scoring is not None and find_metric(scoring).for_classes != is_classifier(probe):
-        needed = "regressor" if is_classifier(probe) else "classifier"
-        raise ValueError(f"scoring={scoring!r} needs a {needed}, got {probe!r}.")
-    values = y if classes is None else classes.searchsorted(y)
-    metric = metric_for(Target("y", values, classes), scoring)
-    metric.choose_output(offered_outputs(probe), "the probe")
-    return metric
-
-
-def _features_for(probe: Any, X: ArrayLike) -> Any:
-    return X if is_built_in(probe) else widen(unwrap(X))
-
-
-def _columns(y: Array, metric: Metric) -> Array:
-    """Return a row of values, or of class codes, for each column of y."""
-    if metric.classes is None:
-        return y.reshape(len(y), -1).T
-    return metric.classes.searchsorted(y)[None]
-
-
-def _mean_score(
-    metric: Metric, probes: list[Any], X: ArrayLike, ys: list[Array], weights: Array
-) -> float:
-    """Return the mean score of fitted probes, each on its own y."""
-    kind = metric.choose_output(offered_outputs(probes[0]), "the probe")
-    scores = []
-    for probe, y in zip(probes, ys, strict=True):
-        outputs = outputs_of(probe, _features_for(probe, X), kind, metric.classes)
-        check_n_rows(len(y), len(outputs), "y")
-        by_column = _columns(outputs, metric) if metric.classes is None else [outputs]
-        for truth, own in zip(_columns(y, metric), by_column, strict=True):
-            scores.append(metric.measure(truth, own, weights)[0])
-    return mean_of_defined(scores)
-
-
-def _mean_chance(metric: Metric, ys: list[Array], weights: Array) -> float:
-    truths = [truth for y in ys for truth in _columns(y, metric)]
-    return float(np.mean([metric.chance([truth], [weights]) for truth in truths]))

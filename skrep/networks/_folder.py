@@ -1,0 +1,138 @@
+"""A folder of layers: one ``.npy`` file for each, and an index that lists them."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from .._math._types import Array
+
+INDEX = "layers.json"
+FORMAT = "skrep-layers"
+VERSION = 1
+
+
+class ForeignIndexError(ValueError):
+    """An index is whole, but is not one that this release may replace."""
+
+
+def write_index(path: Path, layers: Mapping[str, Any]) -> None:
+    entries = [
+        {
+            "name": name,
+            "file": Path(layer.filename).name,
+            "shape": layer.shape,
+            "dtype": layer.dtype.str,
+        }
+        for name, layer in layers.items()
+    ]
+    with path.open("w", encoding="utf-8") as file:
+        json.dump(
+            {"format": FORMAT, "version": VERSION, "layers": entries}, file, indent=1
+        )
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def files_to_replace(folder: Path) -> list[Path] | None:
+    """Return the files that the folder's index lists, or None if it is damaged."""
+    try:
+        return [folder / entry["file"] for entry in _read_index(folder)]
+    except FileNotFoundError:
+        return []
+    except ForeignIndexError:
+        raise
+    except ValueError:
+        return None
+
+
+def _read_index(folder: Path) -> list[dict[str, Any]]:
+    path = folder / INDEX
+    unreadable = f"{path} is not an index that skrep can read"
+    try:
+        index = json.loads(path.read_bytes())
+        if index["format"] != FORMAT:
+            raise ForeignIndexError(f"{unreadable}: its format is {index['format']!r}.")
+        if index["version"] != VERSION:
+            raise ForeignIndexError(
+                f"{unreadable}: its version is {index['version']!r}; upgrade skrep."
+            )
+        entries = [
+            {key: entry[key] for key in ("name", "file", "shape")} | entry
+            for entry in index["layers"]
+        ]
+        for file in (entry["file"] for entry in entries):
+            if Path(file).name != file or not file.endswith(".npy"):
+                raise ForeignIndexError(
+                    f"{unreadable}: {file!r} is not a .npy file of this folder."
+                )
+        if not entries or len({entry["name"] for entry in entries}) < len(entries):
+            raise ValueError("it must list at least one layer, and no name twice")
+    except ForeignIndexError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{unreadable}: {error}.") from error
+    return entries
+
+
+def _open_layer(path: Path, entry: Mapping[str, Any]) -> Array:
+    layer = np.load(path, mmap_mode="r")
+    if list(layer.shape) != entry["shape"]:
+        raise ValueError(f"its shape is {layer.shape}, not {entry['shape']}")
+    # An index from an earlier release has no dtype, but the file's size still tells.
+    is_whole = layer.offset + layer.nbytes == path.stat().st_size
+    if layer.dtype.str != entry.get("dtype", layer.dtype.str) or not is_whole:
+        raise ValueError(f"it does not hold the {layer.dtype} that its header says")
+    return layer
+
+
+def load_layers(folder: Any) -> dict[str, Array]:
+    """Open the layers that ``out=folder`` stored, without reading them into memory.
+
+    Parameters
+    ----------
+    folder : str or path-like
+        The folder.
+
+    Returns
+    -------
+    dict of str to memmap of shape (n_samples, ...)
+        The layers, read-only and in their first order.
+
+    Examples
+    --------
+    >>> from tempfile import TemporaryDirectory
+    >>> import numpy as np
+    >>> from skrep import RandomReLUFeatures, extract_layers, load_layers
+    >>> X = np.eye(5)
+    >>> with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    ...     _ = extract_layers(RandomReLUFeatures(8).fit(X), X, out=folder)
+    ...     load_layers(folder)["hidden_1"].shape
+    (5, 8)
+    """
+    folder = Path(folder)
+    if not (folder / INDEX).exists():
+        raise FileNotFoundError(
+            f"{folder} has no {INDEX}: no extraction has finished there."
+        )
+    layers = {}
+    for entry in _read_index(folder):
+        path = folder / entry["file"]
+        try:
+            layers[entry["name"]] = _open_layer(path, entry)
+        except (
+            EOFError,
+            OSError,
+            SyntaxError,
+            TokenError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise ValueError(
+                f"Layer {entry['name']!r} in {path} is damaged: {error}"
+            ) from error
+    return layers
