@@ -160,4 +160,6 @@ def test_leaks_are_noticed_on_a_cluster(client):
         (walks, np.sin(np.arange(3000) / 20), "Ordered rows"),
     ]:
         with pytest.warns(skrep.SkrepWarning, match=message):
-            skrep.probe_layers(da.from_array(layer, chunks=(1000, -1)), y, cv=2)
+            skrep.probe_layers(
+                da.from_array(layer, chunks=(1000, -1)), y, cv=2, random_state=0
+            )

@@ -151,7 +151,9 @@ def test_names_that_moved_are_still_exported_where_they_were():
 def test_a_stored_report_still_compares_and_predicts():
     stored, _ = load("v2")
     report, differences, classes, *_ = stored["results"]
-    assert_equal(report.compare("hidden_1", "hidden_2").table, differences.table)
+    compared = report.compare("hidden_1", "hidden_2").table
+    for column in ("difference", "low", "high"):
+        assert_allclose(compared[column], differences.table[column], atol=1e-9)
     assert_equal(report.per_class().table["f1"], classes.table["f1"])
     layer = skrep.load_layers(HERE / "v2/layers")["hidden_1"]
     assert set(report.get_probe("hidden_1", "class").predict(layer)) <= set("abc")

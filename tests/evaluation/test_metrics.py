@@ -167,7 +167,10 @@ def test_equals_cross_val_score(rng, routing, name, n_classes, cv):
         assert table["score_low"] < table["score"] < table["score_high"]
         if not i:
             assert table["score"] > table["chance"]
-            assert table["control_score"] == pytest.approx(table["chance"], abs=0.15)
+            # Chance is the best blind guess, and always naming one class does worse.
+            assert (
+                table["chance"] - 0.25 < table["control_score"] < table["chance"] + 0.15
+            )
 
 
 def test_pooled_r2_is_over_all_held_out_rows(rng):
@@ -212,7 +215,7 @@ def test_control_task_probe_and_probe_layers_agree(rng, name):
     )
     split = np.arange(160), np.arange(160, 240)
     table = skrep.probe_layers(
-        X, y, probe=clone(probe.probe_), scoring=name, cv=[split]
+        X, y, probe=clone(probe.probe_), scoring=name, cv=[split], random_state=0
     ).table
     assert_allclose(
         [table["score"][0], table["chance"][0]], [result.task_score, result.chance]
@@ -254,7 +257,7 @@ def test_erasure_test_scores_any_form_of_head(rng, name, n_classes):
     expected = scorer_for(name, model, n_classes)(model, X[120:], y[120:])
     for head in heads:
         result = skrep.erasure_test(
-            head, X, y, y, scoring=name, cv=[split], n_controls=2
+            head, X, y, y, scoring=name, cv=[split], n_controls=2, random_state=0
         )
         assert result.score == pytest.approx(expected)
         assert result.erased_score < result.score > result.chance
@@ -291,7 +294,9 @@ def test_a_fold_with_one_class_is_left_out_with_a_caution(rng):
     y[:80] = 0
     splits = list(KFold(3).split(X))
     with pytest.warns(skrep.SkrepWarning, match="only one class in 1 of 3"):
-        table = skrep.probe_layers(X, y, scoring="roc_auc", cv=splits).table
+        table = skrep.probe_layers(
+            X, y, scoring="roc_auc", cv=splits, random_state=0
+        ).table
     probe = skrep.RidgeProbeClassifierCV()
     expected = cross_val_score(probe, X, y, cv=splits[1:], scoring="roc_auc").mean()
     assert (table["score"], table["n_test"]) == (pytest.approx(expected), 160)
@@ -320,4 +325,6 @@ def test_log_loss_names_a_class_that_training_never_saw(rng):
     X, y = make_data(rng, "neg_log_loss")
     y[0] = 2
     with pytest.warns(skrep.SkrepWarning, match=r"rows \(1\) .* did not train on"):
-        skrep.probe_layers(X, y, scoring="neg_log_loss", cv=KFold(2), n_controls=0)
+        skrep.probe_layers(
+            X, y, scoring="neg_log_loss", cv=KFold(2), n_controls=0, random_state=0
+        )

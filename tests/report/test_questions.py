@@ -39,7 +39,13 @@ def test_dropping_missing_rows_equals_a_study_without_them(data, rng, probe, gro
     y = {name: np.where(rows, label, None) for name, rows in known.items()}
     groups = np.arange(300) // 5 if grouped else None
     table = probe_layers(
-        X, y, missing="drop", cv=list(CV.split(X)), probe=probe, groups=groups
+        X,
+        y,
+        missing="drop",
+        cv=list(CV.split(X)),
+        probe=probe,
+        groups=groups,
+        random_state=0,
     ).table
     for i, rows in enumerate(known.values()):
         places = rows.cumsum() - 1
@@ -49,7 +55,9 @@ def test_dropping_missing_rows_equals_a_study_without_them(data, rng, probe, gro
             if rows[b].any()
         ]
         own = groups[rows] if grouped else None
-        alone = probe_layers(X[rows], label[rows], cv=cv, probe=probe, groups=own).table
+        alone = probe_layers(
+            X[rows], label[rows], cv=cv, probe=probe, groups=own, random_state=0
+        ).table
         for column in ("score", "score_low", "chance", "n_test"):
             assert table[column][i] == pytest.approx(alone[column][0])
         assert table["control_score"][i] < 0.5
@@ -79,9 +87,9 @@ def test_every_marker_of_a_missing_value_is_dropped(data):
     assert "on 225 rows" in repr(report)
     for name in ("None", "quantity"):
         with pytest.raises(ValueError, match="missing='drop'"):
-            probe_layers(X, y[name])
+            probe_layers(X, y[name], random_state=0)
     with pytest.raises(ValueError, match="missing in every row"):
-        probe_layers(X, [None] * 300, missing="drop")
+        probe_layers(X, [None] * 300, missing="drop", random_state=0)
 
 
 def look_up(keys, y, summary):
@@ -108,14 +116,18 @@ def test_a_look_up_is_the_training_majority_or_mean(data, rng):
         np.mean(look_up(word, label, majority) == label),
     ]
     y = {"q": quantity, "c": label}
-    shown = probe_layers(X, y, types=word, cv=CV).table
+    shown = probe_layers(X, y, types=word, cv=CV, random_state=0).table
     assert_allclose(shown["lookup_score"], expected)
     assert np.isnan(shown["gain"]).all()
-    report = probe_layers(X, y, baselines={"word": word.tolist()}, cv=CV)
+    report = probe_layers(
+        X, y, baselines={"word": word.tolist()}, cv=CV, random_state=0
+    )
     assert_allclose(list(report.baselines["word"].values()), expected)
     assert_allclose(report.table["gain"], shown["score"] - expected)
     for name in ("roc_auc", "neg_log_loss"):
-        table = probe_layers(X, label, types=word, scoring=name, n_controls=0).table
+        table = probe_layers(
+            X, label, types=word, scoring=name, n_controls=0, random_state=0
+        ).table
         assert table["chance"] - 0.1 < table["lookup_score"] < table["score"]
 
 
@@ -133,7 +145,7 @@ def test_the_strongest_baseline_sets_the_gain(data, rng):
     finding = audit(X, y, baselines=baselines, **options).findings[0]
     assert "the baseline “inputs” does as well" in finding
     with pytest.raises(ValueError, match="Baseline 'short' has 9 rows"):
-        probe_layers(X, y, baselines={"short": ["a"] * 9})
+        probe_layers(X, y, baselines={"short": ["a"] * 9}, random_state=0)
 
 
 def test_given_columns_join_every_layer_and_twin(data, rng, form):
@@ -141,7 +153,12 @@ def test_given_columns_join_every_layer_and_twin(data, rng, form):
     given, twins = X[:, :1].round(), list(rng.normal(size=(4, 300, 2)))
     layers = {"repeats it": given + rng.normal(size=(300, 2)), "adds to it": X[:, 1:3]}
     table = probe_layers(
-        layers, y, given=form(given), random_layers=[[t, t] for t in twins], cv=CV
+        layers,
+        y,
+        given=form(given),
+        random_layers=[[t, t] for t in twins],
+        cv=CV,
+        random_state=0,
     ).table
 
     def score(*parts):
@@ -162,17 +179,23 @@ def test_given_columns_join_every_layer_and_twin(data, rng, form):
 def test_learned_needs_two_true_twins_that_differ(data, rng):
     X, y, _ = data
     twins = list(rng.normal(size=(4, 300, 6)))
-    assert probe_layers(X, y, random_layers=twins, cv=CV).table["learned"]
-    assert not probe_layers(X, y, random_layers=twins[:1], cv=CV).table["learned"]
+    assert probe_layers(X, y, random_layers=twins, cv=CV, random_state=0).table[
+        "learned"
+    ]
+    assert not probe_layers(X, y, random_layers=twins[:1], cv=CV, random_state=0).table[
+        "learned"
+    ]
     with pytest.warns(SkrepWarning, match="same predictions"):
-        assert not probe_layers(X, y, random_layers=twins[:1] * 4).table["learned"]
+        assert not probe_layers(
+            X, y, random_layers=twins[:1] * 4, random_state=0
+        ).table["learned"]
 
 
 def test_the_table_and_plot_mark_what_the_correction_takes_away(rng, pyplot):
     noise = rng.normal(size=(40, 400))
     y = rng.normal(size=400)
     layers = list((noise + np.linspace(0, 0.8, 40)[:, None] * y)[:, :, None])
-    report = probe_layers(layers, y, n_controls=0, cv=CV)
+    report = probe_layers(layers, y, n_controls=0, cv=CV, random_state=0)
     table = report.table
     claimed = table["verdict"] != "at chance"
     assert (claimed >= table["readable"]).all()
@@ -196,6 +219,7 @@ def test_compare_is_a_paired_interval_over_groups(data, pyplot):
         groups=groups,
         cv=[split],
         keep=True,
+        random_state=0,
     )
     result = pickle.loads(pickle.dumps(report)).compare("a", "b")
     hits = [
@@ -241,7 +265,13 @@ def test_per_class_equals_scikit_learn(data, rng, pyplot, scoring):
     twin, probe = rng.normal(size=X.shape), skrep.RidgeProbeClassifierCV()
     y = {"q": quantity, "c": label}
     report = probe_layers(
-        X, y, random_layers=twin, scoring={"c": scoring}, cv=CV, keep=True
+        X,
+        y,
+        random_layers=twin,
+        scoring={"c": scoring},
+        cv=CV,
+        keep=True,
+        random_state=0,
     )
     own, of_twin = (
         precision_recall_fscore_support(
@@ -259,7 +289,7 @@ def test_per_class_equals_scikit_learn(data, rng, pyplot, scoring):
     assert f"{own[2][0]:.3f}" in repr(result)
     assert_allclose(result.plot().images[0].get_array()[:, 0], own[2])
     with pytest.raises(ValueError, match="keep=True"):
-        probe_layers(X, label).per_class()
+        probe_layers(X, label, random_state=0).per_class()
 
 
 @pytest.mark.parametrize(
@@ -267,12 +297,16 @@ def test_per_class_equals_scikit_learn(data, rng, pyplot, scoring):
 )
 def test_get_probe_is_fitted_to_the_rows_that_trained(data, probe):
     X, _, label = data
-    found = probe_layers(X, label, probe=probe, n_controls=0, keep=True).get_probe("0")
+    found = probe_layers(
+        X, label, probe=probe, n_controls=0, keep=True, random_state=0
+    ).get_probe("0")
     fresh = skrep.RidgeProbeClassifierCV() if probe is None else type(probe)()
     assert type(found) is type(fresh)
     assert_array_equal(found.predict(X), fresh.fit(X, label).predict(X))
     split = np.arange(200), np.arange(200, 300)
-    report = probe_layers(X, label, probe=probe, cv=[split], n_controls=0, keep=True)
+    report = probe_layers(
+        X, label, probe=probe, cv=[split], n_controls=0, keep=True, random_state=0
+    )
     assert (
         report.get_probe("0", "y").score(X[200:], label[200:]) == report.table["score"]
     )
@@ -285,7 +319,9 @@ def test_a_subclass_that_fits_in_its_own_way_is_respected(data):
 
     X, y, _ = data
     expected = cross_val_score(skrep.RidgeProbe(), X[:, :1], y, cv=CV).mean()
-    found = probe_layers(X, y, probe=FirstColumn(), cv=CV).table["score"]
+    found = probe_layers(X, y, probe=FirstColumn(), cv=CV, random_state=0).table[
+        "score"
+    ]
     assert found == pytest.approx(expected)
 
 

@@ -62,7 +62,9 @@ def test_stand_ins_never_credit_training(rng):
 def test_the_report_says_what_stand_ins_assume(rng):
     X = rng.normal(size=(100, 4))
     checkpoints = {f"step {i}": np.tanh(X) for i in range(6)}
-    report = probe_layers(checkpoints, X[:, 0] + rng.normal(size=100), inputs=X)
+    report = probe_layers(
+        checkpoints, X[:, 0] + rng.normal(size=100), inputs=X, random_state=0
+    )
     assert "successive depths of one network, in the order given" in flat(report)
 
 
@@ -88,9 +90,14 @@ def test_chance_cannot_be_beaten_by_luck_of_the_folds(rng, cv, scoring):
 
 def test_chance_is_the_largest_class_among_the_scored_rows(rng):
     X, y = rng.normal(size=(60, 3)), np.arange(60) % 2
-    assert probe_layers(X, y, cv=LeaveOneOut(), n_controls=0).table["chance"] == 0.5
+    assert (
+        probe_layers(X, y, cv=LeaveOneOut(), n_controls=0, random_state=0).table[
+            "chance"
+        ]
+        == 0.5
+    )
     split = np.arange(40), np.array([40, 42, 44, 46, 41])
-    assert probe_layers(X, y, cv=[split]).table["chance"] == 0.8
+    assert probe_layers(X, y, cv=[split], random_state=0).table["chance"] == 0.8
 
 
 def test_a_quantity_that_varies_between_groups_points_to_pooled_r2(rng):
@@ -152,12 +159,16 @@ def test_copies_on_both_sides_of_a_fold_get_a_caution(rng, width, is_class):
 
 def test_coarse_rows_that_coincide_are_not_copies():
     X, y = load_iris(return_X_y=True)
-    assert not probe_layers([X, X[:, 2:], X[:, 3], np.eye(9)[y]], y).cautions
+    assert not probe_layers(
+        [X, X[:, 2:], X[:, 3], np.eye(9)[y]], y, random_state=0
+    ).cautions
 
 
 def test_a_perfect_score_on_few_rows_keeps_an_interval(rng):
     y = np.arange(40) % 2
-    table = probe_layers(rng.normal(size=(40, 2)) + 20 * y[:, None], y).table
+    table = probe_layers(
+        rng.normal(size=(40, 2)) + 20 * y[:, None], y, random_state=0
+    ).table
     found = [table[column][0] for column in ("score", "score_low", "score_high")]
     assert_allclose(found, [1, 0.91, 1], atol=0.005)
 
@@ -165,17 +176,17 @@ def test_a_perfect_score_on_few_rows_keeps_an_interval(rng):
 def test_the_report_counts_the_rows_and_groups_that_were_scored(rng):
     X, y = rng.normal(size=(300, 3)), rng.normal(size=300)
     cv = [(np.arange(270), np.arange(270, 300))]
-    report = probe_layers(X, y, cv=cv)
+    report = probe_layers(X, y, cv=cv, random_state=0)
     assert report.table["n_test"] == 30
     assert "intervals over 30 rows" in flat(report)
-    report = probe_layers(X, y, cv=cv, groups=np.arange(300) // 5)
+    report = probe_layers(X, y, cv=cv, groups=np.arange(300) // 5, random_state=0)
     assert "intervals over 6 groups (30 rows)" in flat(report)
 
 
 def test_a_heavy_tailed_target_gets_a_caution(rng):
     X = rng.normal(size=(200, 3))
     with pytest.warns(SkrepWarning, match="heavy tails.*logarithm"):
-        probe_layers(X, np.exp(1.5 * X[:, 0]))
+        probe_layers(X, np.exp(1.5 * X[:, 0]), random_state=0)
 
 
 @pytest.mark.parametrize(
@@ -193,15 +204,18 @@ def test_a_doubtful_dtype_points_to_task(rng, make, task):
     signal = y[:, None] if task == "regression" else y[:, None] == [1, 2]
     X = signal + 0.1 * rng.normal(size=signal.shape)
     with pytest.warns(SkrepWarning) as caught:
-        probe_layers(X, y, cv=KFold(2), n_controls=0)
+        probe_layers(X, y, cv=KFold(2), n_controls=0, random_state=0)
     assert f"task='{task}'" in str(caught[0].message)
     for option in (task, {"y": task}):
-        assert probe_layers(X, y, task=option, cv=KFold(2)).table["score"] > 0.99
+        assert (
+            probe_layers(X, y, task=option, cv=KFold(2), random_state=0).table["score"]
+            > 0.99
+        )
 
 
 def test_many_class_codes_get_no_caution(rng):
     assert not probe_layers(
-        rng.normal(size=(900, 3)), np.arange(900) % 30, n_controls=0
+        rng.normal(size=(900, 3)), np.arange(900) % 30, n_controls=0, random_state=0
     ).cautions
 
 
@@ -241,12 +255,12 @@ def test_several_labels_a_row_are_refused(rng):
     for y in (sets, ragged, pd.Series(ragged), {"tags": [{"a"}, {"b"}] * 20}):
         for missing in ("raise", "drop"):
             with pytest.raises(ValueError, match="MultiLabelBinarizer"):
-                probe_layers(X, y, missing=missing)
+                probe_layers(X, y, missing=missing, random_state=0)
     for function in (skrep.RidgeProbeClassifier().fit, skrep.nn_error):
         with pytest.raises(ValueError, match="MultiLabelBinarizer"):
             function(X, sets)
     with pytest.raises(TypeError, match=r"sparse matrix. Call \.toarray"):
-        probe_layers(X, sparse.csr_array(X > 0))
+        probe_layers(X, sparse.csr_array(X > 0), random_state=0)
 
 
 class Group:
@@ -272,7 +286,7 @@ def test_open_files_and_views_of_dicts_are_read(rng, tmp_path):
             assert_array_equal(table["score"], expected)
             assert_array_equal(table["random_score"], expected)
     with pytest.raises(TypeError, match=r"got generator\. Put it in a dict"):
-        probe_layers((layer for layer in layers.values()), y)
+        probe_layers((layer for layer in layers.values()), y, random_state=0)
 
 
 def test_leaks_are_noticed_with_given_columns_and_missing_targets(rng):
@@ -308,7 +322,9 @@ def test_twins_that_all_predict_the_majority_still_count(rng):
 def test_a_single_held_out_group_gets_a_caution(rng):
     X, split = rng.normal(size=(300, 3)), (np.arange(200), np.arange(200, 300))
     with pytest.warns(SkrepWarning, match="single row or group.*Hold out several"):
-        probe_layers(X, X[:, 0] > 0, groups=np.arange(300) // 100, cv=[split])
+        probe_layers(
+            X, X[:, 0] > 0, groups=np.arange(300) // 100, cv=[split], random_state=0
+        )
 
 
 @pytest.mark.parametrize("seed", range(4))
