@@ -110,11 +110,11 @@ def timings(model, inputs, names):
 
 
 MODELS = {
-    "distilbert/distilgpt2": lambda name: tokens(N_TIMED, 12),
+    "distilbert/distilgpt2": lambda name: tokens(N_TIMED, 32),
     "microsoft/resnet-50": lambda name: crops(N_TIMED, 64),
     "facebook/dinov2-small": lambda name: crops(N_TIMED, 56),
     "google-t5/t5-small": lambda name: (
-        tokens(N_TIMED, 8) | tokens(N_TIMED, 8, "decoder_")
+        tokens(N_TIMED, 24) | tokens(N_TIMED, 24, "decoder_")
     ),
     "facebook/wav2vec2-base-960h": lambda name: chirps(name, padding=True),
     "openai/whisper-tiny": chirps,

@@ -30,8 +30,8 @@ class ScoreDifferences(ColumnResult):
     >>> from sklearn.datasets import load_iris
     >>> from skrep import probe_layers
     >>> X, y = load_iris(return_X_y=True)
-    >>> report = probe_layers({"petal": X[:, 3], "sepal": X[:, 1]}, y, random_state=0)
-    >>> report.compare("petal", "sepal").table["low"] > 0
+    >>> report = probe_layers({"all": X, "width": X[:, 1]}, y, random_state=0)
+    >>> report.compare("all", "width").table["low"] > 0
     array([ True])
     """
 
