@@ -64,14 +64,15 @@ class Reader:
         self.is_random = bool(survey.random)
         if self.is_random:
             self.batching = Batching.EQUAL_LENGTHS  # since nothing can be checked
-            names = [site.name for site in self.sites if site.place in survey.random]
+        # A random place that gives no row for each input is not among the sites.
+        if names := [site.name for site in self.sites if site.place in survey.random]:
             caution = (
                 f"The model is random in eval mode: two runs of one input differ in "
                 f"{listing(names)}. They cannot be compared with another extraction. "
                 "Switch the randomness off, as mask_ratio=0 and a fixed noise do for "
                 "ViT-MAE."
             )
-            warn_of([caution] if names else [], stacklevel=5)
+            warn_of([caution], stacklevel=5)
 
     def is_outgrown_by(self, batch: Batch) -> bool:
         """Tell whether a batch can show what the first one was too short for."""

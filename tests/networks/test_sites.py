@@ -585,3 +585,19 @@ def test_lone_rows_survive_a_squeeze_and_coupled_rows_are_refused():
     )
     with pytest.raises(ValueError, match="rows depend on each other"):
         extract_layers(nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False)), X)
+
+
+def test_a_random_module_that_is_no_layer_does_not_stop_extraction():
+    class WithNoise(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.noise, self.out = Apply(lambda _, x: torch.rand(7)), nn.Linear(3, 2)
+
+        def forward(self, x):
+            self.noise(x)
+            return self.out(x)
+
+    model, X = WithNoise(), torch.randn(4, 3)
+    layers = extract_layers(model, X)
+    assert list(layers) == ["out"]
+    assert_allclose(layers["out"], model(X), atol=1e-6)
