@@ -1,190 +1,39 @@
 """Analyse neural representations, each number with the baseline that it needs."""
 
-from . import _compat, datasets
+from . import (
+    _compat,
+    base,
+    causal,
+    datasets,
+    geometry,
+    neighbors,
+    networks,
+    probing,
+    report,
+    similarity,
+)
 from . import stored as stored
 from ._config import config_context, get_config, set_config
 from ._version import __version__ as __version__
-from .causal import (
-    ErasureResult,
-    InterventionReport,
-    erasure_test,
-    intervene,
-    intervention_test,
-)
+from .base import *
+from .causal import *
 from .exceptions import SkrepWarning
-from .geometry import (
-    LayerDescription,
-    MCR2Embedding,
-    MovedPoints,
-    NearestSubspaceClassifier,
-    NeuralCollapse,
-    RateHistory,
-    coding_length,
-    coding_rate,
-    describe_layers,
-    info_nce,
-    maximize_rate_reduction,
-    neural_collapse,
-    plot_cosines,
-    rate_reduction,
-    rate_reduction_bound,
-    rate_reduction_loss,
-    rate_reduction_scorer,
-    subspace_angles,
-)
-from .neighbors import (
-    NNErrorResult,
-    NNErrorScorer,
-    ProjectionCheck,
-    check_projection,
-    nn_error,
-)
-from .networks import (
-    LayerFeatures,
-    LayerList,
-    RandomReLUFeatures,
-    extract_layers,
-    extract_spans,
-    extract_words,
-    list_layers,
-    load_layers,
-    random_twin,
-)
-from .probing import (
-    ConceptEraser,
-    ControlTaskProbe,
-    ControlTaskResult,
-    LogisticProbe,
-    LogisticProbeCV,
-    MassMeanProbe,
-    MDLProbe,
-    PCACurve,
-    RidgeProbe,
-    RidgeProbeClassifier,
-    RidgeProbeClassifierCV,
-    RidgeProbeCV,
-    pca_probe_curve,
-    selectivity_scorer,
-)
-from .report import (
-    Audit,
-    ClassReport,
-    ProbeReport,
-    ScoreDifferences,
-    TransferReport,
-    audit,
-    audit_model,
-    compare_reports,
-    probe_layers,
-    probe_transfer,
-)
-from .similarity import (
-    CKAMatrix,
-    LinearCKA,
-    PermutationResult,
-    SimilarityDifference,
-    SimilarityMatrix,
-    cka_matrix,
-    cka_permutation_test,
-    cka_scorer,
-    compare_similarity,
-    linear_cka,
-    mean_cca,
-    mutual_knn,
-    procrustes_distance,
-    pwcca,
-    rbf_cka,
-    rsa,
-    similarity_matrix,
-    svcca,
-)
+from .geometry import *
+from .neighbors import *
+from .networks import *
+from .probing import *
+from .report import *
+from .similarity import *
 
-__all__ = [
-    "Audit",
-    "CKAMatrix",
-    "ClassReport",
-    "ConceptEraser",
-    "ControlTaskProbe",
-    "ControlTaskResult",
-    "ErasureResult",
-    "InterventionReport",
-    "LayerDescription",
-    "LayerFeatures",
-    "LayerList",
-    "LinearCKA",
-    "LogisticProbe",
-    "LogisticProbeCV",
-    "MCR2Embedding",
-    "MDLProbe",
-    "MassMeanProbe",
-    "MovedPoints",
-    "NNErrorResult",
-    "NNErrorScorer",
-    "NearestSubspaceClassifier",
-    "NeuralCollapse",
-    "PCACurve",
-    "PermutationResult",
-    "ProbeReport",
-    "ProjectionCheck",
-    "RandomReLUFeatures",
-    "RateHistory",
-    "RidgeProbe",
-    "RidgeProbeCV",
-    "RidgeProbeClassifier",
-    "RidgeProbeClassifierCV",
-    "ScoreDifferences",
-    "SimilarityDifference",
-    "SimilarityMatrix",
-    "SkrepWarning",
-    "TransferReport",
-    "audit",
-    "audit_model",
-    "check_projection",
-    "cka_matrix",
-    "cka_permutation_test",
-    "cka_scorer",
-    "coding_length",
-    "coding_rate",
-    "compare_reports",
-    "compare_similarity",
-    "config_context",
-    "datasets",
-    "describe_layers",
-    "erasure_test",
-    "extract_layers",
-    "extract_spans",
-    "extract_words",
-    "get_config",
-    "info_nce",
-    "intervene",
-    "intervention_test",
-    "linear_cka",
-    "list_layers",
-    "load_layers",
-    "maximize_rate_reduction",
-    "mean_cca",
-    "mutual_knn",
-    "neural_collapse",
-    "nn_error",
-    "pca_probe_curve",
-    "plot_cosines",
-    "probe_layers",
-    "probe_transfer",
-    "procrustes_distance",
-    "pwcca",
-    "random_twin",
-    "rate_reduction",
-    "rate_reduction_bound",
-    "rate_reduction_loss",
-    "rate_reduction_scorer",
-    "rbf_cka",
-    "rsa",
-    "selectivity_scorer",
-    "set_config",
-    "similarity_matrix",
-    "subspace_angles",
-    "svcca",
-]
+__all__ = ["SkrepWarning", "config_context", "datasets", "get_config", "set_config"]
+__all__ += base.__all__
+__all__ += causal.__all__
+__all__ += geometry.__all__
+__all__ += neighbors.__all__
+__all__ += networks.__all__
+__all__ += probing.__all__
+__all__ += report.__all__
+__all__ += similarity.__all__
 
 _compat.publish(
     __name__, {name: globals()[name] for name in __all__ if name != "datasets"}

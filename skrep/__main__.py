@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 
-from . import audit_model
+from .report._audit_model import audit_model
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,8 +1,10 @@
 """Keep what users stored with earlier releases opening.
 
 This is the only module that knows old module paths and old pickled state. A new pickle
-names public paths and carries `STATE_VERSION`, so code may move freely. To change what
-an object stores, raise that version and add a step to `UPGRADES`.
+finds objects and functions by their public names and carries `STATE_VERSION`, so code
+may move freely. To change what an object stores, raise that version and add a step to
+`UPGRADES`. Only a pickle of a bare public class names the module that defines it, so a
+class that moves gets a line in `OLD_PATHS`.
 """
 
 import sys
@@ -11,7 +13,7 @@ from math import nan
 from types import ModuleType
 from typing import Any
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 VERSION_KEY = "_skrep_version"
 
 # Pickles of version 1 name the private modules in which things were then defined.
@@ -63,9 +65,23 @@ OLD_PATHS = {
 # Public names that have moved to another package, by the one that still offers them.
 OLD_EXPORTS = {"skrep.probing": ["ErasureResult", "erasure_test"]}
 
+# The public classes, by name.
+CLASSES: dict[str, Any] = {}
+
+
+def create(name: str, *arguments: Any) -> Any:
+    """Return a new object of a public class, for a pickle to fill."""
+    return CLASSES[name].__new__(CLASSES[name], *arguments)
+
 
 class Versioned:
     """A base for estimators and results, whose pickles carry a state version."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        name = type(self).__name__
+        if CLASSES.get(name) is not type(self):  # a user's own subclass
+            return super().__reduce_ex__(protocol)
+        return create, (name,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), VERSION_KEY: STATE_VERSION}
@@ -122,17 +138,28 @@ def _upgrade_from_2(class_names: set[str], state: dict[str, Any]) -> None:
         state.update(effect_low=nan, effect_high=nan, used=None, cautions=())
 
 
-UPGRADES = [_upgrade_from_1, _upgrade_from_2]
+def _upgrade_from_3(class_names: set[str], state: dict[str, Any]) -> None:
+    """Bring the state of an object of these classes from version 3 to version 4."""
+    if "Report" in class_names and "cautions" in state:
+        coded = (create("Caution", "unknown", text) for text in state["cautions"])
+        state["cautions"] = type(state["cautions"])(coded)
+
+
+UPGRADES = [_upgrade_from_1, _upgrade_from_2, _upgrade_from_3]
 
 
 def publish(module: str, things: Mapping[str, Any]) -> None:
     """Make pickles name `things` by a public module, and let old paths find them."""
-    for thing in things.values():
-        thing.__module__ = module
+    for name, thing in things.items():
+        if module == "skrep" and isinstance(thing, type):
+            CLASSES[name] = thing  # it keeps its module, where inspect finds its source
+        else:
+            thing.__module__ = module
     for path, names in OLD_PATHS.items():
         for name in things.keys() & names:
-            old_module = sys.modules.setdefault(path, ModuleType(path))
-            setattr(old_module, name, things[name])
+            for needed in (path.rpartition(".")[0], path):
+                sys.modules.setdefault(needed, ModuleType(needed))
+            setattr(sys.modules[path], name, things[name])
     for path, names in OLD_EXPORTS.items():
         for name in sorted(things.keys() & names):
             setattr(sys.modules[path], name, things[name])

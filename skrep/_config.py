@@ -1,7 +1,7 @@
-"""Settings: the device for linear algebra, and the limit on memory."""
+"""Settings: the device for linear algebra, the limit on memory, and quiet cautions."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -25,6 +25,7 @@ class Settings(NamedTuple):
 
     device: str | None = None
     memory_gib: float | None = None
+    silence: tuple[str, ...] = ()
 
 
 _settings = ContextVar("settings", default=Settings())  # noqa: B039
@@ -36,7 +37,7 @@ def get_config() -> dict[str, Any]:
     Returns
     -------
     dict
-        ``device`` and ``memory_gib``, as `set_config` takes them.
+        ``device``, ``memory_gib`` and ``silence``, as `set_config` takes them.
 
     See Also
     --------
@@ -46,12 +47,18 @@ def get_config() -> dict[str, Any]:
     --------
     >>> from skrep import get_config
     >>> sorted(get_config())
-    ['device', 'memory_gib']
+    ['device', 'memory_gib', 'silence']
     """
-    return {"device": device_name(), "memory_gib": memory_gib()}
+    silence = _settings.get().silence
+    return {"device": device_name(), "memory_gib": memory_gib(), "silence": silence}
 
 
-def set_config(*, device: Any = None, memory_gib: float | None = None) -> None:
+def set_config(
+    *,
+    device: Any = None,
+    memory_gib: float | None = None,
+    silence: str | Iterable[str] | None = None,
+) -> None:
     """Change the settings, for this thread and for the workers of skrep's ``n_jobs``.
 
     Workers that scikit-learn or Dask start do not get them. Those read the environment
@@ -66,6 +73,9 @@ def set_config(*, device: Any = None, memory_gib: float | None = None) -> None:
     memory_gib : float, default=None
         The most working memory that one job may take, at first 8 GiB. None keeps the
         present setting.
+    silence : str or list of str, default=None
+        The codes of the cautions that are not to be issued as warnings, or "all".
+        Results keep them all the same. None keeps the present setting.
 
     See Also
     --------
@@ -91,12 +101,18 @@ def set_config(*, device: Any = None, memory_gib: float | None = None) -> None:
                 f"memory_gib must be a positive number, got {memory_gib!r}."
             )
         settings = settings._replace(memory_gib=float(memory_gib))
+    if silence is not None:
+        codes = (silence,) if isinstance(silence, str) else tuple(silence)
+        settings = settings._replace(silence=codes)
     _settings.set(settings)
 
 
 @contextmanager
 def config_context(
-    *, device: Any = None, memory_gib: float | None = None
+    *,
+    device: Any = None,
+    memory_gib: float | None = None,
+    silence: str | Iterable[str] | None = None,
 ) -> Iterator[None]:
     """Change the settings inside a ``with`` block.
 
@@ -105,6 +121,8 @@ def config_context(
     device : str or torch.device, default=None
         As in `set_config`. A device that is missing is an error at once.
     memory_gib : float, default=None
+        As in `set_config`.
+    silence : str or list of str, default=None
         As in `set_config`.
 
     See Also
@@ -120,7 +138,7 @@ def config_context(
     """
     before = _settings.get()
     try:
-        set_config(device=device, memory_gib=memory_gib)
+        set_config(device=device, memory_gib=memory_gib, silence=silence)
         yield
     finally:
         _settings.set(before)
@@ -132,6 +150,11 @@ def call_with_config(
     """Call a function in a worker, under the settings of whoever sent it."""
     with config_context(**config):
         return function(*args)
+
+
+def is_silenced(code: str) -> bool:
+    """Tell whether the cautions of this code are kept from being warnings."""
+    return not {code, "all"}.isdisjoint(_settings.get().silence)
 
 
 def device_name() -> str:

@@ -4,7 +4,8 @@ These classes are not for direct use. They are listed here so that a stored obje
 not depend on where in the package its parts are defined.
 """
 
-from ._compat import publish
+from ._compat import create, publish
+from ._evaluation._class_metrics import RecallAtFPR
 from ._evaluation._evidence import Evidence, Sample
 from ._inputs._targets import Target
 from ._math._cka_stream import CKAStream
@@ -18,10 +19,12 @@ PARTS = (
     Evidence,
     Moments,
     NeighborIndex,
+    RecallAtFPR,
     Sample,
     SecondOpinion,
     SelectivityScorer,
     Target,
+    create,
 )
 
 publish(__name__, {part.__name__: part for part in PARTS})

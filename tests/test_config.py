@@ -24,21 +24,21 @@ def test_settings_nest_and_come_back(monkeypatch):
             assert get_config()["memory_gib"] == 2
             raise KeyError
         with config_context(device="numpy"):
-            assert get_config() == {"device": "numpy", "memory_gib": 5}
+            assert get_config() == {"device": "numpy", "memory_gib": 5, "silence": ()}
     assert get_config()["memory_gib"] == 3
     for bad in (0, "8", np.nan, True):
         with pytest.raises(ValueError, match="memory_gib must be"):
             set_config(memory_gib=bad)
 
 
-@pytest.mark.parametrize("prefer", ["threads", "processes"])
-def test_settings_reach_the_workers_and_what_feeds_them(prefer):
+@pytest.mark.parametrize("require", ["sharedmem", None])
+def test_settings_reach_the_workers_and_what_feeds_them(require):
     def report(when_drawn):
         return when_drawn, skrep.get_config()["memory_gib"]
 
     with config_context(memory_gib=1.5):
         arguments = ((get_config()["memory_gib"],) for _ in range(6))
-        assert set(run_jobs(report, arguments, 2, prefer)) == {(1.5, 1.5)}
+        assert set(run_jobs(report, arguments, 2, require)) == {(1.5, 1.5)}
 
 
 def test_the_limit_refuses_a_job(rng):

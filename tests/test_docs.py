@@ -2,12 +2,9 @@
 
 import re
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from sklearn import config_context
-
-from skrep._evaluation._metric import METRICS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,7 +28,7 @@ def test_page(page, capsys, monkeypatch, tmp_path, pyplot):
         pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     namespace = {}
-    with config_context(), patch.dict(METRICS):  # one page adds a metric
+    with config_context():
         for code, shown in BLOCK.findall(page.read_text("utf-8")):
             exec(code, namespace)
             words, numbers = words_and_numbers(capsys.readouterr().out)

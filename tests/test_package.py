@@ -15,7 +15,7 @@ from skrep.__main__ import main
 
 ROOT = Path(skrep.__file__).parent
 LEVELS = [
-    {"stored", "datasets"},
+    {"base", "stored", "datasets"},
     {"report"},
     {"causal"},
     {"probing", "similarity", "neighbors", "geometry", "networks"},
@@ -23,8 +23,9 @@ LEVELS = [
     {"_inputs"},
     {"_display"},
     {"_math"},
+    {"exceptions"},
     {"_config"},
-    {"_compat", "_optional", "_version", "exceptions"},
+    {"_compat", "_optional", "_version"},
 ]
 PUBLIC = [getattr(skrep, name) for name in skrep.__all__ if name != "datasets"]
 PUBLIC += [getattr(skrep.datasets, name) for name in skrep.datasets.__all__]

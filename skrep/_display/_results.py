@@ -1,80 +1,52 @@
-"""How results print: as a line, as a text table, or as HTML."""
+"""Tables of columns, and how they print as text or as HTML."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from html import escape
-from textwrap import fill
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from .._compat import Versioned
 from .._math._types import Array
 
-
-class Result(Versioned):
-    """A base for result dataclasses, which print with short numbers and arrays."""
-
-    def _briefly(self) -> dict[str, str]:
-        names = [field.name for field in fields(self)]  # type: ignore[arg-type]
-        return {name: _brief(getattr(self, name)) for name in names}
-
-    def __repr__(self) -> str:
-        listed = ", ".join(f"{name}={text}" for name, text in self._briefly().items())
-        return f"{type(self).__name__}({listed})"
-
-    def _repr_html_(self) -> str:
-        rows = list(self._briefly().items())
-        return Table(type(self).__name__, ["name", "value"], rows, (0, 1)).html()
-
-    def _columns(self) -> Mapping[str, Any]:
-        """Return what `to_frame` holds; by default one row, without the arrays."""
-        is_single = {
-            name: np.isscalar(value) or value is None
-            for name, value in vars(self).items()
-        }
-        return {name: [value] for name, value in vars(self).items() if is_single[name]}
-
-    def to_frame(self) -> Any:
-        """Return the result as a DataFrame; needs pandas.
-
-        Returns
-        -------
-        DataFrame
-            A row for each target, class, step or point, or else a single row.
-        """
-        return to_frame(self._columns())
+Columns: TypeAlias = Mapping[str, Array]
 
 
-def _brief(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        small = value.ndim == 1 and len(value) <= 6
-        if small:
-            return f"[{', '.join(_brief(item) for item in value.tolist())}]"
-        return f"<array of shape {value.shape}>"
-    if isinstance(value, Mapping):
-        return f"<{', '.join(value)}>"
-    return f"{value:.4g}" if isinstance(value, float) else repr(value)
-
-
-def number(value: float) -> str:
+def number(value: float, is_small: bool = False) -> str:
     """Format a score, with a dash for one that is missing."""
-    return "-" if np.isnan(value) else f"{value:z.3f}"
+    if np.isnan(value):
+        return "-"
+    return f"{value:z.3g}" if is_small else f"{value:z.3f}"
 
 
-def numbers(values: Iterable[float]) -> list[str]:
-    """Format a column of scores."""
-    return [number(value) for value in values]
+def has_small_units(table: Columns) -> bool:
+    """Tell whether three decimals would show a table's chance level as 0."""
+    sizes = np.abs(table.get("chance", np.zeros(1)))
+    return bool(0 < np.nan_to_num(sizes).max(initial=0) < 0.005)
 
 
-def intervals(
-    values: Iterable[float], lows: Iterable[float], highs: Iterable[float]
-) -> list[str]:
-    """Format a column of scores, each with its bounds."""
-    return [
-        "-" if np.isnan(value) else f"{number(value)} [{number(low)}, {number(high)}]"
-        for value, low, high in zip(values, lows, highs, strict=True)
-    ]
+def bounds_of(table: Columns, name: str) -> tuple[str, str] | None:
+    """Return the columns that hold a column's interval, if it has one."""
+    start = "" if name in ("value", "difference") else f"{name}_"
+    return (f"{start}low", f"{start}high") if f"{start}low" in table else None
+
+
+def _cells(table: Columns, name: str) -> list[str]:
+    """Format a column. Numbers are followed by their interval."""
+    values = table[name]
+    if values.dtype.kind == "b":
+        return np.where(values, "yes", "").tolist()
+    if values.dtype.kind != "f":
+        return [str(value) for value in values.tolist()]
+    show = partial(number, is_small=name != "pvalue" and has_small_units(table))
+    cells = [show(value) for value in values]
+    if bounds := bounds_of(table, name):
+        lows, highs = (table[bound] for bound in bounds)
+        for i in np.flatnonzero(~np.isnan(lows)):
+            cells[i] += f" [{show(lows[i])}, {show(highs[i])}]"
+    return cells
 
 
 def printable(text: str) -> str:
@@ -92,13 +64,22 @@ class Table:
     words: Sequence[int] = (0,)  # the columns that are aligned to the left
 
     @classmethod
-    def of_columns(
-        cls, title: str, columns: Mapping[str, Sequence[str]], words: Collection[str]
+    def of(cls, title: str, table: Columns, headers: Mapping[str, str]) -> Self:
+        """Return some columns under their headers, less those that hold nothing."""
+        names = [name for name in headers if has_values(table, name)]
+        rows = list(zip(*(_cells(table, name) for name in names), strict=True))
+        words = [
+            i for i, name in enumerate(names) if table[name].dtype.kind not in "fiu"
+        ]
+        return cls(title, [headers[name] for name in names], rows, words)
+
+    @classmethod
+    def of_matrix(
+        cls, title: str, cells: Any, rows: Sequence[str], columns: Sequence[str]
     ) -> Self:
-        """Return a table of named columns, with those in `words` aligned left."""
-        rows = list(zip(*columns.values(), strict=True))
-        left = [i for i, name in enumerate(columns) if name in words]
-        return cls(title, list(columns), rows, left)
+        """Return a table with a layer in each row and in each column."""
+        lines = [[name, *own] for name, own in zip(rows, cells, strict=True)]
+        return cls(title, ["layer", *columns], lines)
 
     def text(self) -> str:
         """Return the table in aligned columns."""
@@ -130,69 +111,33 @@ class Table:
         )
 
 
-class TableResult(Versioned):
-    """A base for results that print as tables, followed by notes."""
-
-    def _tables(self) -> Sequence[Table]:
-        raise NotImplementedError
-
-    def _notes(self) -> Sequence[str]:
-        return ()
-
-    def __repr__(self) -> str:
-        notes = "\n".join(
-            fill(printable(note), 88, subsequent_indent="  ") for note in self._notes()
-        )
-        return "\n\n".join([*(t.text() for t in self._tables()), notes]).rstrip()
-
-    def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
-        return f"<div>{''.join(t.html() for t in self._tables())}{notes}</div>"
-
-
-class ColumnResult(TableResult):
-    """A base for results whose numbers are all in `table`."""
-
-    table: dict[str, Array]
-
-    def to_frame(self) -> Any:
-        """Return the table as a DataFrame; needs pandas.
-
-        Returns
-        -------
-        DataFrame
-            The columns of ``table``.
-        """
-        return to_frame(self.table)
-
-
-class ScoreTable(ColumnResult):
-    """A base for results in which each row of `table` has a chance level."""
-
-    @property
-    def chance(self) -> Array:
-        """The column ``chance`` of `table`."""
-        return self.table["chance"]
+def has_values(table: Columns, name: str) -> bool:
+    """Tell whether a table has a column, and that is not all NaN."""
+    if name not in table:
+        return False
+    return table[name].dtype.kind != "f" or not np.isnan(table[name]).all()
 
 
 def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
-    """Turn one or more rows into a dict of equal-length columns."""
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    """Turn rows into columns. A cell that a row lacks is NaN, False, 0 or empty."""
+    columns = {}
+    for name, example in max(rows, key=len).items():
+        blank = np.nan if isinstance(example, float) else type(example)()
+        columns[name] = np.array([row.get(name, blank) for row in rows])
+    return columns
 
 
-def split_by(table: dict[str, Array], key: str) -> dict[str, dict[str, Array]]:
+def rows_of(table: Columns, rows: Any) -> dict[str, Array]:
+    """Return some rows of a table."""
+    return {name: column[rows] for name, column in table.items()}
+
+
+def split_by(table: Columns, key: str) -> dict[str, dict[str, Array]]:
     """Split a table into one for each value of a column, in the order of first rows."""
-    return {
-        value: {name: column[table[key] == value] for name, column in table.items()}
-        for value in dict.fromkeys(table[key].tolist())
-    }
-
-
-def to_frame(columns: Mapping[str, Any]) -> Any:
-    """Return columns as a DataFrame; pandas is imported only here."""
-    import pandas as pd
-
-    return pd.DataFrame(columns)
+    rows = defaultdict(list)
+    for row, value in enumerate(table[key].tolist()):
+        rows[value].append(row)
+    return {value: rows_of(table, own) for value, own in rows.items()}
 
 
 def join_names(names: Sequence[str], limit: int = 4) -> str:

@@ -1,12 +1,9 @@
 """The look that all plots share."""
 
-from base64 import b64encode
 from collections.abc import Sequence
-from io import BytesIO
 from itertools import takewhile
 from string import digits
 from typing import Any
-from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 
@@ -103,25 +100,3 @@ def finish(ax: Any, xlabel: str, ylabel: str) -> None:
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(axis="y", alpha=0.25)
-
-
-def to_data_url(figure: Any) -> str:
-    """Close a figure, and return it as an image that a page can hold."""
-    from matplotlib import pyplot
-
-    buffer = BytesIO()
-    try:
-        # Text stays text, so the reader's fonts draw any script.
-        with (
-            pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "skrep"}),
-            catch_warnings(),
-        ):
-            filterwarnings("ignore", "Glyph .* missing from font")
-            figure.savefig(
-                buffer,
-                format="svg",
-                metadata=dict.fromkeys(["Date", "Creator", "Type"]),
-            )
-    finally:
-        pyplot.close(figure)
-    return f"data:image/svg+xml;base64,{b64encode(buffer.getvalue()).decode()}"

@@ -1,4 +1,1 @@
-"""How any number gets its chance level and its interval."""
-
-# A metric becomes available by name when its class is defined.
-from . import _class_metrics, _quantity_metrics  # noqa: F401
+"""What every study shares: its design, metrics, evidence, sweep and report."""

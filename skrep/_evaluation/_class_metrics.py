@@ -1,20 +1,21 @@
 """Metrics for classes. True values and predictions are class codes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import xlogy
 
-from .._inputs._targets import Target
+from .._inputs._options import check_real
 from .._math._linalg import reciprocal
 from .._math._types import Array
-from ._metric import Metric, OutputKind, mean_of_rows
+from ..exceptions import Caution
+from ._metric import ExactMetric, Metric, mean_of_rows
+from ._outputs import OutputKind
 
 
-class ClassMetric(Metric):
+class ClassMetric(ExactMetric):
     """A metric for classes."""
-
-    for_classes = True
 
     def class_totals(self, codes: Array, weights: Array) -> Array:
         """Return the total weight of each class."""
@@ -53,10 +54,7 @@ class NegLogLoss(ClassMetric):
     title = "negative log-loss"
     lowest = -np.inf
     highest = 0.0
-
-    @property
-    def needs(self) -> tuple[OutputKind, ...]:
-        return ("probabilities",)
+    needs = ("probabilities",)
 
     @property
     def cost_of_a_miss(self) -> float:
@@ -86,7 +84,7 @@ class MacroAverage(ClassMetric):
             earned[is_present] += 1 / is_present.sum()
         return float(earned.max() / len(truths))
 
-    def shares(self, truth: Array) -> Array:
+    def _shares(self, truth: Array) -> Array:
         counts = np.bincount(truth)
         return 1 / (np.count_nonzero(counts) * counts[truth])
 
@@ -133,18 +131,15 @@ class MacroF1(MacroAverage):
 class RankingMetric(ClassMetric):
     """How well a class's rows are ranked above the rest, averaged over classes."""
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    needs: tuple[OutputKind, ...] = ("scores", "probabilities")
+
+    def _study_values(self, truth: Array) -> None:
         # Of two classes, the label 1 is positive, as in scikit-learn. Without such a
         # label the rarer class is.
-        labels = np.asarray(target.classes).tolist()
-        counts = np.bincount(target.values[target.known_rows], minlength=2)
+        labels = self.classes.tolist()
+        counts = np.bincount(truth, minlength=2)
         rarer = 0 if counts[0] < counts[1] else 1
         self.positive = labels.index(1) if 1 in labels else rarer
-
-    @property
-    def needs(self) -> tuple[OutputKind, ...]:
-        return ("scores", "probabilities")
 
     def measure_ranks(
         self, is_positive: Array, ranks: Array, weights: Array
@@ -173,10 +168,10 @@ class RankingMetric(ClassMetric):
             total_influence += influence
         return total_score / len(classes), total_influence / len(classes)
 
-    def is_defined(self, truth: Array) -> bool:
+    def _is_defined(self, truth: Array) -> bool:
         return bool(np.ptp(truth))
 
-    def shares(self, truth: Array) -> Array:
+    def _shares(self, truth: Array) -> Array:
         counts = np.bincount(truth)
         if self.n_classes > 2:
             return 1 / (np.count_nonzero(counts) * counts[truth])
@@ -191,11 +186,10 @@ class RocAuc(RankingMetric):
     name = "roc_auc"
     title = "ROC AUC"
 
-    @property
-    def needs(self) -> tuple[OutputKind, ...]:
+    def _study_values(self, truth: Array) -> None:
+        super()._study_values(truth)
         if self.n_classes > 2:  # as scikit-learn's "roc_auc_ovr"
-            return ("probabilities", "scores")
-        return ("scores", "probabilities")
+            self.needs = ("probabilities", "scores")
 
     def measure_ranks(
         self, is_positive: Array, ranks: Array, weights: Array
@@ -245,6 +239,100 @@ class AveragePrecision(RankingMetric):
             harmonic = (1 / np.arange(1, n_rows + 1)).sum()
             levels.append(share + (1 - share) * (harmonic - 1) / max(n_rows - 1, 1))
         return float(np.mean(levels))
+
+
+class RecallAtFPR(Metric):
+    """The metric of `recall_at_fpr`."""
+
+    needs = ("scores", "probabilities")
+    lowest = 0.0
+    highest = 1.0
+
+    def __init__(self, fpr: float, pos_label: Any) -> None:
+        self.name = f"recall at {100 * fpr:g}% FPR"
+        self.fpr = fpr
+        self.pos_label = pos_label
+
+    def _study_values(self, truth: Array) -> None:
+        labels = self.classes.tolist()
+        if len(labels) != 2 or self.pos_label not in labels:
+            raise ValueError(
+                f"recall_at_fpr needs two classes, of which one is pos_label="
+                f"{self.pos_label!r}; got {labels[:5]}."
+            )
+        self.positive = labels.index(self.pos_label)
+
+    def score(self, truth: Array, outputs: Array, weights: Array) -> float:
+        if not np.ptp(truth):
+            return np.nan
+        ranks = np.unique(_scores_of(self.positive, outputs), return_inverse=True)[1]
+        is_positive = truth == self.positive
+        found = _sum_from_top(np.bincount(ranks, weights * is_positive))
+        false = _sum_from_top(np.bincount(ranks, weights * ~is_positive))
+        is_allowed = false <= self._allowed(false[0])
+        return float(found[is_allowed].max(initial=0) / found[0])
+
+    def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
+        """Return how often a random row passes the first negative that must not."""
+        n_negatives = self._count_negatives(truths)
+        n_allowed = np.floor(self._allowed(n_negatives))
+        return float(np.mean((n_allowed + 1) / (n_negatives + 1)))
+
+    def _allowed(self, negatives: Any) -> Any:
+        return negatives * self.fpr * (1 + 1e-12)  # 100 * 0.29 is just under 29
+
+    def _count_negatives(self, truths: Sequence[Array]) -> Array:
+        return np.array([np.count_nonzero(own != self.positive) for own in truths])
+
+    def _shares(self, truth: Array) -> Array:
+        is_positive = truth == self.positive
+        return (is_positive + self.fpr) / (is_positive + self.fpr).sum()
+
+    def _cautions(self, target: str, truths: Sequence[Array]) -> Iterator[Caution]:
+        fewest = self._count_negatives(truths).min()
+        if self._allowed(fewest) < 1:
+            yield Caution(
+                "few_negatives",
+                f"Target {target!r} has a held-out fold with only {fewest} negative "
+                f"rows, which cannot show a false positive rate of {self.fpr:g}. The "
+                f"recall is for a rate of about {1 / (fewest + 1):.2g}. Use more rows, "
+                "fewer folds or a higher rate.",
+            )
+
+
+def recall_at_fpr(fpr: float, *, pos_label: Any = 1) -> Metric:
+    """Return the metric of a monitor: its recall at a given rate of false positives.
+
+    In each held-out fold, the threshold is the lowest that flags at most `fpr` of the
+    negative rows. The chance level is a little above `fpr`.
+
+    Parameters
+    ----------
+    fpr : float
+        The share of negative rows that may be flagged, between 0 and 1.
+    pos_label : label, default=1
+        The class to be found, of the target's two. True counts as 1.
+
+    Returns
+    -------
+    Metric
+        For ``scoring=``, in skrep and in scikit-learn.
+
+    See Also
+    --------
+    probe_layers : Gives it with its chance level, interval and twins.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import probe_layers, recall_at_fpr
+    >>> y = np.arange(5000) % 10 == 0
+    >>> layer = np.random.default_rng(0).normal(size=5000) + 3 * y
+    >>> report = probe_layers(layer, y, scoring=recall_at_fpr(0.01), random_state=0)
+    >>> report.table["score"].round(1), report.chance.round(2)
+    (array([0.8]), array([0.01]))
+    """
+    return RecallAtFPR(check_real(fpr, "fpr", below=1), pos_label)
 
 
 def _scores_of(code: int, outputs: Array) -> Array:

@@ -11,6 +11,7 @@ from .._inputs._labels import groups_of
 from .._inputs._targets import Target
 from .._math._shuffle import shuffled_rows
 from .._math._types import Array
+from ..exceptions import Caution
 
 # Below this share of held-out rows with a type seen in training, the type control
 # has too little to memorise to say much.
@@ -82,10 +83,14 @@ def control_targets(
     return controls
 
 
-def few_types_seen(share: float) -> Iterator[str]:
+def few_types_seen(share: float) -> Iterator[Caution]:
     """Yield a caution if the type control has little to memorise."""
     if share < MIN_SEEN_SHARE:
         yield (
-            f"Only {share:.0%} of held-out rows have a type that was seen in training, "
-            "so the type control stays near chance whatever the probe's capacity."
+            Caution(
+                "few_types_seen",
+                f"Only {share:.0%} of held-out rows have a type that was seen in "
+                "training, so the type control stays near chance whatever the probe's "
+                "capacity.",
+            )
         )

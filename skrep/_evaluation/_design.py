@@ -16,16 +16,26 @@ from .._math._columns import TargetColumns
 from .._math._memory import check_memory
 from .._math._shuffle import group_leaders
 from .._math._types import Array, Split
+from ..exceptions import Caution
 from ._cautions import cautions_about
 from ._controls import control_targets, few_types_seen
 from ._evidence import Sample
 from ._folds import splits_for
-from ._metric import Metric
+from ._metric import N_PARTS, Metric
 from ._series import run_length
 
 # Influences are summed within this many bins of rows or groups, which bounds the
 # memory that intervals take and leaves their variance unbiased.
 MAX_UNITS = 4096
+
+
+class UnscorableTarget(ValueError):
+    """A target has no score on a study's folds."""
+
+
+def unscored(reason: str) -> Caution:
+    """Return the caution for one of several targets that has no score."""
+    return Caution("unscored_target", f"{reason} Its scores are NaN.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +51,11 @@ class Task:
     splits: list[Split]
     chance: float
     sample: Sample
-    # The share of the score that rests on each unit.
+    # The unit of each row, and the share of the score that rests on each unit.
+    units: Array
     unit_shares: Array
+    # The same target under a metric that may show what the default one hides.
+    second: "Task | None" = None
 
     @property
     def name(self) -> str:
@@ -60,7 +73,7 @@ class Design:
     types: tuple[Array, Array] | None  # the distinct types, and each row's index
     units: Array  # the bin of each row; intervals take bins to be independent
     seed: int  # for probes that are random
-    cautions: tuple[str, ...]
+    cautions: tuple[Caution, ...]
 
     @property
     def n_rows(self) -> int:
@@ -82,7 +95,8 @@ class Design:
     def without_controls(self) -> "Design":
         """Return the design of the real targets alone, for baselines."""
         return self.with_tasks(
-            replace(task, answers=task.answers[:, :1]) for task in self.tasks
+            replace(task, answers=task.answers[:, :1], second=None)
+            for task in self.tasks
         )
 
     def plan_task(
@@ -93,8 +107,13 @@ class Design:
         tests = tests_to_score(metric, splits)
         truths = [target.values[test] for test in tests]
         scored = np.concatenate(tests)
-        shares = np.concatenate([metric.shares(truth) for truth in truths]) / len(tests)
-        unit_shares = np.bincount(self.units[scored], shares)
+        shares = np.concatenate([metric._shares(truth) for truth in truths]) / len(
+            tests
+        )
+        units = self.units
+        if not metric.has_exact_influences:
+            units = _merged_into_parts(units, scored)
+        unit_shares = np.bincount(units[scored], shares)
 
         # Groups that each have one value of the target are one draw of it apiece.
         is_scored = np.bincount(scored) > 0
@@ -118,12 +137,13 @@ class Design:
             highest=metric.highest,
             cost_of_a_miss=metric.cost_of_a_miss,
             fingerprint=_fingerprint(target, splits, self.units),
+            unit=metric.unit,
         )
         chance = _chance(target, metric, splits)
         answers = target.values[:, None]
         if controls:
             answers = np.column_stack([answers, *controls])
-        return Task(target, metric, answers, splits, chance, sample, unit_shares)
+        return Task(target, metric, answers, splits, chance, sample, units, unit_shares)
 
 
 def make_design(
@@ -135,8 +155,12 @@ def make_design(
     rng: np.random.Generator,
     types: ArrayLike | None = None,
     n_controls: int = 0,
+    may_skip: bool = False,
 ) -> Design:
-    """Validate the arguments of a study, and draw its folds and controls."""
+    """Validate the arguments of a study, and draw its folds and controls.
+
+    With `may_skip`, a target that these folds cannot score gets a caution and no task.
+    """
     n_rows = len(targets[0].values)
     group_codes = check_groups(groups, n_rows)
     checked_types = None if types is None else check_labels(types, "types", n_rows)
@@ -151,32 +175,44 @@ def make_design(
     units = (runs % MAX_UNITS).astype(np.int16)
     design = Design([], splits, group_codes, checked_types, units, probe_seed, ())
 
-    tasks = []
-    cautions: list[str] = []
+    tasks: list[Task] = []
+    cautions: list[Caution] = []
     splits_by_rows = {b"": splits}
     for target, metric in zip(targets, metrics, strict=True):
         key = b"" if target.is_known is None else target.is_known.tobytes()
-        if key not in splits_by_rows:
-            splits_by_rows[key] = _known_rows_of_folds(target, splits)
-        own_splits = splits_by_rows[key]
         controls = control_targets(
             target, group_codes, checked_types, n_controls, control_seed
         )
-        task = design.plan_task(target, metric, own_splits, controls)
+        try:
+            if key not in splits_by_rows:
+                splits_by_rows[key] = _known_rows_of_folds(target, splits)
+            own_splits = splits_by_rows[key]
+            task = design.plan_task(target, metric, own_splits, controls)
+        except UnscorableTarget as error:
+            if not may_skip or (target is targets[-1] and not tasks):
+                raise
+            cautions.append(unscored(str(error)))
+            continue
         tasks.append(task)
         cautions += cautions_about(task)
         if n_lost := len(own_splits) - len(task.splits):
             cautions.append(
-                f"Target {target.name!r} has only one class in {n_lost} of "
-                f"{len(own_splits)} held-out folds, where {metric.title} is undefined, "
-                "so those folds are left out. Use fewer folds, or ones that each have "
-                "its rare class."
+                Caution(
+                    "folds_left_out",
+                    f"Target {target.name!r} has only one class in {n_lost} of "
+                    f"{len(own_splits)} held-out folds, where {metric.title} is "
+                    "undefined, so those folds are left out. Use fewer folds, or ones "
+                    "that each have its rare class.",
+                )
             )
 
     if any(np.isin(ids[test], ids[train]).any() for train, test in splits):
         what = "Rows" if groups is None else "Groups"
         cautions.append(
-            f"{what} lie on both sides of a fold of cv, so scores may be too high."
+            Caution(
+                "overlapping_folds",
+                f"{what} lie on both sides of a fold of cv, so scores may be too high.",
+            )
         )
     if checked_types is not None and n_controls:
         codes = checked_types[1]
@@ -189,6 +225,14 @@ def tests_to_score(metric: Metric, splits: Sequence[Split]) -> list[Array]:
     """Return the sets of held-out rows whose scores are averaged."""
     tests = [test for _, test in splits]
     return [np.concatenate(tests)] if metric.pools_folds else tests
+
+
+def _merged_into_parts(units: Array, scored: Array) -> Array:
+    """Deal the scored units out at random into the parts of a jackknife."""
+    shuffled = np.random.default_rng(0).permutation(np.unique(units[scored]))
+    part_of_unit = np.zeros(MAX_UNITS, dtype=units.dtype)
+    part_of_unit[shuffled] = np.arange(len(shuffled)) % N_PARTS
+    return part_of_unit[units]
 
 
 def _check_size(targets: Sequence[Target], n_controls: int) -> None:
@@ -209,7 +253,7 @@ def _known_rows_of_folds(target: Target, splits: list[Split]) -> list[Split]:
     cut = [(train[is_known[train]], test[is_known[test]]) for train, test in splits]
     kept = [(train, test) for train, test in cut if len(test)]
     if not kept or not all(len(train) for train, _ in kept):
-        raise ValueError(
+        raise UnscorableTarget(
             f"Target {target.name!r} is known in {is_known.sum():,} rows, which leaves "
             "a fold of cv without training rows, or all folds without held-out rows."
         )
@@ -219,14 +263,14 @@ def _known_rows_of_folds(target: Target, splits: list[Split]) -> list[Split]:
 def _scorable_folds(target: Target, metric: Metric, splits: list[Split]) -> list[Split]:
     """Return the folds in which the metric is defined; `splits` itself if all are."""
     tests = tests_to_score(metric, splits)
-    is_defined = [metric.is_defined(target.values[test]) for test in tests]
+    is_defined = [metric._is_defined(target.values[test]) for test in tests]
     if all(is_defined):
         return splits
     # Dropping the folds in which a quantity is constant would hide their errors.
     if metric.for_classes and any(is_defined):
         return list(compress(splits, is_defined))
     other = "balanced_accuracy" if metric.for_classes else "pooled_r2"
-    raise ValueError(
+    raise UnscorableTarget(
         f"Target {target.name!r} is constant in a held-out fold, or has one row "
         f"there, so {metric.title} is undefined. Use fewer, larger folds, or "
         f"scoring={other!r}."
@@ -245,10 +289,10 @@ def _chance(target: Target, metric: Metric, splits: list[Split]) -> float:
     if metric.pools_folds:
         guesses = [np.concatenate(guesses)]
     scores = [
-        metric.measure(truth, guess, weight)[0]
+        metric._try(truth, guess, weight)
         for truth, guess, weight in zip(truths, guesses, weights, strict=True)
     ]
-    return max(metric.chance(truths, weights), float(np.mean(scores)))
+    return float(np.fmax(metric.chance(truths, weights), np.mean(scores)))
 
 
 def _guess_from_training(
@@ -261,7 +305,8 @@ def _guess_from_training(
     counts = np.bincount(values, minlength=target.n_classes)
     if metric.needs[0] == "predictions":
         return np.full(len(test), counts.argmax())
-    return np.broadcast_to(counts / len(train), (len(test), target.n_classes))
+    shares = metric._from_shares(counts / len(train))
+    return np.broadcast_to(shares, (len(test), len(shares)))
 
 
 def _fingerprint(target: Target, splits: list[Split], units: Array) -> int:

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from .._math._types import Array
 
-# Scores are free of units, and two that differ by less than this differ by rounding.
+# Two scores that differ by less than this share of their unit differ by rounding.
 RESOLUTION = 1e-6
 
 # Keeps the bound of a very uncertain score from overflowing.
@@ -22,6 +22,10 @@ class Interval(NamedTuple):
     value: float
     low: float
     high: float
+
+    def columns(self, name: str) -> dict[str, float]:
+        """Return the three numbers as cells of a table."""
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,13 @@ class Sample:
     cost_of_a_miss: float
     # A checksum of the true values, folds and groups.
     fingerprint: int
+    # The size of the metric's scores.
+    unit: float = 1.0
+
+    @property
+    def resolution(self) -> float:
+        """The least difference between two scores that is more than rounding."""
+        return RESOLUTION * self.unit
 
     @property
     def one_miss(self) -> float:
@@ -78,13 +89,15 @@ class Evidence:
         """
         lowest = self.sample.lowest
         highest = self.sample.highest
+        resolution = self.sample.resolution
         if len(self.influence) < 2:
             return Interval(self.score, lowest, highest)
         critical = self.sample.critical_value(tail)
         variance = self._variance(self.influence)
         if np.isinf(highest):
-            low = self.score - critical * np.sqrt(variance)
-            high = self.score + critical * np.sqrt(variance)
+            margin = critical * np.sqrt(variance + self.sample.one_miss**2)
+            low = self.score - margin
+            high = self.score + margin
         elif np.isfinite(lowest):
             span = highest - lowest
             share = (self.score - lowest) / span
@@ -93,7 +106,7 @@ class Evidence:
             high = lowest + span * bounds[1] + self.bias
         else:
             # The shortfall from a perfect score is uncertain by a factor.
-            shortfall = max(highest - self.score, RESOLUTION)
+            shortfall = max(highest - self.score, resolution)
             factor = np.exp(
                 min(critical * np.sqrt(variance) / shortfall, MAX_LOG_FACTOR)
             )
@@ -101,8 +114,8 @@ class Evidence:
                 shortfall * (factor - 1), critical * self.sample.one_miss
             )
             high = highest - (shortfall - self.bias) / factor
-        low = max(min(low, self.score - RESOLUTION), lowest)
-        high = min(max(high, self.score + RESOLUTION), highest)
+        low = max(min(low, self.score - resolution), lowest)
+        high = min(max(high, self.score + resolution), highest)
         return Interval(self.score, float(low), float(high))
 
     def interval_over_training(self, refits: Sequence[float], tail: float) -> Interval:
@@ -160,7 +173,7 @@ class Evidence:
         if len(influence) < 2:
             return np.inf
         error = np.sqrt(self._variance(influence) + self.sample.one_miss**2)
-        return max(self.sample.critical_value(tail) * error, RESOLUTION)
+        return max(self.sample.critical_value(tail) * error, self.sample.resolution)
 
 
 def jackknife_evidence(
@@ -184,6 +197,7 @@ def jackknife_evidence(
         highest=limits[1],
         cost_of_a_miss=0.0,
         fingerprint=0,
+        unit=1.0 if np.isfinite(limits).all() else float(abs(value)),
     )
     return Evidence(float(value), influence, sample)
 
@@ -206,9 +220,11 @@ def _reach_of_another(
     """
     if len(scores) < 2:
         return 0.0, 0.0
-    shortfalls = np.maximum(sample.highest - scores, RESOLUTION)
-    spread = np.log(shortfalls).std(ddof=1) * np.sqrt(1 + 1 / len(scores))
-    factor = np.exp(min(stdtrit(len(scores) - 1, 1 - tail) * spread, MAX_LOG_FACTOR))
+    critical = stdtrit(len(scores) - 1, 1 - tail) * np.sqrt(1 + 1 / len(scores))
+    if np.isinf(sample.highest):
+        return critical * scores.std(ddof=1), critical * scores.std(ddof=1)
+    shortfalls = np.maximum(sample.highest - scores, sample.resolution)
+    factor = np.exp(min(critical * np.log(shortfalls).std(ddof=1), MAX_LOG_FACTOR))
     above = shortfalls.mean() * (1 - 1 / factor)
     below = min(shortfalls.mean() * (factor - 1), scores.mean() - sample.lowest)
     return above, below

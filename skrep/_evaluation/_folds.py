@@ -60,6 +60,9 @@ def splits_for(
         )
     # The rows that lack the target are one more class, so each fold gets its share.
     strata = np.where(lead.is_known, lead.values + 1 if lead.n_classes else 1, 0)
+    n_splits = int(cv) if isinstance(cv, Integral) else getattr(cv, "n_splits", 5)
+    if np.count_nonzero(strata == 0) < max(n_splits, 2):  # too few to share out
+        strata[strata == 0] = np.bincount(strata[lead.is_known]).argmax()
     return make_splits(cv, strata, groups, stratify=True, seed=seed)
 
 

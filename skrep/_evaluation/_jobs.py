@@ -16,26 +16,22 @@ def run_jobs(
     function: Callable[..., T],
     arguments: Iterable[tuple[Any, ...]],
     n_jobs: int | None,
-    prefer: str | None = None,
-) -> Iterable[T]:
-    """Yield ``function(*a)`` in order, drawing arguments only as workers come free."""
+    require: str | None = None,
+) -> list[T]:
+    """Return each ``function(*a)``, drawing arguments only as workers come free."""
     arguments = iter(arguments)
     first = list(islice(arguments, 1))
     # Rows on a cluster are worked on there; another process would pull them in.
     n_jobs = 1 if first and find_remote(*first[0]) is not None else n_jobs
     arguments = chain(iter(first), arguments)
-    parallel = Parallel(
-        n_jobs=n_jobs,
-        return_as="generator",
-        pre_dispatch="n_jobs",
-        batch_size=1,
-        prefer=prefer,
-    )
+    del first
     config = get_config()
 
     def with_config() -> Iterator[Any]:
         # joblib draws arguments in a thread of its own, and drawing may check a layer.
         while (item := call_with_config(config, next, arguments, None)) is not None:
             yield delayed(call_with_config)(config, function, *item)
+            del item  # or two layers are alive while the next is loaded
 
+    parallel = Parallel(n_jobs, pre_dispatch="n_jobs", batch_size=1, require=require)
     return parallel(with_config())

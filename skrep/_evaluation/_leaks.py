@@ -11,19 +11,23 @@ from .._math._moments import centred_copy
 from .._math._rows import reduce_rows, row_blocks
 from .._math._shuffle import subsample
 from .._math._types import Array, Rows
+from ..exceptions import Caution
 from ._design import Design, Task
 from ._series import MIN_Z, is_serial, pair_correlation
 
-ORDERED_ROWS = (
-    "neighbouring rows are alike, as are their targets, and the folds put them on both "
+ORDERED_ROWS = Caution(
+    "ordered_rows",
+    "Neighbouring rows are alike, as are their targets, and the folds put them on both "
     "sides, so scores may be far too high. Ordered rows, such as a time series, need "
     "folds that keep runs whole: pass each long run as one of groups=, or use "
-    "cv=TimeSeriesSplit(). If the rows are independent and merely sorted, shuffle them."
+    "cv=TimeSeriesSplit(). If the rows are independent and merely sorted, shuffle "
+    "them.",
 )
-COPIED_ROWS = (
-    "copies of a row lie on both sides of a fold with the same target, so scores may "
+COPIED_ROWS = Caution(
+    "copies",
+    "Copies of a row lie on both sides of a fold with the same target, so scores may "
     "be too high. Drop the copies or give them one value of groups=. If rows repeat by "
-    "nature, as words do, probe_layers takes types=."
+    "nature, as words do, probe_layers takes types=.",
 )
 
 # Order matters if the folds part this share of the scored rows from a neighbour.
@@ -54,8 +58,8 @@ class LeakCheck:
             if design.types is None and _repeats(task.target)
         ]
 
-    def problems(self, layer: Rows, width: int) -> set[str]:
-        """Return the leaks in a layer's first `width` columns, as ends of cautions."""
+    def cautions(self, layer: Rows, width: int) -> set[Caution]:
+        """Return the leaks in a layer's first `width` columns, as cautions."""
         found = set()
         if self.triples is not None and _neighbours_are_closer(
             layer, width, self.triples

@@ -1,11 +1,23 @@
 """Get the outputs that metrics need from a scikit-learn estimator."""
 
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from .._math._types import Array
-from ._metric import METHODS, OutputKind
+
+# "predictions" are values or class codes, of shape (n,). "probabilities" have shape
+# (n, n_classes). So have "scores", except that two classes share one column, in which
+# a high value stands for the second.
+OutputKind: TypeAlias = Literal["predictions", "scores", "probabilities"]
+
+
+# The method of a scikit-learn estimator that gives each kind of output.
+METHODS: dict[OutputKind, str] = {
+    "predictions": "predict",
+    "scores": "decision_function",
+    "probabilities": "predict_proba",
+}
 
 
 def offered_outputs(estimator: Any) -> list[OutputKind]:
@@ -54,3 +66,10 @@ def align_columns(
     aligned = np.full((len(outputs), n_classes), never_seen, dtype)
     aligned[:, codes] = outputs
     return aligned
+
+
+def labels_for_estimators(classes: Array | None) -> Array | None:
+    """Return the user's labels, unless scikit-learn would take them for a quantity."""
+    if classes is not None and classes.dtype.kind == "f" and (classes % 1).any():
+        return np.arange(len(classes))
+    return classes

@@ -1,6 +1,6 @@
 """Collect the outputs of fitted models on held-out rows, and score them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -11,7 +11,8 @@ from .._math._rows import read, reduce_rows, row_blocks
 from .._math._types import Array, Rows, Split
 from ._design import Design, Task, tests_to_score
 from ._evidence import Evidence
-from ._metric import OutputKind, mean_of_defined
+from ._metric import mean_of_defined
+from ._outputs import OutputKind
 
 
 class Request(NamedTuple):
@@ -73,22 +74,23 @@ class Predictions:
     ) -> None:
         self.design = design
         self.splits = design.tasks[0].splits
-        self.kinds = {
-            task.name: task.metric.choose_output(offered, source)
-            for task in design.tasks
-        }
-        self.requests = [
-            Request(task.name, column, self.kinds[task.name])
+        self.offered = offered
+        self.source = source
+        requests = [
+            self.request(task, column)
             for task in design.tasks
             for column in range(task.answers.shape[1])
         ]
+        requests += [self.request(task.second) for task in design.tasks if task.second]
         if with_labels:
-            self.requests += [
-                Request(task.name, 0, "predictions")
-                for task in design.tasks
-                if self.kinds[task.name] != "predictions"
-            ]
+            requests += [Request(task.name, 0, "predictions") for task in design.tasks]
+        self.requests = list(dict.fromkeys(requests))
         self.by_fold: list[Outputs] = [{} for _ in self.splits]
+
+    def request(self, task: Task, column: int = 0) -> Request:
+        """Return the output that scores a target, or one of its controls."""
+        kind = task.metric._choose_output(self.offered, self.source)
+        return Request(task.name, column, kind)
 
     def memory(self) -> float:
         """Return the bytes that all the outputs will take."""
@@ -122,16 +124,20 @@ class Predictions:
 
     def evidence(self, task: Task) -> Evidence:
         """Return a target's score, with each unit's influence on it."""
-        tests = tests_to_score(task.metric, self.splits)
-        measured = list(self._measure(task, 0))
+        tests = tests_to_score(task.metric, task.splits)
+        measured = [
+            task.metric._influences(task.target.values[test], outputs, task.units[test])
+            for test, outputs in zip(tests, self._outputs_to_score(task), strict=True)
+        ]
+        _check_range(task, [score for score, _ in measured])
         mean = float(np.mean([score for score, _ in measured]))
         influences = []
         for test, (score, influence) in zip(tests, measured, strict=True):
             # Differences between folds count too: with one group in each fold, they
             # are all there is.
-            shares = task.metric.shares(task.target.values[test])
+            shares = task.metric._shares(task.target.values[test])
             influences.append(influence + (score - mean) * shares)
-        units = self.design.units[np.concatenate(tests)]
+        units = task.units[np.concatenate(tests)]
         by_unit = np.bincount(units, np.concatenate(influences)) / len(tests)
 
         # A unit pulls the score towards itself, which hides a part of its influence.
@@ -145,25 +151,26 @@ class Predictions:
 
     def fold_scores(self, task: Task) -> list[float]:
         """Return a target's score in each fold by itself."""
-        outputs = self.outputs(Request(task.name, 0, self.kinds[task.name]))
+        outputs = self.outputs(self.request(task))
         return [
-            task.metric.measure(task.target.values[test], own, np.ones(len(test)))[0]
+            task.metric.score(task.target.values[test], own, np.ones(len(test)))
             for (_, test), own in zip(self.splits, outputs, strict=True)
         ]
 
     def _pooled_score(self, task: Task) -> float:
-        outputs = self.outputs(Request(task.name, 0, self.kinds[task.name]))
+        outputs = self.outputs(self.request(task))
         truth = task.target.values[np.concatenate([test for _, test in self.splits])]
-        weights = np.ones(len(truth))
-        score, _ = task.metric.measure(truth, np.concatenate(outputs), weights)
-        return score
+        return task.metric.score(truth, np.concatenate(outputs), np.ones(len(truth)))
 
     def control_score(self, task: Task) -> float:
         """Return the mean score of a target's controls, or NaN if it has none."""
+        tests = tests_to_score(task.metric, task.splits)
         return mean_of_defined(
-            score
+            task.metric._try(task.answers[test, column], outputs, np.ones(len(test)))
             for column in range(1, task.answers.shape[1])
-            for score, _ in self._measure(task, column)
+            for test, outputs in zip(
+                tests, self._outputs_to_score(task, column), strict=True
+            )
         )
 
     def class_counts(self, task: Task) -> ClassCounts:
@@ -179,14 +186,27 @@ class Predictions:
             hits=count(truth[guesses == truth]),
         )
 
-    def _measure(self, task: Task, column: int) -> Iterator[tuple[float, Array]]:
-        outputs = self.outputs(Request(task.name, column, self.kinds[task.name]))
-        if task.metric.pools_folds:
-            outputs = [np.concatenate(outputs)]
-        tests = tests_to_score(task.metric, self.splits)
-        for test, own in zip(tests, outputs, strict=True):
-            truth = task.answers[test, column]
-            yield task.metric.measure(truth, own, np.ones(len(test)))
+    def _outputs_to_score(self, task: Task, column: int = 0) -> list[Array]:
+        """Return the outputs for each of a task's `tests_to_score`."""
+        is_scored = {id(split) for split in task.splits}
+        by_fold = zip(
+            self.splits, self.outputs(self.request(task, column)), strict=True
+        )
+        outputs = [own for split, own in by_fold if id(split) in is_scored]
+        return [np.concatenate(outputs)] if task.metric.pools_folds else outputs
+
+
+def _check_range(task: Task, scores: Sequence[float]) -> None:
+    """Refuse scores that would make a wrong interval: NaN, or beyond their limits."""
+    metric = task.metric
+    slack = task.sample.resolution
+    for score in scores:
+        if not metric.lowest - slack <= score <= metric.highest + slack:
+            raise ValueError(
+                f"scoring={metric.name!r} gave {score} for target {task.name!r}; "
+                f"expected a number from {metric.lowest} to {metric.highest}. A "
+                "subclass of Metric can state other limits."
+            )
 
 
 def add_predictions(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._math._types import Array
-from ._metric import Metric
+from ._metric import ExactMetric
 
 
-class QuantityMetric(Metric):
+class QuantityMetric(ExactMetric):
     """A metric that compares predictions with how the true values vary."""
 
     for_classes = False
@@ -16,7 +16,7 @@ class QuantityMetric(Metric):
     def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
         return 0.0
 
-    def is_defined(self, truth: Array) -> bool:
+    def _is_defined(self, truth: Array) -> bool:
         return bool(np.ptp(truth))
 
 

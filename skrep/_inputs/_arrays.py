@@ -47,6 +47,13 @@ def unwrap(data: Any) -> Any:
     return data
 
 
+def as_numbers(data: Any) -> Array:
+    """Return an array; nullable pandas columns with nothing missing become numbers."""
+    array = np.asarray(unwrap(data))
+    is_frame = hasattr(data, "dtypes") and array.dtype == object
+    return np.array(array.tolist()) if is_frame else array
+
+
 def _check_chunk(X: Array, first_row: int, *, name: str) -> Array:
     return check_finite(np.asarray(unwrap(X)), first_row, name=name)
 

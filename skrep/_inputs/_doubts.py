@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._math._types import Array
+from ..exceptions import Caution
 from ._targets import Target
 
 # Up to this many distinct whole numbers look like classes, and more like a quantity.
@@ -15,7 +16,7 @@ TEXT_PLACEHOLDERS = ("", "_", "n/a", "nan", "<na>", "null")
 NUMBER_PLACEHOLDERS = (-100, -999, -9999)
 
 
-def doubts_about_kind(target: Target, *, is_implied: bool = False) -> Iterator[str]:
+def doubts_about_kind(target: Target, *, is_implied: bool = False) -> Iterator[Caution]:
     """Yield a caution if a target's dtype may have misled the reading of it.
 
     With `is_implied`, a probe or a metric has already said what the target is.
@@ -27,9 +28,12 @@ def doubts_about_kind(target: Target, *, is_implied: bool = False) -> Iterator[s
         n_distinct = len(np.unique(values))
         if n_distinct <= min(FEW_VALUES, len(values) / 5):
             yield (
-                f"Target {target.name!r} holds only {n_distinct} whole numbers, but as "
-                "floats, so it is read as a quantity. For classes pass "
-                "task='classification'; task='regression' confirms a quantity."
+                Caution(
+                    "floats_as_quantity",
+                    f"Target {target.name!r} holds only {n_distinct} whole numbers, "
+                    "but as floats, so it is read as a quantity. For classes pass "
+                    "task='classification'; task='regression' confirms a quantity.",
+                )
             )
         return
     if target.n_classes <= FEW_VALUES:
@@ -40,9 +44,12 @@ def doubts_about_kind(target: Target, *, is_implied: bool = False) -> Iterator[s
         is_doubtful |= not is_implied and not _look_like_codes(target.classes, values)
     if is_doubtful:
         yield (
-            f"Target {target.name!r} is read as {target.n_classes:,} classes, for "
-            f"{len(values):,} rows. If it is a quantity, pass floats or "
-            "task='regression'; task='classification' confirms classes."
+            Caution(
+                "many_classes",
+                f"Target {target.name!r} is read as {target.n_classes:,} classes, for "
+                f"{len(values):,} rows. If it is a quantity, pass floats or "
+                "task='regression'; task='classification' confirms classes.",
+            )
         )
 
 
@@ -53,7 +60,7 @@ def _look_like_codes(classes: Array, codes: Array) -> bool:
     return bool(counts_up and counts.max() <= 10 * counts.min())
 
 
-def doubts_about_placeholders(target: Target) -> Iterator[str]:
+def doubts_about_placeholders(target: Target) -> Iterator[Caution]:
     """Yield a caution for each value of a target that seems to stand for none."""
     labels = target.classes
     if labels is None:
@@ -74,7 +81,10 @@ def doubts_about_placeholders(target: Target) -> Iterator[str]:
         ]
     for label in found:
         yield (
-            f"Target {target.name!r} has the value {label!r}, which is scored like any "
-            "other. If it stands for no label, leave those rows out: in probe_layers, "
-            "replace it with None and pass missing='drop'."
+            Caution(
+                "placeholder",
+                f"Target {target.name!r} has the value {label!r}, which is scored like "
+                "any other. If it stands for no label, leave those rows out: in "
+                "probe_layers, replace it with None and pass missing='drop'.",
+            )
         )

@@ -65,7 +65,7 @@ def holds_labels(data: Any) -> bool:
     return values.dtype.kind in "SUT"
 
 
-def without_missing(column: Any, name: str) -> tuple[Any, Array | None]:
+def without_missing(column: Any) -> tuple[Any, Array | None]:
     """Return a column less its None, NaN, NA and masked entries, and which are left."""
     if hasattr(column, "to_list") or np.ma.isMaskedArray(column):
         # As objects, integers stay integers beside a missing value.
@@ -79,8 +79,6 @@ def without_missing(column: Any, name: str) -> tuple[Any, Array | None]:
         is_known = np.array([not is_missing(value) for value in values], dtype=bool)
     else:
         is_known = ~np.isnan(values)
-    if not is_known.any():
-        raise ValueError(f"{name} is missing in every row.")
     return values[is_known], None if is_known.all() else is_known
 
 

@@ -22,6 +22,9 @@ class Layers(Mapping[str, Any]):
     def __init__(self, load: Callable[[Any], Any], keys: Mapping[str, Any]) -> None:
         self._load = load
         self._keys = keys
+        self._are_pairs = all(
+            isinstance(key, tuple) and len(key) == 2 for key in keys.values()
+        )
 
     def __getitem__(self, name: str) -> Any:
         return self._load(self._keys[name])
@@ -32,6 +35,22 @@ class Layers(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._keys)
 
+    def columns_for(self, name: str) -> dict[str, Any]:
+        """Return the cells that name a layer in a table, with the parts of a pair."""
+        if not self._are_pairs:
+            return {"layer": name}
+        row, column = self._keys[name]
+        return {"layer": name, "row": row, "column": column}
+
+
+def layer_name(key: Any) -> str:
+    """Return a user's key as text, in which NumPy's numbers look like Python's."""
+    if isinstance(key, tuple):
+        key = tuple(
+            part.item() if isinstance(part, np.generic) else part for part in key
+        )
+    return str(key)
+
 
 def has_named_layers(data: Any) -> bool:
     """Tell a mapping, or a file or group that acts as one, from arrays and lists."""
@@ -40,6 +59,8 @@ def has_named_layers(data: Any) -> bool:
 
 def name_layers(layers: Any, name: str = "layers") -> Layers:
     """Name the layers of a mapping, a list or a single array."""
+    if isinstance(layers, Layers):
+        return layers
     if isinstance(layers, ValuesView):
         layers = dict(enumerate(layers))
     if isinstance(layers, Iterator | Set):
@@ -50,7 +71,7 @@ def name_layers(layers: Any, name: str = "layers") -> Layers:
     if not has_named_layers(layers):
         layers = dict(enumerate(layers if is_layer_list(layers) else [layers]))
     own_keys = list(layers.keys())
-    keys = {str(key): key for key in own_keys}
+    keys = {layer_name(key): key for key in own_keys}
     if not keys:
         raise ValueError(f"{name} is empty; expected at least one layer.")
     if len(keys) < len(own_keys):
@@ -107,15 +128,3 @@ def read_twins(random_layers: Any, *all_names: Sequence[str]) -> Iterator[Layers
         yield Layers(layers.__getitem__, keys)
     if not count:
         raise ValueError("random_layers is empty; expected at least one twin.")
-
-
-def layers_then_twins(
-    layers: Layers, random_layers: Any
-) -> Iterator[tuple[str, str, Any]]:
-    """Yield a name, a label for errors and an array: of the network, then each twin."""
-    for name in layers:
-        yield name, f"Layer {name!r}", layers[name]
-    twins = () if random_layers is None else read_twins(random_layers, list(layers))
-    for number, twin in enumerate(twins, 1):
-        for name in layers:
-            yield name, f"Layer {name!r} of twin {number}", twin[name]

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 
 
 class RowOrder:
     """Compare the indexes of the pandas objects that describe the same rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, **tables: Any) -> None:
         self._first: tuple[str, Any] | None = None
-        self.cautions: list[str] = []
+        self.cautions: list[Caution] = []
+        for name, data in tables.items():
+            self.check(data, name)
 
     def check(self, data: Any, name: str) -> None:
         """Note it if `data` has the first index that was seen, in another order."""
@@ -31,15 +33,15 @@ class RowOrder:
             and index.isin(first).all()
         ):
             self.cautions.append(
-                f"{name} has the index of {first_name} in another order. Rows are "
-                "matched by position, and not by index. To match by index, reindex one "
-                "by the other first; to confirm the positions, pass arrays."
+                Caution(
+                    "row_order",
+                    f"{name} has the index of {first_name} in another order. Rows are "
+                    "matched by position, and not by index. To match by index, reindex "
+                    "one by the other first; to confirm the positions, pass arrays.",
+                )
             )
 
 
 def warn_of_row_order(**tables: Any) -> None:
     """Warn if pandas objects among a function's arguments are in different orders."""
-    order = RowOrder()
-    for name, data in tables.items():
-        order.check(data, name)
-    warn_of(order.cautions, stacklevel=3)
+    warn_of(RowOrder(**tables).cautions, stacklevel=3)

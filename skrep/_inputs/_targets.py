@@ -44,6 +44,12 @@ class Target:
         """What selects the rows that have a value."""
         return slice(None) if self.is_known is None else self.is_known
 
+    @property
+    def varies(self) -> bool:
+        """Whether it has at least two values."""
+        known = self.values[self.known_rows]
+        return bool((known != known[:1]).any())
+
     def labels(self, values: Array) -> Array:
         """Turn values like this target's back into what the user gave."""
         return values if self.classes is None else self.classes[values]
@@ -139,7 +145,12 @@ def check_targets(
             kind = "classification"
         is_known = None
         if drops_missing:
-            column, is_known = without_missing(column, label)
+            column, is_known = without_missing(column)
+        if is_known is not None and not is_known.any():
+            if must_vary:
+                raise ValueError(f"{label} is missing in every row.")
+            targets.append(Target(name, np.zeros(len(is_known)), None, is_known))
+            continue
         values, classes = _check_column(column, label, kind)
         if must_vary and (values == values[0]).all():
             raise ValueError(

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.special import softmax
 
-from .._evaluation._metric import OutputKind
-from .._evaluation._outputs import align_columns
+from .._evaluation._outputs import OutputKind, align_columns
 from .._evaluation._predictions import Outputs, Request
 from .._inputs._labels import check_labels
 from .._inputs._targets import Target
 from .._math._types import Array
+
+T = TypeVar("T")
 
 
 class Form(NamedTuple):
@@ -41,18 +42,19 @@ class AnswerReader:
         self._is_learning = False
         self._has_read = False
 
-    def learn_from(self, read_unedited: Callable[[], Any]) -> None:
+    def learn_from(self, read_unedited: Callable[[], T]) -> T:
         """Call the function that reads all the unedited rows, and learn their form.
 
         A few logits may look like probabilities or labels. If later rows show that the
         first were misread, the function starts again.
         """
         self._is_learning = True
-        while self._is_learning:
+        while True:
             self._has_read = False
             with suppress(_Misread):
-                read_unedited()
+                found = read_unedited()
                 self._is_learning = False
+                return found
 
     def _learn(self, found: Array) -> None:
         form = Form(

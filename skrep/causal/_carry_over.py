@@ -12,12 +12,13 @@ from typing import Any
 from .._evaluation._design import Design
 from .._evaluation._evidence import Evidence
 from .._evaluation._folds import splits_for
-from .._evaluation._metric import metric_for
 from .._evaluation._predictions import Predictions
+from .._evaluation._scoring import metric_for
 from .._inputs._labels import groups_of
 from .._math._leace import Erasure
 from .._math._rows import derive
 from .._math._types import Array, Rows, Split
+from ..exceptions import Caution
 from ..probing._prober import Prober
 
 N_INNER_FOLDS = 5
@@ -25,20 +26,22 @@ MIN_HELD_OUT_ROWS = 10
 # One group is scored, and the choice of alpha needs two more.
 MIN_HELD_OUT_GROUPS = 3
 
-UNCHECKED = (
+UNCHECKED = Caution(
+    "erasure_unchecked",
     f"No fold holds out {MIN_HELD_OUT_ROWS} rows, of {MIN_HELD_OUT_GROUPS} groups if "
     "there are groups, on which to check that the erasure carries over. Finding no "
-    "effect therefore says little. Use fewer folds."
+    "effect therefore says little. Use fewer folds.",
 )
 
 
-def failure_caution(where: str) -> str:
+def failure_caution(where: str) -> Caution:
     """Return the caution for an erasure that leaves the concept readable."""
-    return (
+    return Caution(
+        "erasure_failed",
         f"The erasure did not carry over to held-out rows{where}: a probe that is "
         "trained on them still reads the concept. Finding no effect therefore does not "
         "show that it is unused. Use more rows for each column, or, for classes, "
-        "intervention_test with method='swap'."
+        "intervention_test with method='swap'.",
     )
 
 
@@ -58,7 +61,7 @@ class CarryOver:
             metric = task.metric
             if not metric.for_classes:
                 metric = metric_for(task.target, "pooled_r2")
-            elif not any(metric.is_defined(task.target.values[t]) for _, t in splits):
+            elif not any(metric._is_defined(task.target.values[t]) for _, t in splits):
                 return
             tasks.append(outer.plan_task(task.target, metric, splits, []))
         self.design = outer.with_tasks(tasks)

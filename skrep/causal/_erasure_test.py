@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 
 from .._display._progress import progress
-from .._display._results import Result
 from .._evaluation._predictions import Predictions
+from .._evaluation._report import Report
 from .._inputs._arrays import check_matrix
 from .._inputs._row_order import warn_of_row_order
 from .._math._rows import work_dtype
 from .._math._types import Array, Seed
-from ..exceptions import warn_of
-from ._carry_over import UNCHECKED, failure_caution
+from ..exceptions import Caution, warn_of
 from ._head import EditedHead, Head
 from ._study import EditStudy, erasure_failed, model_evidence
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ErasureResult(Result):
+class ErasureResult(Report):
     """The result of `erasure_test`: held-out scores, averaged over folds.
 
     Attributes
@@ -50,7 +49,7 @@ class ErasureResult(Result):
         The upper bound.
     used : bool or None
         Whether `effect_low` is above 0. None for a result that was stored without it.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that were issued.
 
     Examples
@@ -75,7 +74,7 @@ class ErasureResult(Result):
     effect_low: float = field(default=np.nan, kw_only=True)
     effect_high: float = field(default=np.nan, kw_only=True)
     used: bool | None = field(default=None, kw_only=True)
-    cautions: tuple[str, ...] = field(default=(), kw_only=True)
+    cautions: tuple[Caution, ...] = field(default=(), kw_only=True)
 
 
 def erasure_test(
@@ -89,7 +88,7 @@ def erasure_test(
     n_controls: int = 10,
     confidence: float = 0.95,
     shrinkage: float | str = 0.0,
-    scoring: str | None = None,
+    scoring: Any = None,
     task: Any = None,
     random_state: Seed = None,
     verbose: bool = False,
@@ -123,8 +122,8 @@ def erasure_test(
         The level of the two-sided interval.
     shrinkage : float or "auto", default=0.0
         As in `ConceptEraser`.
-    scoring : str, default=None
-        The head's metric, by a name that `probe_layers` takes; None is accuracy or R².
+    scoring : str, scorer or Metric, default=None
+        The head's metric, as `probe_layers` takes it; None is accuracy or R².
         The concept is scored by it too, if it suits the concept's kind.
     task : {"regression", "classification"} or mapping, default=None
         What kind the concept is, in place of the rule by dtype.
@@ -197,17 +196,16 @@ def erasure_test(
         folds.append(fitted)
         if (fold := unedited.fold_of(split)) is not None:
             for edit, predictions in zip(fitted.edits, by_edit, strict=True):
-                predictions.add({fold: EditedHead(network, edit, dtype)}, layer)
+                predictions.add({fold: EditedHead(network, edit.erasure, dtype)}, layer)
 
     before = study.concept_before(layer, n_claims=1)
     after = study.concept_after(layer, folds, n_claims=1)
     effect = study.effect(by_edit, folds, before, n_claims=1)
     own = model_evidence(unedited)
     cautions = list(study.cautions_about_model(own, "head"))
-    if erasure_failed(before, after):
-        cautions.append(failure_caution(""))
-    elif np.isnan(after.score):
-        cautions.append(UNCHECKED)
+    cautions += study.cautions_about_erasure(
+        "" if erasure_failed(before, after) else None
+    )
     warn_of(cautions)
     return ErasureResult(
         score=own.score,

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier, is_regressor
 
-from .._evaluation._metric import METHODS, OutputKind
-from .._evaluation._outputs import offered_outputs
+from .._evaluation._outputs import METHODS, OutputKind, offered_outputs
 from .._evaluation._predictions import Outputs, Request
 from .._inputs._labels import as_array
 from .._inputs._targets import check_targets

@@ -10,12 +10,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._inputs._arrays import check_matrix, is_tensor
 from .._inputs._torch import is_module, uncompiled
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ..networks._editor import Editor
 from ..networks._positions import check_positions
 from ..networks._site import Site
 from ..networks._writer import on_units
 from ..probing._eraser import ConceptEraser
+from ._edits import Edit, apply_checked
 
 
 @contextmanager
@@ -39,10 +40,10 @@ def intervene(
         Call it, or its ``generate``, inside the block.
     layer : str
         A hidden state, a module, or a module's input, as in `extract_layers`.
-    edit : array-like of shape (n_units,), ConceptEraser or callable
-        A vector is added to the units at each position, and a fitted eraser is applied
-        to them. A function gets a copy of the whole layer as a tensor with its rows
-        first, and returns one of that shape, which is used at `positions`.
+    edit : array-like of shape (n_units,), ConceptEraser, Edit or callable
+        A vector is added to the units at each position, and a fitted eraser or `Edit`
+        is applied to them. A function gets a copy of the whole layer as a tensor with
+        its rows first, and returns one of that shape, which is used at `positions`.
     positions : {"all", "first", "last"}, int, array of int or mapping, default="all"
         Where to edit: one index for all rows, an index for each row, or all the values
         of a mapping. An index counts real tokens and not padding, from the end if it is
@@ -77,10 +78,11 @@ def intervene(
     with editor.installed():
         yield
     if not editor.has_written:
-        caution = (
+        caution = Caution(
+            "never_edited",
             f"Layer {layer!r} was never edited. Inside the block, call model(...) or "
             "its generate, and not its forward or a version that is already compiled. "
-            "A position must be one that the text reaches."
+            "A position must be one that the text reaches.",
         )
         warn_of([caution], stacklevel=3)
 
@@ -90,6 +92,10 @@ def _as_function(edit: Any) -> Callable[[Site, Any], Any]:
     if isinstance(edit, ConceptEraser):
         check_is_fitted(edit)
         return partial(_on_rows_of_width, edit.erase, edit.n_features_in_)
+    if isinstance(edit, Edit):
+        return lambda site, values: on_units(
+            site, partial(apply_checked, edit, rows=np.arange(len(values))), values
+        )
     if callable(edit):
         return lambda site, values: edit(values)
     if hasattr(edit, "fit"):

@@ -1,27 +1,32 @@
 """The result of an intervention test."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._display._causal_plots import plot_reading_and_use
-from .._display._results import (
-    ScoreTable,
-    Table,
-    intervals,
-    number,
-    numbers,
-    split_by,
+from .._display._plots import MAX_PANELS, Curve
+from .._display._results import Columns, number
+from .._display._style import (
+    COLORS,
+    GREY,
+    finish,
+    literal,
+    name_ticks,
+    panels,
+    room_for,
 )
-from .._evaluation._metric import METRICS
+from .._evaluation._report import Report
+from .._evaluation._scoring import metric_title
 from .._math._types import Array
+from ..exceptions import Caution
 
 EDIT_NAMES = {"erase": "erased", "swap": "swapped"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class InterventionReport(ScoreTable):
+class InterventionReport(Report):
     """The result of `intervention_test`. It prints as a table, in a notebook too.
 
     Attributes
@@ -32,14 +37,14 @@ class InterventionReport(ScoreTable):
         - ``probe_score`` and its ``chance``: how well a linear probe reads the concept.
         - ``readable``: whether that is above chance, corrected for the table.
         - ``concept_after``: a new probe's score on held-out rows after an erasure. It
-          is NaN for a swap.
+          is NaN for any other edit.
         - ``score``, ``edited_score`` and ``random_score``: the model's score as it is,
           after the edit, and on average after the random edits.
         - ``effect``, from ``effect_low`` to ``effect_high``: ``random_score`` less
           ``edited_score``. The interval is not corrected.
         - ``used``: whether the effect is above 0, corrected for the table.
     method : str
-        "erase" or "swap".
+        "erase", "swap", or the name of a user's `Edit`.
     metric : str
         The model's metric.
     model_chance : float
@@ -52,7 +57,7 @@ class InterventionReport(ScoreTable):
         The number of their groups.
     n_controls : int
         The number of random edits.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that were issued.
 
     Examples
@@ -76,7 +81,10 @@ class InterventionReport(ScoreTable):
     n_test: int
     n_groups: int | None
     n_controls: int
-    cautions: tuple[str, ...]
+    cautions: tuple[Caution, ...]
+
+    _split_by = "position"
+    _value = "effect"
 
     def plot(self, ax: Any = None) -> Any:
         """Plot reading and use by layer, side by side; needs the plot extra.
@@ -91,47 +99,98 @@ class InterventionReport(ScoreTable):
         Axes, or ndarray of two Axes
             The Axes drawn on.
         """
-        tables = split_by(self.table, "position")
-        return plot_reading_and_use(tables, self._effect_label, ax)
+        if len(self._parts()) > MAX_PANELS:
+            return self._draw(ax)
+        return _plot_reading_and_use(self._parts(), self._effect_label, ax)
 
     @property
     def _effect_label(self) -> str:
-        return f"{METRICS[self.metric].title} lost when {EDIT_NAMES[self.method]}"
+        return f"{metric_title(self.metric)} lost when {self._edited}"
 
-    def _tables(self) -> list[Table]:
-        tables = []
-        for position, own in split_by(self.table, "position").items():
-            columns = {
-                "layer": own["layer"].tolist(),
-                "probe": numbers(own["probe_score"]),
-                "readable": np.where(own["readable"], "yes", "").tolist(),
+    @property
+    def _edited(self) -> str:
+        return EDIT_NAMES.get(self.method, "edited")
+
+    def _title(self, name: str, table: Columns) -> str:
+        return f"Position: {name}"
+
+    def _headers(self, table: Columns) -> dict[str, str]:
+        return {
+            "layer": "layer",
+            "probe_score": "probe",
+            "readable": "readable",
+            "concept_after": "probe after",
+            "edited_score": self._edited,
+            "random_score": "random edit",
+            "effect": "effect",
+            "used": "used",
+        }
+
+    def _curves(self) -> list[Curve]:
+        curves = []
+        for position, own in self._parts().items():
+            effects = {
+                name: column for name, column in own.items() if name != "readable"
             }
-            if self.method == "erase":
-                columns["probe after"] = numbers(own["concept_after"])
-            columns |= {
-                EDIT_NAMES[self.method]: numbers(own["edited_score"]),
-                "random edit": numbers(own["random_score"]),
-                "effect": intervals(
-                    own["effect"], own["effect_low"], own["effect_high"]
-                ),
-                "used": np.where(own["used"], "yes", "").tolist(),
-            }
-            title = f"Position: {position}"
-            tables.append(
-                Table.of_columns(title, columns, ("layer", "readable", "used"))
+            no_effect = {"chance": np.zeros(len(own["layer"]))}
+            curves.append(
+                Curve(position, self._effect_label, effects, "effect", no_effect)
             )
-        return tables
+        return curves
 
     def _notes(self) -> list[str]:
         units = f"{self.n_test:,} rows"
         if self.n_groups is not None:
             units = f"{self.n_groups:,} groups"
         return [
-            f"Unedited, the model's {METRICS[self.metric].title} is "
+            f"Unedited, the model's {metric_title(self.metric)} is "
             f"{number(self.table['score'][0])} (chance {number(self.model_chance)}). "
             f"The probe's chance level is {number(self.table['chance'][0])}.",
             "The effect is what the edit costs beyond random edits of the same size, "
             f"with a {100 * self.confidence:g}% interval over {units} and "
             f"{self.n_controls} random edits. Each yes is corrected for the table.",
-            *(f"Caution: {caution}" for caution in self.cautions),
         ]
+
+
+def _plot_reading_and_use(
+    tables: Mapping[str, Mapping[str, Any]], effect_label: str, ax: Any
+) -> Any:
+    """Draw each position's probe score and effect by layer, on two Axes or on one."""
+    first = next(iter(tables.values()))
+    names = list(first["layer"])
+    axes = panels(2, ax, (4.8, 3.6 + room_for(names)))
+    reading, use = axes[0], axes[-1]
+    is_shared = reading is use
+    lines = []
+    for i, (position, table) in enumerate(tables.items()):
+        color = COLORS[i % len(COLORS)]
+        # Positions are set a little apart, since their scores are often equal.
+        x = np.arange(len(names)) + 0.08 * (i - (len(tables) - 1) / 2)
+        style = "--" if is_shared else "-"
+        _draw_line(reading, x, table["probe_score"], table["readable"], color, style)
+        line = _draw_line(use, x, table["effect"], table["used"], color, "-")
+        line.set_label(literal(position))
+        lines.append(line)
+        use.vlines(x, table["effect_low"], table["effect_high"], color=color)
+    lines += use.plot([], [], "o", color=GREY, mfc="w", label="not above chance")
+    reading.axhline(first["chance"][0], ls=":", color=GREY)
+    use.axhline(0, ls=":", color=GREY)
+    for panel in axes:
+        name_ticks(panel.xaxis, names)
+    if is_shared:
+        finish(use, "layer", f"probe score (dashed); {literal(effect_label, 60)}")
+    else:
+        finish(reading, "layer", "probe score")
+        finish(use, "layer", literal(effect_label, 60))
+        reading.set_title("Can it be read?")
+        use.set_title("Is it used?")
+    reading.legend(lines, [line.get_label() for line in lines], fontsize="small")
+    return use if is_shared else axes
+
+
+def _draw_line(
+    ax: Any, x: Any, values: Any, is_shown: Any, color: str, style: str
+) -> Any:
+    (line,) = ax.plot(x, values, "o", ls=style, color=color, ms=5)
+    ax.plot(x[~is_shown], values[~is_shown], "o", color=color, ms=5, mfc="w", zorder=3)
+    return line

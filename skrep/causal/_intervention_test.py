@@ -1,6 +1,6 @@
 """Does a torch model use a concept? Edit it inside the model's own forward pass."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from .._display._progress import counting
 from .._display._results import columns_of, listing
-from .._evaluation._metric import METHODS
+from .._evaluation._outputs import METHODS
 from .._evaluation._predictions import Predictions
 from .._inputs._options import check_int
 from .._inputs._row_order import warn_of_row_order
@@ -22,9 +22,9 @@ from ..networks._feed import Feed
 from ..networks._positions import check_one_for_each_row, check_positions
 from ..networks._torch_twin import calibrate
 from ._answers import AnswerReader
-from ._carry_over import UNCHECKED, failure_caution
+from ._edits import Edit
 from ._intervention_report import InterventionReport
-from ._passes import BATCHES_AT_A_TIME, Cell, Passes, Trial
+from ._passes import BATCHES_AT_A_TIME, DEFAULT_BATCH_SIZE, Cell, Passes, Trial
 from ._study import ConceptScore, EditStudy, FoldEdits, erasure_failed, model_evidence
 
 
@@ -46,14 +46,14 @@ def intervention_test(
     y: Any = None,
     layers: Any = None,
     positions: Any = "last",
-    method: str = "erase",
+    method: str | Edit = "erase",
     cv: Any = 5,
     groups: ArrayLike | None = None,
     n_controls: int = 10,
     confidence: float = 0.95,
     shrinkage: float | str = "auto",
     probe: Any = None,
-    scoring: str | None = None,
+    scoring: Any = None,
     task: Any = None,
     layout: str | Mapping[str, str] | None = None,
     batch_size: int | None = None,
@@ -86,10 +86,10 @@ def intervention_test(
     positions : {"all", "first", "last"}, int, array of int or mapping, default="last"
         As in `intervene`, except that each entry of a mapping is tested by itself.
         With "all", probes and edits are fitted to each row's mean over its positions.
-    method : {"erase", "swap"}, default="erase"
+    method : {"erase", "swap"} or Edit, default="erase"
         "erase" applies a `ConceptEraser`. "swap" adds the difference of class means
         that moves each row to another class; it is the stronger edit, and needs fewer
-        rows.
+        rows. An `Edit` is one of your own.
     cv : int, splitter or iterable of splits, default=5
         As in `probe_layers`, stratified by the concept.
     groups : array-like of shape (n_samples,), default=None
@@ -103,8 +103,8 @@ def intervention_test(
         As in `ConceptEraser`.
     probe : regressor or classifier, default=None
         What reads the concept, as in `probe_layers`.
-    scoring : str, default=None
-        The model's metric, by a name that `probe_layers` takes; None is accuracy or R².
+    scoring : str, scorer or Metric, default=None
+        The model's metric, as `probe_layers` takes it; None is accuracy or R².
         The concept is scored by it too, if it suits the concept's kind.
     task : {"regression", "classification"} or mapping, default=None
         What kind the concept is, in place of the rule by dtype.
@@ -162,7 +162,9 @@ def intervention_test(
             f"output must be a function of the model's output, got {output!r}."
         )
     model = uncompiled(model)
-    size = check_int(32 if batch_size is None else batch_size, "batch_size")
+    size = check_int(
+        DEFAULT_BATCH_SIZE if batch_size is None else batch_size, "batch_size"
+    )
     feed = Feed(model, inputs, BATCHES_AT_A_TIME * size)
     indices = check_positions(positions)
     for index in indices.values():
@@ -194,14 +196,13 @@ def intervention_test(
         early_cautions = [*study.cautions, *passes.cautions(output)]
         warn_of(early_cautions)
         n_cells = len(set(passes.cells.values()))
-        unedited = Trial(None, [], [_new_predictions(study)])
-        total = _count_passes(passes, unedited, study, n_cells) if verbose else None
+        unedited = Trial(None, [])
+        total = _count_passes(passes, study, n_cells) if verbose else None
         with counting(verbose, "Forward passes", total) as on_pass:
+            run = partial(passes.run, study.model_design, output, answers, on_pass)
             # This comes first, so that a wrong `output` is found at once.
-            answers.learn_from(
-                partial(passes.run, [unedited], output, answers, on_pass)
-            )
-            own = model_evidence(unedited.predictions[0])
+            ((as_it_is,),) = answers.learn_from(partial(run, [unedited]))
+            own = model_evidence(as_it_is)
             model_cautions = list(study.cautions_about_model(own, "output"))
             warn_of(model_cautions)
 
@@ -209,12 +210,13 @@ def intervention_test(
                 cell: _prepare(study, cell, layer, n_cells)
                 for cell, layer in passes.read(on_pass).items()
             }
-            passes.run([own.trial for own in fitted.values()], output, answers, on_pass)
+            found = run([own.trial for own in fitted.values()])
+            by_cell = dict(zip(fitted, found, strict=True))
 
     rows = []
-    for cell, run in passes.cells.items():
-        trial, folds, before, after = fitted[run]
-        effect = study.effect(trial.predictions, folds, before, n_cells)
+    for cell, same_cell in passes.cells.items():
+        _, folds, before, after = fitted[same_cell]
+        effect = study.effect(by_cell[same_cell], folds, before, n_cells)
         rows.append(
             {
                 "layer": cell.layer,
@@ -226,18 +228,22 @@ def intervention_test(
                 "score": own.score,
                 "edited_score": effect.edited_score,
                 "random_score": effect.random_scores.mean(),
-                "effect": effect.loss.value,
-                "effect_low": effect.loss.low,
-                "effect_high": effect.loss.high,
+                **effect.loss.columns("effect"),
                 "used": effect.is_used,
             }
         )
-    erasure_cautions = list(_erasure_cautions(study, fitted))
+    failed = [
+        cell.layer
+        for cell, own in fitted.items()
+        if erasure_failed(own.before, own.after)
+    ]
+    failed_in = f" in {listing(list(dict.fromkeys(failed)))}" if failed else None
+    erasure_cautions = list(study.cautions_about_erasure(failed_in))
     warn_of(erasure_cautions)
     sample = own.sample
     return InterventionReport(
         table=columns_of(rows),
-        method=method,
+        method=study.edit.name,
         metric=study.model_design.tasks[0].metric.name,
         model_chance=study.model_chance,
         confidence=study.confidence,
@@ -248,14 +254,8 @@ def intervention_test(
     )
 
 
-def _new_predictions(study: EditStudy) -> Predictions:
-    return Predictions(study.model_design, METHODS, "output")
-
-
-def _count_passes(
-    passes: Passes, unedited: Trial, study: EditStudy, n_cells: int
-) -> int:
-    tests = np.concatenate([test for _, test in unedited.predictions[0].splits])
+def _count_passes(passes: Passes, study: EditStudy, n_cells: int) -> int:
+    tests = np.concatenate([test for _, test in study.model_design.tasks[0].splits])
     n_copies = np.bincount(tests, minlength=study.design.n_rows)
     return passes.count(n_copies, [1, *[1 + study.n_controls] * n_cells])
 
@@ -265,12 +265,10 @@ def _prepare(study: EditStudy, cell: Cell, layer: Array, n_cells: int) -> Fitted
     check_memory(study.memory(*layer.shape), f"Layer {cell.layer!r}")
     folds = list(study.fit_edits(layer))
     before = study.concept_before(layer, n_cells)
-    after = ConceptScore(np.nan, np.nan, False)
-    if study.method == "erase":
-        after = study.concept_after(layer, folds, n_cells)
-    predictions = [_new_predictions(study) for _ in range(1 + study.n_controls)]
+    after = study.concept_after(layer, folds, n_cells)
+    predictions = Predictions(study.model_design, METHODS, "output")
     check_memory(
-        n_cells * len(predictions) * predictions[0].memory(),
+        n_cells * (1 + study.n_controls) * predictions.memory(),
         f"Keeping the predictions for {n_cells:,} layers and positions",
         "Test fewer at a time, score by accuracy",
     )
@@ -278,20 +276,6 @@ def _prepare(study: EditStudy, cell: Cell, layer: Array, n_cells: int) -> Fitted
     scored = [
         fold.edits
         for fold, split in zip(folds, study.design.splits, strict=True)
-        if predictions[0].fold_of(split) is not None
+        if predictions.fold_of(split) is not None
     ]
-    return FittedCell(Trial(cell, scored, predictions), folds, before, after)
-
-
-def _erasure_cautions(
-    study: EditStudy, fitted: Mapping[Cell, FittedCell]
-) -> Iterator[str]:
-    if study.method == "erase" and study.carry_over.design is None:
-        yield UNCHECKED
-    failed = [
-        cell.layer
-        for cell, own in fitted.items()
-        if erasure_failed(own.before, own.after)
-    ]
-    if failed:
-        yield failure_caution(f" in {listing(list(dict.fromkeys(failed)))}")
+    return FittedCell(Trial(cell, scored), folds, before, after)

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._evaluation._design import Design
+from .._evaluation._outputs import METHODS
 from .._evaluation._predictions import Predictions
 from .._inputs._arrays import check_finite
 from .._inputs._labels import as_array
 from .._inputs._options import takes_second_argument
-from .._math._edits import Swap
-from .._math._leace import Erasure
+from .._inputs._torch import evaluating, uncompiled
 from .._math._memory import check_memory
 from .._math._types import Array
+from ..exceptions import Caution
 from ..networks._batch import Batch
 from ..networks._feed import Feed
 from ..networks._limits import padding_cautions
@@ -27,12 +29,13 @@ from ..networks._pooling import at_index
 from ..networks._positions import NAMED_POSITIONS, Index, index_of_rows
 from ..networks._reader import Batching, Reader, SiteValues
 from ..networks._writer import Change, Writer, on_units
-from ..probing._eraser import erase_tensor
 from ._answers import AnswerReader, as_predictions
+from ._edits import FittedEdit
 from ._pitfalls import corners_of_images, padded_outputs, unread_layers
 
 # Rows are sorted by length within this many batches at a time.
 BATCHES_AT_A_TIME = 16
+DEFAULT_BATCH_SIZE = 32
 
 
 class Cell(NamedTuple):
@@ -43,11 +46,15 @@ class Cell(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """The edits at one cell, and where the model's outputs after them are kept."""
+    """The edits at one cell."""
 
     cell: Cell | None  # None for the model as it is
-    edits: Sequence[Sequence[Erasure | Swap]]  # by fold, and then as `predictions`
-    predictions: Sequence[Predictions]
+    edits: Sequence[Sequence[FittedEdit]]  # by fold: the real one, and its controls
+
+    @property
+    def n_edits(self) -> int:
+        """The number of times that each held-out row is run."""
+        return len(self.edits[0]) if self.edits else 1
 
 
 class Passes:
@@ -80,7 +87,7 @@ class Passes:
                 own = name if site.position_axes() else next(iter(indices))
                 self.cells[Cell(site.name, name)] = Cell(site.name, own)
 
-    def cautions(self, output: Callable[..., Any]) -> Iterator[str]:
+    def cautions(self, output: Callable[..., Any]) -> Iterator[Caution]:
         """Yield what would make the edits or the outputs other than they seem."""
         yield from padding_cautions(self.runner.model, self.first)
         pair = self.first.take([0, self.first.n_rows - 1])
@@ -151,13 +158,18 @@ class Passes:
 
     def run(
         self,
-        trials: Sequence[Trial],
+        design: Design,
         output: Callable[..., Any],
         answers: AnswerReader,
         on_pass: Callable[[], Any],
-    ) -> None:
-        """Fill each trial's predictions: run every held-out row with each edit."""
-        first = trials[0].predictions[0]
+        trials: Sequence[Trial],
+    ) -> list[list[Predictions]]:
+        """Return the held-out rows' predictions, by trial and then by edit."""
+        found = [
+            [Predictions(design, METHODS, "output") for _ in range(trial.n_edits)]
+            for trial in trials
+        ]
+        first = found[0][0]
         tests = [test for _, test in first.splits]
         # An entry is one row in one fold that holds it out.
         entry_rows = np.concatenate(tests)
@@ -168,9 +180,9 @@ class Passes:
 
         for rows, unpadded in self._rows_by_length():
             own_entries = np.flatnonzero(np.isin(entry_rows, rows))
-            for trial in trials:
-                all_entries = np.tile(own_entries, len(trial.predictions))
-                all_edits = np.repeat(range(len(trial.predictions)), len(own_entries))
+            for trial, by_edit in zip(trials, found, strict=True):
+                all_entries = np.tile(own_entries, trial.n_edits)
+                all_edits = np.repeat(range(trial.n_edits), len(own_entries))
                 for start in range(0, len(all_entries), size):
                     entries = all_entries[start : start + size]
                     plan = Plan(
@@ -184,8 +196,9 @@ class Passes:
                     outputs = answers.read(raw, len(entries), first.requests)
                     for edit, fold, own in plan.parts():
                         part = {key: values[own] for key, values in outputs.items()}
-                        trial.predictions[edit].put(fold, plan.places[own], part)
+                        by_edit[edit].put(fold, plan.places[own], part)
                     on_pass()
+        return found
 
     def predict_all(self, output: Callable[..., Any]) -> tuple[Array, int]:
         """Return each unedited row's prediction, and the columns that it came from."""
@@ -254,16 +267,18 @@ class Plan(NamedTuple):
 
 def _edit_rows(trial: Trial, plan: Plan, units: Any) -> Any:
     """Give each row of a tensor of shape (row, position, unit) its own edit."""
-    import torch
-
     for number, fold, own in plan.parts():
-        edit = trial.edits[fold][number]
         rows = own.tolist()
-        if isinstance(edit, Erasure):
-            units[rows] = erase_tensor(edit, units[rows])
-        else:
-            dtype = torch.promote_types(units.dtype, torch.float32)
-            shifts = torch.tensor(edit.shifts(plan.rows[own]), dtype=dtype)
-            moved = units[rows] + shifts[:, None].to(units.device)
-            units[rows] = moved.to(units.dtype)
+        units[rows] = trial.edits[fold][number].apply(units[rows], plan.rows[own])
     return units
+
+
+def own_predictions(
+    model: Any, inputs: Any, output: Callable[..., Any], layers: Any
+) -> tuple[Array, int]:
+    """Return what `output` makes of each row, and how many columns it gives."""
+    model = uncompiled(model)
+    feed = Feed(model, inputs, BATCHES_AT_A_TIME * DEFAULT_BATCH_SIZE)
+    with evaluating(model):
+        passes = Passes(model, feed, DEFAULT_BATCH_SIZE, layers, None, {"all": None})
+        return passes.predict_all(output)

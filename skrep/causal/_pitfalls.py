@@ -5,6 +5,7 @@ from typing import Any
 
 from .._display._results import listing
 from .._inputs._arrays import is_tensor
+from ..exceptions import Caution
 from ..networks._batch import Batch, InputAxis
 from ..networks._places import Runner, main_tensor, map_tensors
 from ..networks._site import Site
@@ -13,7 +14,7 @@ from ..networks._writer import Change, Writer
 
 def unread_layers(
     runner: Runner, pair: Batch, returned: Any, writers: Mapping[str, Writer]
-) -> Iterator[str]:
+) -> Iterator[Caution]:
     """Yield a caution for layers that can be scrambled without changing `returned`."""
     before = _tensors_in(returned)
     scramble = Change(lambda values: 1 - values.roll(1, -1), [None])
@@ -25,10 +26,13 @@ def unread_layers(
             unread.append(name)
     if unread:
         yield (
-            f"Overwriting {listing(unread)} changes nothing that the model returns, so "
-            "no edit there can have an effect. Of a module that returns several "
-            "tensors, only the first is edited; name the input of the module that "
-            "reads the other one."
+            Caution(
+                "unread_layer",
+                f"Overwriting {listing(unread)} changes nothing that the model "
+                "returns, so no edit there can have an effect. Of a module that "
+                "returns several tensors, only the first is edited; name the input of "
+                "the module that reads the other one.",
+            )
         )
 
 
@@ -45,23 +49,30 @@ def _tensors_in(returned: Any) -> list[Any]:
 
 def padded_outputs(
     batch: Batch, fixed: Collection[InputAxis], returned: Any
-) -> Iterator[str]:
+) -> Iterator[Caution]:
     """Yield a caution if what `output` gets has positions that are padding."""
     tensor = main_tensor(returned)
     sizes = tensor.shape[1:] if is_tensor(tensor) else ()
     if any(batch.size(a) in sizes and not batch.is_real(a).all() for a in fixed):
         yield (
-            "The model takes only one length, so its rows keep their padding, and "
-            "position -1 of its output may be padding. Give output a second argument, "
-            "which gets the rows' numbers, and pick each row's own position."
+            Caution(
+                "padded_output",
+                "The model takes only one length, so its rows keep their padding, and "
+                "position -1 of its output may be padding. Give output a second "
+                "argument, which gets the rows' numbers, and pick each row's own "
+                "position.",
+            )
         )
 
 
-def corners_of_images(batch: Batch, sites: Sequence[Site]) -> Iterator[str]:
+def corners_of_images(batch: Batch, sites: Sequence[Site]) -> Iterator[Caution]:
     """Yield a caution for layers whose last position is only a corner of an image."""
     is_image = all(tensor.ndim > 3 for tensor in batch.tensors.values())
     if names := [site.name for site in sites if is_image and site.position_axes()]:
         yield (
-            f"In {listing(names)}, positions='last' edits only one corner of the "
-            "image. To edit all of it, pass positions='all'."
+            Caution(
+                "image_corner",
+                f"In {listing(names)}, positions='last' edits only one corner of the "
+                "image. To edit all of it, pass positions='all'.",
+            )
         )

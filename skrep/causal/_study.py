@@ -1,6 +1,7 @@
 """What `erasure_test` and `intervention_test` share: folds, edits and their verdict."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,27 +9,28 @@ from numpy.typing import ArrayLike
 
 from .._evaluation._design import Design, make_design
 from .._evaluation._evidence import Evidence, Interval, mean_evidence, tail_for
-from .._evaluation._metric import Metric, find_metric, metric_for
+from .._evaluation._metric import Metric
 from .._evaluation._predictions import Predictions
+from .._evaluation._scoring import metric_for
 from .._inputs._doubts import doubts_about_kind, doubts_about_placeholders
 from .._inputs._options import (
     check_int,
-    check_option,
     check_real,
     check_rng,
-    check_shrinkage,
     draw_seed,
 )
 from .._inputs._targets import Target, check_targets, option_by_target
-from .._math._edits import CONTROL_PAIRS, Swap, fit_swap, random_directions
-from .._math._leace import Erasure, erasure_memory, fit_erasure
+from .._math._leace import erasure_memory
 from .._math._moments import moments_of_sets
 from .._math._shuffle import group_leaders
 from .._math._types import Array, Rows, Seed
+from ..exceptions import Caution
 from ..probing._fitter import check_probe
 from ..probing._plan import check_probe_suits
 from ..probing._prober import Prober
-from ._carry_over import CarryOver
+from ._carry_over import UNCHECKED, CarryOver, failure_caution
+from ._edits import Edit, TrainingRows, find_edit
+from ._random_directions import CONTROL_PAIRS, random_directions
 
 # Any erasure that is fitted to a sample leaves a trace in other rows.
 MAX_SHARE_LEFT = 1 / 3
@@ -51,7 +53,7 @@ def erasure_failed(before: ConceptScore, after: ConceptScore) -> bool:
 class FoldEdits(NamedTuple):
     """The edits that are fitted to one fold's training rows."""
 
-    edits: list[Any]  # the real Erasure or Swap, followed by its controls
+    edits: list[Any]  # the real one, followed by its controls
     noise_share: float
 
 
@@ -72,30 +74,25 @@ class EditStudy:
         concept: Any,
         targets: Sequence[Target],
         *,
-        method: str,
+        method: str | Edit,
         cv: Any,
         groups: ArrayLike | None,
         n_controls: int,
         confidence: float,
         shrinkage: float | str,
-        scoring: str | None,
+        scoring: Any,
         task: Any,
         probe: Any = None,
         random_state: Seed,
     ) -> None:
-        self.method = check_option(method, "method", ("erase", "swap"))
+        self.edit = find_edit(method, shrinkage)
         self.n_controls = check_int(n_controls, "n_controls")
         self.confidence = check_real(confidence, "confidence", below=1)
-        self.shrinkage = check_shrinkage(shrinkage)
         rng = check_rng(random_state)
 
         n_rows = len(targets[0].values)
         concepts = check_targets(concept, n_rows, task=task, role="Concept")
-        if method == "swap" and (len(concepts) > 1 or not concepts[0].n_classes):
-            raise ValueError(
-                "method='swap' needs one concept of classes. For a quantity or for "
-                "several concepts, use method='erase'."
-            )
+        self.edit._check_concepts(concepts)
         metrics = [_metric_for_concept(target, scoring) for target in concepts]
         self.design = make_design(concepts, metrics, cv=cv, groups=groups, rng=rng)
         self.model_design = self.design.with_tasks(
@@ -110,7 +107,7 @@ class EditStudy:
         self.prober = Prober(self.design, probe)
         self.carry_over = CarryOver(self.design, probe)
         self._control_seed = draw_seed(rng)
-        self._swap_draws = rng.random(n_rows)
+        self._draws = rng.random(n_rows)
 
     @property
     def model_chance(self) -> float:
@@ -132,16 +129,14 @@ class EditStudy:
         """Yield the edits of each fold."""
         rng = np.random.default_rng(self._control_seed)
         views = [layer, self.design.columns, self._noise(rng)]
-        pairs = [*CONTROL_PAIRS, (0, 0)] if self.method == "erase" else CONTROL_PAIRS
+        pairs = [*CONTROL_PAIRS, *self.edit._pairs]
+        concepts = [task.target for task in self.design.tasks]
         trains = [train for train, _ in self.design.splits]
         all_moments = moments_of_sets(views, pairs, trains, dtype=float)
         for train, moments in zip(trains, all_moments, strict=True):
-            edit: Erasure | Swap
-            if self.method == "erase":
-                edit = fit_erasure(moments, self.shrinkage)
-            else:
-                codes = self.design.tasks[0].target.values
-                edit = fit_swap(moments, codes, train, self._swap_draws)
+            edit = self.edit._fit_fold(
+                TrainingRows(layer, train, concepts, moments, self._rank, self._draws)
+            )
             controls = random_directions(moments, edit.directions, self.n_controls, rng)
             others = [edit.along(directions) for directions in controls.directions]
             yield FoldEdits([edit, *others], controls.noise_share)
@@ -168,10 +163,12 @@ class EditStudy:
     def concept_after(
         self, layer: Rows, folds: Sequence[FoldEdits], n_claims: int
     ) -> ConceptScore:
-        """Probe each fold's held-out rows after that fold's erasure."""
-        if self.carry_over.design is None:
+        """Probe each fold's held-out rows after that fold's erasure, if any."""
+        if not self.edit._erases or self.carry_over.design is None:
             return ConceptScore(np.nan, np.nan, False)
-        evidence = self.carry_over.score(layer, [fold.edits[0] for fold in folds])
+        evidence = self.carry_over.score(
+            layer, [fold.edits[0].erasure for fold in folds]
+        )
         return self._concept_score(self.carry_over.design, evidence, n_claims)
 
     def _concept_score(
@@ -194,9 +191,10 @@ class EditStudy:
     ) -> Effect:
         """Judge the model's outputs after the real edit and after each control."""
         edited, *controls = map(model_evidence, by_edit)
-        # The direction of a concept that cannot be read is one more random direction.
+        # The direction of a concept that cannot be read is one more random direction,
+        # and so may be that of a user's edit.
         share = 1.0
-        if before.is_readable:
+        if before.is_readable and self.edit._follows_concept:
             share = float(np.mean([fold.noise_share for fold in folds]))
         loss = edited.loss_against(controls, share, tail_for(self.confidence))
         corrected = edited.loss_against(
@@ -205,14 +203,26 @@ class EditStudy:
         random_scores = np.array([control.score for control in controls])
         return Effect(edited.score, random_scores, loss, corrected.low > 0)
 
-    def cautions_about_model(self, unedited: Evidence, source: str) -> Iterator[str]:
+    def cautions_about_erasure(self, failed_in: str | None) -> Iterator[Caution]:
+        """Yield a caution if an erasure cannot be checked, or has failed somewhere."""
+        if failed_in is not None:
+            yield failure_caution(failed_in)
+        elif self.edit._erases and self.carry_over.design is None:
+            yield UNCHECKED
+
+    def cautions_about_model(
+        self, unedited: Evidence, source: str
+    ) -> Iterator[Caution]:
         """Yield a caution unless the model is above chance before any edit."""
         if unedited.interval(tail_for(self.confidence)).low <= self.model_chance:
             yield (
-                f"Unedited, the model scores {unedited.score:.3f}, which is not "
-                f"clearly above chance ({self.model_chance:.3f}), so it has nothing to "
-                f"lose. Check that what {source} returns matches y; scores for classes "
-                "must come in the sorted order of the labels."
+                Caution(
+                    "model_at_chance",
+                    f"Unedited, the model scores {unedited.score:.3f}, which is not "
+                    f"clearly above chance ({self.model_chance:.3f}), so it has "
+                    f"nothing to lose. Check that what {source} returns matches y; "
+                    "scores for classes must come in the sorted order of the labels.",
+                )
             )
 
 
@@ -225,14 +235,14 @@ def _mean_chance(design: Design) -> float:
     return float(np.mean([task.chance for task in design.tasks]))
 
 
-def _metric_for_concept(concept: Target, scoring: str | None) -> Metric:
+def _metric_for_concept(concept: Target, scoring: Any) -> Metric:
     """Return the model's metric if it suits the concept, and else the default."""
-    has_classes = concept.classes is not None
-    suits = scoring is not None and find_metric(scoring).for_classes == has_classes
-    return metric_for(concept, scoring if suits else None)
+    with suppress(ValueError):
+        return metric_for(concept, scoring)
+    return metric_for(concept, None)
 
 
-def _doubts(concepts: Sequence[Target], task: Any) -> Iterator[str]:
+def _doubts(concepts: Sequence[Target], task: Any) -> Iterator[Caution]:
     kinds = option_by_target(task, [target.name for target in concepts], "task")
     for target in concepts:
         yield from doubts_about_placeholders(target)

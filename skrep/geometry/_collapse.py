@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._display._results import Result
+from .._display._results import Table
+from .._evaluation._report import Report
 from .._inputs._labels import check_groups
 from .._inputs._options import check_int, check_rng
 from .._inputs._targets import require_classes
@@ -19,7 +20,7 @@ from ._rates import check_labelled
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class NeuralCollapse(Result):
+class NeuralCollapse(Report):
     """The result of `neural_collapse`. Under full collapse the first three are 0.
 
     Attributes
@@ -72,14 +73,37 @@ class NeuralCollapse(Result):
         """The same as `within_class_chance`."""
         return self.within_class_chance
 
-    def _columns(self) -> dict[str, Any]:
-        whole = {name: value for name, (value,) in super()._columns().items()}
+    @property
+    def table(self) -> dict[str, Array]:
+        """A row for each ``class``, in which the single numbers are repeated."""
+        whole = self._single_values()
         return {
             "class": self.classes,
             "dimensions": self.dimensions,
             "dimensions_chance": self.dimensions_chance,
-            **whole,
+            **{name: np.full(len(self.classes), own) for name, own in whole.items()},
         }
+
+    def _measures(self) -> dict[str, Array]:
+        whole = self._single_values()
+        names = ["within_class", "etf_distance", "within_share"]
+        values = [*(whole[name] for name in names), self.dimensions.mean()]
+        chance = [
+            *(whole[f"{name}_chance"] for name in names),
+            self.dimensions_chance.mean(),
+        ]
+        return {
+            "measure": np.array([*names, "mean dimensions"]),
+            "value": np.array(values),
+            "chance": np.array(chance),
+        }
+
+    def _tables(self) -> list[Table]:
+        measures = self._measures()
+        return [Table.of("Neural collapse", measures, self._headers(measures))]
+
+    def _draw(self, ax: Any) -> Any:
+        return Report(self._measures()).plot(ax)
 
 
 def neural_collapse(

@@ -1,11 +1,12 @@
 """Cosines between rows, as a contrastive loss and as a picture."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
 
-from .._display._matrix_plots import plot_sorted_cosines
+from .._display._style import name_ticks, room_for, subplots
 from .._inputs._arrays import check_pair
 from .._inputs._options import check_int, check_real
 from .._math._coding import class_rows
@@ -102,6 +103,21 @@ def plot_cosines(Z: Any, y: Any, *, max_samples: int = 1000, ax: Any = None) -> 
     rows = np.concatenate(class_rows(codes))[np.arange(count) * len(Z) // count]
     shown, sizes = np.unique(codes[rows], return_counts=True)
     unit = unit_rows(Z[rows], "Z, sorted by class,")
-    return plot_sorted_cosines(
+    return _plot_sorted_cosines(
         unit @ unit.T, [str(c) for c in classes[shown]], sizes, ax
     )
+
+
+def _plot_sorted_cosines(
+    cosines: Any, names: Sequence[str], sizes: Any, ax: Any
+) -> Any:
+    """Draw the cosines between rows that come class by class."""
+    if ax is None:
+        ax = subplots(size=(5.2 + room_for(names), 4.2 + room_for(names)))[0]
+    image = ax.imshow(np.abs(cosines), vmin=0, vmax=1, cmap="cividis")
+    ax.figure.colorbar(image, ax=ax, label="|cosine| between rows")
+    middles = np.cumsum(sizes) - (sizes + 1) / 2
+    for axis in (ax.xaxis, ax.yaxis):
+        name_ticks(axis, names, middles)
+    ax.set(xlabel="class", ylabel="class")
+    return ax

@@ -1,28 +1,24 @@
 """Describe the shape of every layer, beside untrained twins and shuffled labels."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import partial
-from itertools import cycle
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._progress import progress
-from .._display._results import columns_of, listing
-from .._evaluation._jobs import run_jobs
+from .._display._results import columns_of
+from .._evaluation._sweep import Source, Sweep, network_then_twins
 from .._inputs._arrays import check_enough_rows, check_matrix
 from .._inputs._labels import check_groups, check_labels, groups_of
-from .._inputs._layers import layers_then_twins, name_layers
-from .._inputs._options import check_int, check_real, check_rng
+from .._inputs._layers import name_layers
+from .._inputs._options import check_int, check_option, check_real, check_rng
 from .._inputs._row_order import RowOrder
 from .._inputs._targets import require_classes
 from .._math._memory import check_memory
 from .._math._shuffle import shuffled_rows, subsample
 from .._math._types import Array, Seed
 from ..exceptions import warn_of
-from ._description import describe, description_memory
+from ._description import LABEL_FREE, LABELLED, Describer, description_memory
 from ._layer_description import LayerDescription
 
 
@@ -32,6 +28,7 @@ def describe_layers(
     *,
     random_layers: Any = None,
     groups: ArrayLike | None = None,
+    figures: str | Sequence[str] | None = None,
     n_neighbors: int = 10,
     eps: float = 0.5,
     n_shuffles: int = 5,
@@ -56,6 +53,8 @@ def describe_layers(
     groups : array-like of shape (n_samples,), default=None
         Rows that are not independent. No row gets a neighbour from its own group. If
         each group has one class, labels are shuffled between whole groups.
+    figures : str or list of str, default=None
+        The figures to compute, by their names in `LayerDescription`. None is all.
     n_neighbors : int, default=10
         The number of neighbours that vote.
     eps : float, default=0.5
@@ -102,15 +101,17 @@ def describe_layers(
     check_enough_rows(len(rows), 3)
     group_codes = groups_of(check_groups(groups, n_rows), rows)
     units = np.arange(len(rows)) if group_codes is None else group_codes
-    row_order = RowOrder()
-    row_order.check(y, "y")
-    row_order.check(groups, "groups")
+    row_order = RowOrder(y=y, groups=groups)
+    known = LABEL_FREE if y is None else (*LABEL_FREE, *LABELLED)
+    asked = known if figures is None else np.atleast_1d(figures).tolist()
+    figures = [check_option(name, "figures", known) for name in asked]
 
     labelings = []
     chance = np.nan
     if y is not None:
         codes = _class_codes(y, n_rows, rows)
-        if n_neighbors > (n_others := len(rows) - np.bincount(units).max()):
+        n_others = len(rows) - np.bincount(units).max()
+        if "knn_accuracy" in figures and n_neighbors > n_others:
             raise ValueError(
                 f"n_neighbors={n_neighbors}, but a row has only {n_others} rows "
                 "outside its own group."
@@ -119,52 +120,34 @@ def describe_layers(
         labelings = [codes, *(codes[order] for order in orders)]
         chance = float(np.bincount(codes).max() / len(codes))
 
-    def work() -> Iterator[tuple[Array]]:
-        for _, label, data in layers_then_twins(layers, random_layers):
-            row_order.check(data, label)
-            layer = check_matrix(data, label, n_rows=n_rows)
-            check_memory(description_memory(len(rows), layer.shape[1]), label)
-            yield (layer[rows],)
+    def check(data: Any, source: Source) -> Array:
+        row_order.check(data, source.label)
+        layer = check_matrix(data, source.label, n_rows=n_rows)
+        check_memory(description_memory(len(rows), layer.shape[1]), source.label)
+        return layer[rows]
 
-    job = partial(
-        describe, labelings=labelings, groups=units, n_neighbors=n_neighbors, eps=eps
+    sweep = Sweep(
+        network_then_twins(layers, random_layers, check),
+        Describer(figures, labelings, units, n_neighbors, eps),
+        n_jobs=n_jobs,
+        verbose=verbose,
+        label="Describing",
+        total=len(layers) if random_layers is None else None,
     )
-    total = len(layers) if random_layers is None else None
-    found = progress(run_jobs(job, work(), n_jobs), verbose, "Describing", total)
-    # Under each layer's name, the network's own figures come before its twins'.
-    by_layer = defaultdict(list)
-    for figures, name in zip(found, cycle(layers)):
-        by_layer[name].append(figures)
 
     table = []
-    for name, (own, *twins) in by_layer.items():
-        row = {"layer": name, **own}
+    for name in layers:
+        own = sweep.of_layer(name).figures
+        row = layers.columns_for(name) | own
         for key in own:
-            of_twins = [twin[key] for twin in twins]
-            row[f"random_{key}"] = np.mean(of_twins) if twins else np.nan
+            of_twins = [twin.figures[key] for twin in sweep.of_twins(name)]
+            row[f"random_{key}"] = np.mean(of_twins) if of_twins else np.nan
         table.append(row)
-    cautions = (*row_order.cautions, *_constant_layers(by_layer))
+    cautions = (*row_order.cautions, *sweep.cautions())
     warn_of(cautions)
-    n_twins = len(by_layer[first]) - 1
-    return LayerDescription(columns_of(table), chance, len(rows), n_twins, cautions)
-
-
-def _constant_layers(by_layer: Mapping[str, list[dict[str, float]]]) -> Iterator[str]:
-    """Yield a caution for the layers that have no figures, and one for their twins."""
-    constant = []
-    in_a_twin = []
-    for name, (own, *twins) in by_layer.items():
-        if np.isnan(own["coding_rate"]):
-            constant.append(name)
-        elif any(np.isnan(twin["coding_rate"]) for twin in twins):
-            in_a_twin.append(name)
-    if constant:
-        yield f"No column varies in {listing(constant)}, so the figures are NaN."
-    if in_a_twin:
-        yield (
-            f"No column varies in a twin of {listing(in_a_twin)}, so the twins' "
-            "figures are NaN."
-        )
+    return LayerDescription(
+        columns_of(table), chance, len(rows), sweep.n_twins, cautions
+    )
 
 
 def _class_codes(y: ArrayLike, n_rows: int, rows: Array) -> Array:

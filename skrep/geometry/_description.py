@@ -1,11 +1,14 @@
 """The figures that describe one layer's shape."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import entropy
 
+from .._evaluation._sweep import Source
 from .._math._coding import class_rows, rate_of_unit_rows
 from .._math._collapse import measure_collapse
 from .._math._cpu._neighbors import NeighborIndex
@@ -16,83 +19,86 @@ from .._math._moments import centred_copy
 from .._math._neighbor_scores import Neighborhoods
 from .._math._subspaces import singular_values
 from .._math._types import Array
+from ..exceptions import Caution
 
 LABEL_FREE = ("effective_rank", "intrinsic_dimension", "coding_rate")
 LABELLED = ("knn_accuracy", "rate_reduction", "collapse")
 
 
 def description_memory(n_rows: int, width: int) -> float:
-    """Estimate the bytes that `describe` takes."""
+    """Estimate the bytes that a `Describer` takes."""
     n_copies = 5  # centred rows, unit rows, one class's rows, and the search's index
     return float64_bytes(n_rows * width, n_copies)
 
 
-def describe(
-    layer: Array,
-    labelings: Sequence[Array],
-    groups: Array,
-    *,
-    n_neighbors: int,
-    eps: float,
-) -> dict[str, float]:
-    """Return a layer's figures; all are NaN if it has no variance.
-
-    `labelings` is empty, or holds the class codes and then shuffles of them.
-    """
-    names = list(LABEL_FREE)
-    if labelings:
-        names += [*LABELLED, *(f"shuffled_{name}" for name in LABELLED)]
-    figures = dict.fromkeys(names, np.nan)
-    centred = centred_copy(layer)
-    if not centred.size:
-        return figures
-    centred /= np.abs(centred).max()
-    index = NeighborIndex(layer)
-    figures["effective_rank"] = float(np.exp(entropy(singular_values(centred))))
-    figures["intrinsic_dimension"] = two_neighbor_dimension(index, groups)
-    figures["coding_rate"] = rate_of_unit_rows(_unit_length(centred), eps)
-    if not labelings:
-        return figures
-
-    neighborhoods = Neighborhoods.of(index, n_neighbors, groups)
-    vote = partial(neighborhoods.accuracy_of_votes, groups=groups, k=n_neighbors)
-    labelled = {
-        "knn_accuracy": _beside_shuffles(vote, labelings),
-        "rate_reduction": rate_reductions(centred, labelings, eps),
-        "collapse": _beside_shuffles(
-            lambda codes: measure_collapse(centred, codes).within_class, labelings
-        ),
-    }
-    for name, (own, shuffled) in labelled.items():
-        figures[name] = own
-        figures[f"shuffled_{name}"] = shuffled
-    return figures
+CONSTANT_LAYER = Caution("constant_layer", "No column varies, so the figures are NaN.")
 
 
-def rate_reductions(
-    layer: Array, labelings: Sequence[Array], eps: float
-) -> tuple[float, float]:
-    """Return the ΔR of centred unit rows for the labels, and its mean for shuffles."""
-    centred = centred_copy(layer)
-    if not centred.size:
-        return 0.0, 0.0
-    unit = _unit_length(centred)
-    whole = rate_of_unit_rows(unit, eps)
+class Description(NamedTuple):
+    """One layer's figures, by name."""
 
-    def reduction(codes: Array) -> float:
+    figures: dict[str, float]
+    cautions: list[Caution]
+
+
+@dataclass(frozen=True)
+class Describer:
+    """Finds the same figures of any layer."""
+
+    names: Sequence[str]
+    # Empty, or the class codes and then shuffles of them.
+    labelings: Sequence[Array]
+    groups: Array
+    n_neighbors: int
+    eps: float
+
+    def __call__(self, layer: Array, source: Source) -> Description:
+        """Return a layer's figures; all are NaN if it has no variance."""
+        shuffled = [f"shuffled_{name}" for name in self.names if name in LABELLED]
+        figures = dict.fromkeys([*self.names, *shuffled], np.nan)
+        centred = centred_copy(layer)
+        if not centred.size:
+            return Description(figures, [CONSTANT_LAYER])
+        centred /= np.abs(centred).max()
+        unit = _unit_length(centred)
+        if "intrinsic_dimension" in figures or "knn_accuracy" in figures:
+            index = NeighborIndex(layer)
+
+        if "effective_rank" in figures:
+            figures["effective_rank"] = float(np.exp(entropy(singular_values(centred))))
+        if "intrinsic_dimension" in figures:
+            figures["intrinsic_dimension"] = two_neighbor_dimension(index, self.groups)
+        if "coding_rate" in figures:
+            figures["coding_rate"] = rate_of_unit_rows(unit, self.eps)
+        if "knn_accuracy" in figures:
+            near = Neighborhoods.of(index, self.n_neighbors, self.groups)
+            vote = partial(
+                near.accuracy_of_votes, groups=self.groups, k=self.n_neighbors
+            )
+            figures |= self._beside_shuffles("knn_accuracy", vote)
+        if "rate_reduction" in figures:
+            whole = rate_of_unit_rows(unit, self.eps)
+            figures |= self._beside_shuffles(
+                "rate_reduction", lambda codes: whole - self._class_rate(unit, codes)
+            )
+        if "collapse" in figures:
+            figures |= self._beside_shuffles(
+                "collapse", lambda codes: measure_collapse(centred, codes).within_class
+            )
+        return Description(figures, [])
+
+    def _class_rate(self, unit: Array, codes: Array) -> float:
         bits = (
-            len(rows) * rate_of_unit_rows(unit[rows], eps) for rows in class_rows(codes)
+            len(own) * rate_of_unit_rows(unit[own], self.eps)
+            for own in class_rows(codes)
         )
-        return whole - sum(bits) / len(codes)
+        return sum(bits) / len(codes)
 
-    return _beside_shuffles(reduction, labelings)
-
-
-def _beside_shuffles(
-    figure: Callable[[Array], float], labelings: Sequence[Array]
-) -> tuple[float, float]:
-    own, *shuffled = map(figure, labelings)
-    return own, float(np.mean(shuffled))
+    def _beside_shuffles(
+        self, name: str, figure: Callable[[Array], float]
+    ) -> dict[str, float]:
+        own, *shuffled = map(figure, self.labelings)
+        return {name: own, f"shuffled_{name}": float(np.mean(shuffled))}
 
 
 def _unit_length(centred: Array) -> Array:

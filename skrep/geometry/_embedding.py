@@ -1,6 +1,5 @@
 """A learned map that maximises the coding rate reduction."""
 
-import warnings
 from itertools import pairwise
 from typing import Any, Self
 
@@ -36,7 +35,7 @@ from .._math._moments import moments_of
 from .._math._rows import derive, map_rows
 from .._math._shuffle import subsample
 from .._math._types import Array, Rows, Seed
-from ..exceptions import SkrepWarning
+from ..exceptions import Caution, warn_of
 from ._points import RateHistory
 
 MIN_BOUND_SHARE = 0.5
@@ -194,20 +193,20 @@ class MCR2Embedding(
             bound = self.history_.bound
             self.bound_share_ = self.rate_reduction_ / bound if bound > 1e-9 else np.nan
         if self._n_features_out < len(classes):
-            warnings.warn(
+            caution = Caution(
+                "few_components",
                 f"{len(classes)} classes cannot be orthogonal in "
                 f"{self._n_features_out} components, so they will share directions.",
-                SkrepWarning,
-                stacklevel=2,
             )
+            warn_of([caution])
         if self.bound_share_ < MIN_BOUND_SHARE and not self.early_stopping:
-            warnings.warn(
+            caution = Caution(
+                "far_from_bound",
                 f"Training reached only {self.bound_share_:.0%} of the bound on ΔR. "
                 "Try more steps, wider layers or less noise; or X may not hold the "
                 "classes.",
-                SkrepWarning,
-                stacklevel=2,
             )
+            warn_of([caution])
         return self
 
     def _widths(self, n_classes: int) -> list[int]:

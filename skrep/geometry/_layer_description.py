@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .._display._geometry_plots import plot_figures
-from .._display._results import ColumnResult, Table, number
+from .._display._plots import Curve, plot_curves
+from .._display._results import Columns, Table, has_values, number
+from .._evaluation._report import Report
 from .._math._types import Array
+from ..exceptions import Caution
 
 TITLES = {
     "effective_rank": "effective rank",
@@ -20,7 +22,7 @@ TITLES = {
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LayerDescription(ColumnResult):
+class LayerDescription(Report):
     """The result of `describe_layers`. It prints as tables, in a notebook too.
 
     Attributes
@@ -44,7 +46,7 @@ class LayerDescription(ColumnResult):
         The number of rows that were used.
     n_twins : int
         The number of untrained twins.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that were issued.
 
     Examples
@@ -61,7 +63,7 @@ class LayerDescription(ColumnResult):
     chance: float
     n_samples: int
     n_twins: int
-    cautions: tuple[str, ...]
+    cautions: tuple[Caution, ...]
 
     def plot(self, ax: Any = None) -> Any:
         """Plot each figure by layer, beside its baselines; needs the plot extra.
@@ -79,31 +81,39 @@ class LayerDescription(ColumnResult):
         """
         names = [name for name in TITLES if name in self.table]
         if ax is not None and np.size(ax) == 1:
-            names = ["knn_accuracy" if "knn_accuracy" in names else "effective_rank"]
-        curves = {TITLES[name]: self._curves(name) for name in names}
-        return plot_figures(self.table["layer"].tolist(), curves, ax)
+            names = ["knn_accuracy"] if "knn_accuracy" in names else names[:1]
+        return plot_curves([own for own in self._curves() if own.value in names], ax)
 
-    def _curves(self, name: str) -> dict[str, Array]:
-        """Return one figure, followed by those of its baselines that were measured."""
-        keys = {"this network": name}
-        if f"shuffled_{name}" in self.table:
-            keys["shuffled"] = f"shuffled_{name}"
-        if self.n_twins:
-            keys["untrained"] = f"random_{name}"
-        if self.n_twins and "shuffled" in keys:
-            keys["untrained, shuffled"] = f"random_shuffled_{name}"
-        return {label: self.table[key] for label, key in keys.items()}
+    def _curves(self) -> list[Curve]:
+        """Return each figure, beside those of its baselines that were measured."""
+        curves = []
+        for name, title in TITLES.items():
+            keys = {
+                "shuffled": f"shuffled_{name}",
+                "untrained": f"random_{name}",
+                "untrained, shuffled": f"random_shuffled_{name}",
+            }
+            beside = {
+                k: self.table[v] for k, v in keys.items() if has_values(self.table, v)
+            }
+            if name in self.table:
+                curves.append(Curve("", title, self.table, name, beside))
+        return curves
+
+    def _headers(self, table: Columns) -> dict[str, str]:
+        return {"layer": "layer", **TITLES}
 
     def _tables(self) -> list[Table]:
         tables = []
-        for name, title in TITLES.items():
-            if name in self.table:
-                columns = {"layer": self.table["layer"].tolist()}
-                for label, values in self._curves(name).items():
-                    columns[label] = [
-                        "-" if np.isnan(v) else f"{v:#.4g}" for v in values
-                    ]
-                tables.append(Table.of_columns(title, columns, ("layer",)))
+        for curve in self._curves():
+            columns = {
+                "layer": self.table["layer"],
+                "this network": self.table[curve.value],
+            }
+            columns |= curve.beside
+            tables.append(
+                Table.of(curve.label, columns, {name: name for name in columns})
+            )
         return tables
 
     def _notes(self) -> list[str]:
@@ -112,4 +122,4 @@ class LayerDescription(ColumnResult):
         )
         if not np.isnan(self.chance):
             note += f" The largest class has a share of {number(self.chance)}."
-        return [note, *(f"Caution: {caution}" for caution in self.cautions)]
+        return [note]

@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from .._display._progress import progress
-from .._display._rate_plots import plot_rates
-from .._display._results import Result
+from .._display._results import Table, rows_of
+from .._display._style import BLUE, GREEN, GREY, ORANGE, finish, subplots
+from .._evaluation._report import Report
 from .._inputs._options import check_int, check_real
 from .._inputs._targets import require_classes
 from .._math._coding import Rates, reduction_bound
@@ -20,7 +21,7 @@ from ._rates import check_labelled
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class RateHistory(Result):
+class RateHistory(Report):
     """The coding rates at each step of an optimisation, in bits.
 
     Attributes
@@ -47,13 +48,17 @@ class RateHistory(Result):
     rate_reduction: Array
     bound: float
 
+    _value = "rate_reduction"
+
     @classmethod
     def _record(cls, steps: Iterable[Rates], bound: float) -> Self:
         whole, by_class = np.array(list(steps)).T
         return cls(whole, by_class, whole - by_class, bound)
 
-    def _columns(self) -> dict[str, Any]:
-        return vars(self)
+    @property
+    def table(self) -> dict[str, Array]:
+        """The attributes as columns, with a row for each step."""
+        return vars(self) | {"bound": np.full(len(self.rate), self.bound)}
 
     def plot(self, ax: Any = None) -> Any:
         """Plot the three rates by step; needs the plot extra.
@@ -68,11 +73,11 @@ class RateHistory(Result):
         Axes
             The Axes drawn on.
         """
-        return plot_rates(self.rate, self.class_rate, self.bound, ax)
+        return _plot_rates(self.rate, self.class_rate, self.bound, ax)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MovedPoints(Result):
+class MovedPoints(Report):
     """The result of `maximize_rate_reduction`.
 
     Attributes
@@ -93,8 +98,20 @@ class MovedPoints(Result):
     embedding: Array
     history: RateHistory
 
-    def _columns(self) -> dict[str, Any]:
+    @property
+    def table(self) -> dict[str, Array]:
+        """The points, in the columns ``x0``, ``x1`` and so on."""
         return {f"x{i}": column for i, column in enumerate(self.embedding.T)}
+
+    def _tables(self) -> list[Table]:
+        last = rows_of(self.history.table, [-1])
+        title = (
+            f"{len(self.embedding):,} points, after {len(self.history.rate) - 1} steps"
+        )
+        return [Table.of(title, last, self._headers(last))]
+
+    def _draw(self, ax: Any) -> Any:
+        return self.history.plot(ax)
 
 
 def maximize_rate_reduction(
@@ -160,3 +177,15 @@ def maximize_rate_reduction(
         if history.rate_reduction[-1] > 0.999 * bound:
             break
     return max(runs, key=lambda run: run.history.rate_reduction[-1])
+
+
+def _plot_rates(rate: Any, class_rate: Any, bound: float, ax: Any) -> Any:
+    """Draw R, R_c and their difference by step, under the bound."""
+    ax = subplots(size=(6, 3.6))[0] if ax is None else ax
+    ax.plot(rate, "--", color=GREEN, label="R, all rows")
+    ax.plot(class_rate, "-.", color=ORANGE, label="$R_c$, within classes")
+    ax.plot(rate - class_rate, color=BLUE, label="ΔR")
+    ax.axhline(bound, ls=":", color=GREY, label="bound on ΔR")
+    finish(ax, "step", "bits")
+    ax.legend(fontsize="small")
+    return ax

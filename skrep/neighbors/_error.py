@@ -1,30 +1,29 @@
 """Leave-one-out neighbour error."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from .._display._progress import counting
-from .._display._results import Result
+from .._evaluation._report import Report
 from .._inputs._arrays import check_matrix
 from .._inputs._labels import check_groups
 from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._row_order import warn_of_row_order
-from .._inputs._targets import TASKS, Target, check_targets
+from .._inputs._targets import TASKS, Target, check_targets, named_columns
 from .._math._cpu._neighbors import NeighborIndex, Neighbors, index_memory
 from .._math._neighbor_scores import chance_errors, neighbor_errors
 from .._math._types import Array
-from ..exceptions import SkrepWarning
+from ..exceptions import Caution, warn_of
 
 # One column that holds most of the distance is suspect among at least this many.
 MANY_COLUMNS = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class NNErrorResult(Result):
+class NNErrorResult(Report):
     """How far the targets of neighbours are from the truth, and how far by chance.
 
     Attributes
@@ -35,25 +34,28 @@ class NNErrorResult(Result):
         Its exact expectation for a neighbour drawn at random.
     targets : list of str
         The names of the targets.
+    cautions : tuple of Caution
+        The warnings that were issued.
 
     Examples
     --------
     >>> from skrep import nn_error
     >>> nn_error([0, 1, 10, 11], ["a", "a", "b", "b"])
-    NNErrorResult(error=[0], chance_error=[0.6667], targets=['y'])
+    NNErrorResult
+    target  error  chance
+    y       0.000   0.667
     """
 
     error: Array
     chance_error: Array
     targets: list[str]
+    cautions: tuple[Caution, ...] = field(default=(), kw_only=True)
 
     @property
-    def chance(self) -> Array:
-        """The same as `chance_error`."""
-        return self.chance_error
-
-    def _columns(self) -> dict[str, Any]:
-        return {"target": self.targets, "error": self.error, "chance": self.chance}
+    def table(self) -> dict[str, Array]:
+        """The columns ``target``, ``error`` and ``chance``."""
+        targets = np.array(self.targets)
+        return {"target": targets, "error": self.error, "chance": self.chance_error}
 
 
 def build_index(
@@ -63,23 +65,25 @@ def build_index(
     cosine = check_option(metric, "metric", ("euclidean", "cosine")) == "cosine"
     standardize = check_flag(standardize, "standardize")
     index = NeighborIndex(X, cosine=cosine, standardize=standardize)
-    if caution := dominant_column(index, columns):
-        warnings.warn(caution, SkrepWarning, stacklevel=3)
+    warn_of(dominant_column(index, columns), stacklevel=3)
     return index
 
 
 def dominant_column(
     index: NeighborIndex, columns: Sequence[Any] | None = None
-) -> str | None:
-    """Return a caution if one column among many holds most of the distance."""
+) -> Iterator[Caution]:
+    """Yield a caution if one column among many holds most of the distance."""
     shares = index.distance_shares
     top = int(index.distance_shares.argmax())
     if np.count_nonzero(shares) < MANY_COLUMNS or shares[top] <= 0.5:
-        return None
-    return (
-        f"Column {top if columns is None else columns[top]!r} holds {shares[top]:.1%} "
-        "of the squared distance between rows, so neighbours mostly match on it "
-        "alone. Drop it or standardise the columns."
+        return
+    yield (
+        Caution(
+            "dominant_column",
+            f"Column {top if columns is None else columns[top]!r} holds "
+            f"{shares[top]:.1%} of the squared distance between rows, so neighbours "
+            "mostly match on it alone. Drop it or standardise the columns.",
+        )
     )
 
 
@@ -176,7 +180,8 @@ def nn_error(
     warn_of_row_order(X=X, y=y, groups=groups)
     columns = getattr(X, "columns", None)
     X = check_matrix(X, "X", cost=index_memory)
-    targets = check_targets(y, len(X), task=task)
+    targets = check_targets(y, len(X), task=task, must_vary=len(named_columns(y)) == 1)
     groups = check_groups(groups, len(X))
     index = build_index(X, metric, standardize, columns)
-    return leave_one_out(index, X, targets, n_neighbors, groups, verbose=verbose)
+    result = leave_one_out(index, X, targets, n_neighbors, groups, verbose=verbose)
+    return replace(result, cautions=tuple(dominant_column(index, columns)))

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.spatial.distance import pdist
 from scipy.stats import spearmanr
 
-from .._display._results import Table, TableResult, numbers, to_frame
+from .._display._results import Table
+from .._evaluation._report import Report
 from .._inputs._arrays import check_enough_rows, check_matrix
 from .._inputs._labels import check_groups
 from .._inputs._options import check_int, check_rng
@@ -25,7 +26,7 @@ DISTANCE_ROWS = 1000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ProjectionCheck(TableResult):
+class ProjectionCheck(Report):
     """The result of `check_projection`. It prints as a table with its findings.
 
     Attributes
@@ -83,23 +84,10 @@ class ProjectionCheck(TableResult):
     n_samples: int
 
     @property
-    def chance(self) -> Array:
-        """The chance level of each measure, in the order of `to_frame`."""
-        return np.array(self._columns()["chance"])
-
-    def to_frame(self) -> Any:
-        """Return a DataFrame with a row for each measure; needs pandas.
-
-        Returns
-        -------
-        DataFrame
-            The columns ``measure``, ``picture``, ``full space`` and ``chance``.
-        """
-        return to_frame(self._columns())
-
-    def _columns(self) -> dict[str, list[Any]]:
+    def table(self) -> dict[str, Array]:
+        """A row for each ``measure``: ``picture``, ``full space`` and ``chance``."""
         errors = [f"neighbour error of {target}" for target in self.targets]
-        return {
+        columns = {
             "measure": [
                 "neighbours kept",
                 "distance correlation",
@@ -120,14 +108,11 @@ class ProjectionCheck(TableResult):
                 *self.chance_error,
             ],
         }
+        return {name: np.array(column) for name, column in columns.items()}
 
     def _tables(self) -> list[Table]:
-        columns = {
-            name: values if name == "measure" else numbers(values)
-            for name, values in self._columns().items()
-        }
         title = f"A picture of {self.n_samples:,} rows"
-        return [Table.of_columns(title, columns, ("measure",))]
+        return [Table.of(title, self.table, self._headers(self.table))]
 
     def _notes(self) -> list[str]:
         clusters = f"The picture's {self.n_clusters} clusters"
@@ -163,7 +148,7 @@ def check_projection(
     X_2d : array-like of shape (n_samples, 2)
         The picture's coordinates. Other widths work too.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
-        TargetColumns, as in `nn_error`.
+        The targets, as in `nn_error`.
     groups : array-like of shape (n_samples,), default=None
         For the targets' errors, no row gets a neighbour from its own group.
     n_neighbors : int, default=10

@@ -10,7 +10,7 @@ from .._display._progress import progress
 from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._torch import evaluating, is_module, uncompiled
 from .._math._types import Array
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._feed import Feed
 from ._limits import padding_cautions
 from ._names import select_layers
@@ -153,7 +153,7 @@ def _torch_parts(
     """Yield pooled rows. With "tokens", add each input's row count to `lengths`."""
     calibrate(model, feed)
     reader = None
-    cautions: list[str] = []
+    cautions: list[Caution] = []
     for start, batch in progress(feed, verbose, "Extracting", feed.n_batches):
         if not cautions:
             cautions = list(padding_cautions(model, batch))

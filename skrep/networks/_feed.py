@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._inputs._arrays import check_n_rows, is_tensor
+from .._inputs._arrays import as_numbers, check_n_rows, is_tensor
 from .._inputs._torch import as_input
 from ._batch import Batch
 
@@ -102,11 +102,11 @@ def _column(values: Any, name: str) -> Any:
     if is_tensor(values):
         return values
     way_out = (
-        "Tokenise text, pad sequences, put a Dataset in a DataLoader, and pass several "
-        "arguments as a dict."
+        "Tokenise text, pad sequences, fill missing values, put a Dataset in a "
+        "DataLoader, and pass several arguments as a dict."
     )
     try:
-        array = np.asarray(values)
+        array = as_numbers(values)
     except ValueError as error:
         raise ValueError(f"{name} is not one array. {way_out}") from error
     if array.dtype.kind not in "biuf" or not array.ndim:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from .._inputs._torch import outermost_hugging_face
+from ..exceptions import Caution
 from ._batch import MARKS_PADDING_BY_TRUE, Batch
 
 
-def padding_cautions(model: Any, batch: Batch) -> Iterator[str]:
+def padding_cautions(model: Any, batch: Batch) -> Iterator[Caution]:
     """Yield a caution if a batch seems to have padding that no mask marks."""
     from torch import nn
 
@@ -22,15 +23,22 @@ def padding_cautions(model: Any, batch: Batch) -> Iterator[str]:
         has_other_mask = any("mask" in key for key in tensors)
         if has_other_mask or any(_is_padded(ids, pad) for pad in pad_ids):
             yield (
-                "inputs seems to be padded, and the padding will count as tokens. "
-                "Pass a dict with an attention_mask that is 1 for real tokens."
+                Caution(
+                    "unmarked_padding",
+                    "inputs seems to be padded, and the padding will count as tokens. "
+                    "Pass a dict with an attention_mask that is 1 for real tokens.",
+                )
             )
     if "decoder_input_ids" in tensors and "decoder_attention_mask" not in tensors:
         ids = tensors["decoder_input_ids"][:, 1:]  # a decoder may start with the pad
         if any(_is_padded(ids, pad) for pad in pad_ids):
             yield (
-                "decoder_input_ids seems to be padded, and the padding will count as "
-                "tokens. Add a decoder_attention_mask that is 1 for real tokens."
+                Caution(
+                    "unmarked_decoder_padding",
+                    "decoder_input_ids seems to be padded, and the padding will count "
+                    "as tokens. Add a decoder_attention_mask that is 1 for real "
+                    "tokens.",
+                )
             )
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._display._results import ColumnResult, Table
+from .._display._plots import plot_estimates
+from .._display._results import Table
+from .._evaluation._report import Report
 from .._inputs._torch import evaluating, is_module, uncompiled
 from .._math._types import Array
 from ._choose import choose_sites
@@ -14,7 +16,7 @@ from ._sklearn import hidden_layers, layer_names, network_inputs
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LayerList(ColumnResult):
+class LayerList(Report):
     """The result of `list_layers`. It prints as a table, in a notebook too.
 
     Attributes
@@ -34,12 +36,13 @@ class LayerList(ColumnResult):
     table: dict[str, Array]
 
     def _tables(self) -> list[Table]:
-        columns = {
-            name: [str(cell) for cell in own] for name, own in self.table.items()
-        }
-        return [
-            Table.of_columns(f"{len(columns['name'])} layers", columns, words=columns)
-        ]
+        title = f"{len(self.table['name'])} layers"
+        return [Table.of(title, self.table, self._headers(self.table))]
+
+    def _draw(self, ax: Any) -> Any:
+        sizes = np.array([np.prod(shape) for shape in self.table["shape"]], dtype=float)
+        label = "values in a row"
+        return plot_estimates(self.table["name"].tolist(), {label: sizes}, label, ax)
 
 
 def list_layers(model: Any, inputs: Any) -> LayerList:

@@ -1,9 +1,7 @@
 """An untrained ReLU network as a transformer."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,10 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 from .._compat import Versioned
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._options import check_int, check_real, check_rng
-from .._math._linalg import matmul
-from .._math._memory import check_memory
-from .._math._rows import derive, work_dtype
-from .._math._types import Array, Rows, Seed
+from .._math._relu_network import draw_relu_weights, relu_layers
+from .._math._types import Array, Seed
 
 
 class RandomReLUFeatures(
@@ -106,23 +102,13 @@ class RandomReLUFeatures(
                 f"n_components lists {len(sizes)} widths, but n_layers is {n_layers}."
             )
         checked = [check_int(size, "n_components") for size in sizes]
-        shapes = list(pairwise([self.n_features_in_, *checked]))
-        check_memory(
-            8 * sum(rows * columns for rows, columns in shapes),
-            f"A random network with widths up to {max(checked):,}",
+        self.weights_ = draw_relu_weights(
+            [self.n_features_in_, *checked],
+            check_real(self.gain, "gain"),
+            check_rng(self.random_state),
             "Use narrower layers",
         )
-        gain = check_real(self.gain, "gain")
-        rng = check_rng(self.random_state)
-        self.weights_ = [gain * rng.normal(size=s) / np.sqrt(s[0]) for s in shapes]
         self._n_features_out = checked[-1]
-
-    def _layers(self, X: Rows) -> Iterator[Rows]:
-        """Yield each layer of checked rows; a large one is computed as it is read."""
-        dtype = work_dtype(X)
-        for weights in self.weights_:
-            step = partial(_relu_layer, weights=weights.astype(dtype, copy=False))
-            yield (X := derive(step, [X], weights.shape[1], dtype))
 
     def transform(self, X: Any) -> Array:
         """Return the last layer. `extract_layers` returns them all.
@@ -138,14 +124,10 @@ class RandomReLUFeatures(
             The activations: float32 for float32 or float16 inputs, else float64.
         """
         check_is_fitted(self)
-        layers = self._layers(check_features(self, X, reset=False))
+        layers = relu_layers(check_features(self, X, reset=False), self.weights_)
         return np.asarray(deque(layers, maxlen=1)[0])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def _relu_layer(block: Array, weights: Array) -> Array:
-    return np.maximum(matmul(block.astype(weights.dtype, copy=False), weights), 0)

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._display._results import listing
 from .._math._types import Array
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._batch import Batch, InputAxis
 from ._choose import choose_sites
 from ._closeness import COUPLING_SLACK, are_close
@@ -69,11 +69,12 @@ class Reader:
             self.batching = Batching.EQUAL_LENGTHS  # since nothing can be checked
         # A random place that gives no row for each input is not among the sites.
         if names := [site.name for site in self.sites if site.place in survey.random]:
-            caution = (
+            caution = Caution(
+                "random_model",
                 f"The model is random in eval mode: two runs of one input differ in "
                 f"{listing(names)}. They cannot be compared with another extraction. "
                 "Switch the randomness off, as mask_ratio=0 and a fixed noise do for "
-                "ViT-MAE."
+                "ViT-MAE.",
             )
             warn_of([caution], stacklevel=5)
 

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._evaluation._scorers import last_step
 from .._inputs._arrays import check_features, unwrap
 from .._inputs._options import draw_seed
+from .._math._relu_network import relu_layers
 from .._math._types import Array
 from ._random_relu import RandomReLUFeatures
 
@@ -72,7 +73,7 @@ def network_inputs(model: Any, X: Any) -> tuple[Any, Any]:
 def hidden_layers(model: Any, X: Any) -> Iterator[Array]:
     """Yield the activations of each hidden layer, for checked rows."""
     if isinstance(model, RandomReLUFeatures):
-        yield from map(np.asarray, model._layers(X))
+        yield from map(np.asarray, relu_layers(X, model.weights_))
         return
     for weights, bias in zip(model.coefs_[:-1], model.intercepts_[:-1], strict=True):
         X = ACTIVATIONS[model.activation](X @ weights + bias)

@@ -17,7 +17,7 @@ from .._inputs._torch import (
     uncompiled,
 )
 from .._math._types import Array
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._batch import Batch
 from ._closeness import are_close
 from ._limits import length_limit
@@ -74,9 +74,10 @@ def extract_texts(
             known = list(dict.fromkeys(i for t in all_tokenised[:100] for i in t.ids))
             looks_only_back = _looks_only_back(model, as_batch, known)
         if looks_only_back and is_default and has_split_words:
-            caution = (
+            caution = Caution(
+                "first_piece",
                 "This model looks only back, so a word's first piece has not seen the "
-                "rest of the word. Pass pooling='last', or pooling='first' to confirm."
+                "rest of the word. Pass pooling='last', or pooling='first' to confirm.",
             )
             warn_of([caution], stacklevel=3)
         windows = [

@@ -1,6 +1,5 @@
 """Untrained twins of torch modules."""
 
-import warnings
 from contextlib import ExitStack
 from copy import deepcopy
 from itertools import chain
@@ -8,7 +7,7 @@ from typing import Any
 
 from .._inputs._arrays import is_tensor
 from .._inputs._torch import is_hugging_face, uncompiled
-from ..exceptions import SkrepWarning
+from ..exceptions import Caution, warn_of
 from ._feed import Feed
 from ._places import Runner
 from ._reset import reset_module
@@ -109,12 +108,12 @@ def _reinitialised(model: Any) -> Any:
         )
     saved = twin.state_dict(keep_vars=True).items()
     if copied := [name for name, b in saved if id(b) in kept and b.is_floating_point()]:
-        warnings.warn(
+        caution = Caution(
+            "buffers_kept",
             f"The twin keeps the buffers {copied}, which no reset_parameters() sets. "
             "That is right for fixed tables, and wrong if they were learned.",
-            SkrepWarning,
-            stacklevel=4,
         )
+        warn_of([caution], stacklevel=4)
     return twin
 
 

@@ -1,5 +1,6 @@
 """Can a target be read out of a layer?"""
 
+from .._evaluation._class_metrics import recall_at_fpr
 from ._control_result import ControlTaskResult
 from ._control_task import ControlTaskProbe
 from ._eraser import ConceptEraser
@@ -25,5 +26,6 @@ __all__ = [
     "RidgeProbeClassifier",
     "RidgeProbeClassifierCV",
     "pca_probe_curve",
+    "recall_at_fpr",
     "selectivity_scorer",
 ]

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from .._display._results import Result
+from .._evaluation._report import Report
 
 
 @dataclass(frozen=True, repr=False)
-class ControlTaskResult(Result):
+class ControlTaskResult(Report):
     """The scores from `ControlTaskProbe.evaluate`, in the metric of its `scoring`.
 
     Attributes

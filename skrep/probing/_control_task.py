@@ -1,5 +1,6 @@
 """A probe that is scored against control tasks."""
 
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +17,7 @@ from .._evaluation._controls import (
     type_targets,
 )
 from .._evaluation._evidence import selectivity
-from .._evaluation._metric import (
-    METRICS,
-)
+from .._evaluation._scoring import find_metric
 from .._inputs._arrays import unchanged_on_error, unwrap
 from .._inputs._labels import (
     check_groups,
@@ -29,9 +28,9 @@ from .._inputs._labels import (
 )
 from .._inputs._options import check_int, check_option, check_rng, draw_seed
 from .._inputs._row_order import warn_of_row_order
-from .._inputs._targets import Target, check_classes, union_of_classes
+from .._inputs._targets import check_classes, union_of_classes
 from .._math._types import Array, Seed
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._control_result import ControlTaskResult
 from ._fitted_scores import (
     columns_of_y,
@@ -67,8 +66,8 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         held-out rows alike (Hewitt and Liang, 2019), and so measures memorisation.
     n_controls : int, default=5
         The number of control tasks to average.
-    scoring : str, default=None
-        The metric, by a name that `probe_layers` takes. None is accuracy for a
+    scoring : str, scorer or Metric, default=None
+        The metric, as `probe_layers` takes it. None is accuracy for a
         classifier and R² for a regressor.
     random_state : int, Generator or RandomState, default=None
         The source of the control targets and of the probe's seed.
@@ -123,7 +122,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         *,
         control: str = "shuffle",
         n_controls: int = 5,
-        scoring: str | None = None,
+        scoring: Any = None,
         random_state: Seed = None,
     ) -> None:
         self.probe = probe
@@ -269,9 +268,16 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             classes = union_of_classes(self.classes_, np.unique(y))
         metric = metric_of_probe(self.probe_, self.scoring, y, classes)
         task_score = mean_score(metric, [self.probe_], X, [y], weights)
-        if not any(map(metric.is_defined, columns_of_y(y, metric))):
+        if not any(map(metric._is_defined, columns_of_y(y, metric))):
             task_score = np.nan
-            warn_of([f"y is constant in these rows, so {metric.title} is undefined."])
+            warn_of(
+                [
+                    Caution(
+                        "constant_rows",
+                        f"y is constant in these rows, so {metric.title} is undefined.",
+                    )
+                ]
+            )
 
         n_controls = len(self.controls_)
         seen = 0.0
@@ -289,13 +295,16 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
         control_score = mean_score(metric, self.controls_, X, ys, weights)
         chance = mean_chance(metric, [y], weights)
         control_chance = mean_chance(metric, ys, weights)
+        perfect = (
+            metric.highest if np.isfinite(metric.highest) else chance + metric.unit
+        )
         return ControlTaskResult(
             control=self._control,
             task_score=task_score,
             control_score=control_score,
             chance=chance,
             selectivity=selectivity(task_score, control_score, chance),
-            ceiling=seen * metric.highest + (1 - seen) * control_chance,
+            ceiling=seen * perfect + (1 - seen) * control_chance,
             control_train_score=self.control_train_score_,
         )
 
@@ -349,10 +358,13 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
 
 def _default_probe(scoring: Any) -> Any:
     """Return the linear probe with a fixed alpha that suits a metric."""
-    metric = METRICS.get(scoring) if isinstance(scoring, str) else None
+    metric = None
+    if scoring is not None:
+        with suppress(TypeError, ValueError):  # a wrong one is refused by fit
+            metric = find_metric(scoring)
     if metric is None or not metric.for_classes:
         return RidgeProbe(standardize="robust")
-    if RidgeFitter.can_serve(metric(Target("y", np.arange(2), np.arange(2)))):
+    if RidgeFitter.can_serve(metric):
         return RidgeProbeClassifier(standardize="robust")
     return LogisticProbe(standardize="robust")
 

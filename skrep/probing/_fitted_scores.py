@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 
-from .._evaluation._metric import Metric, find_metric, mean_of_defined, metric_for
+from .._evaluation._metric import Metric, mean_of_defined
 from .._evaluation._outputs import offered_outputs, outputs_of
+from .._evaluation._scoring import ScorerMetric, find_metric, metric_for
 from .._inputs._arrays import check_n_rows, unwrap
 from .._inputs._targets import Target
 from .._math._types import Array
@@ -16,15 +17,18 @@ from ._linear import is_built_in
 
 
 def metric_of_probe(
-    probe: Any, scoring: str | None, y: Array, classes: Array | None
+    probe: Any, scoring: Any, y: Array, classes: Array | None
 ) -> Metric:
     """Return the metric, if the probe gives what it needs."""
-    if scoring is not None and find_metric(scoring).for_classes != is_classifier(probe):
-        needed = "regressor" if is_classifier(probe) else "classifier"
-        raise ValueError(f"scoring={scoring!r} needs a {needed}, got {probe!r}.")
-    values = y if classes is None else classes.searchsorted(y)
-    metric = metric_for(Target("y", values, classes), scoring)
-    metric.choose_output(offered_outputs(probe), "the probe")
+    if scoring is not None:
+        asked = find_metric(scoring)
+        is_strict = not isinstance(asked, ScorerMetric)
+        if is_strict and asked.for_classes != is_classifier(probe):
+            needed = "classifier" if asked.for_classes else "regressor"
+            raise ValueError(f"scoring={scoring!r} needs a {needed}, got {probe!r}.")
+    values = y.ravel() if classes is None else classes.searchsorted(y)
+    metric = metric_for(Target("y", values, classes), scoring, is_stated=True)
+    metric._choose_output(offered_outputs(probe), "the probe")
     return metric
 
 
@@ -44,7 +48,7 @@ def mean_score(
     metric: Metric, probes: list[Any], X: ArrayLike, ys: list[Array], weights: Array
 ) -> float:
     """Return the mean score of fitted probes, each on its own y."""
-    kind = metric.choose_output(offered_outputs(probes[0]), "the probe")
+    kind = metric._choose_output(offered_outputs(probes[0]), "the probe")
     scores = []
     for probe, y in zip(probes, ys, strict=True):
         outputs = outputs_of(probe, features_for(probe, X), kind, metric.classes)
@@ -53,7 +57,8 @@ def mean_score(
             columns_of_y(outputs, metric) if metric.classes is None else [outputs]
         )
         for truth, own in zip(columns_of_y(y, metric), by_column, strict=True):
-            scores.append(metric.measure(truth, own, weights)[0])
+            score = metric.score if metric._is_defined(truth) else metric._try
+            scores.append(score(truth, own, weights))
     return mean_of_defined(scores)
 
 

@@ -11,19 +11,24 @@ from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._evaluation._design import Design
-from .._evaluation._metric import OutputKind
-from .._evaluation._outputs import offered_outputs, outputs_of
+from .._evaluation._outputs import (
+    OutputKind,
+    labels_for_estimators,
+    offered_outputs,
+    outputs_of,
+)
 from .._evaluation._predictions import Model, Outputs, Request
 from .._inputs._targets import Target
 from .._math._memory import float64_bytes
 from .._math._types import Array, Rows
+from ..exceptions import Caution
 
 
 class FoldModel(Model, Protocol):
     """A fitted model, with its diagnostics."""
 
-    # What went wrong in fitting the real targets, each as the end of a caution.
-    problems: Collection[str]
+    # What went wrong in fitting the real targets.
+    cautions: Collection[Caution]
 
 
 class Fitter(Protocol):
@@ -56,7 +61,7 @@ class Fitter(Protocol):
 class EstimatorModel:
     """Any estimator, fitted to one column of a task's answers."""
 
-    problems: Collection[str] = ()
+    cautions: Collection[Caution] = ()
 
     def __init__(self, probe: Any, target: Target, column: int) -> None:
         self.probe = probe
@@ -65,7 +70,7 @@ class EstimatorModel:
 
     def predict(self, block: Array, requests: Sequence[Request]) -> Outputs:
         """Return the outputs that are asked of this column."""
-        classes = _labels_for_estimators(self.target)
+        classes = labels_for_estimators(self.target.classes)
         outputs = {}
         for request in requests:
             if (request.target, request.column) == (self.target.name, self.column):
@@ -115,7 +120,7 @@ class EstimatorFitter:
         self, probe: Any, layer: Rows, target: Target, rows: Array, groups: Array | None
     ) -> Any:
         """Return a clone of `probe` that is fitted to some rows of a layer."""
-        classes = _labels_for_estimators(target)
+        classes = labels_for_estimators(target.classes)
         y = target.values[rows] if classes is None else classes[target.values[rows]]
         X = widen(np.asarray(layer[rows]))
         own_groups = None if groups is None else groups[rows]
@@ -146,14 +151,6 @@ def widen(X: Any) -> Any:
     """Turn float16, whose sums overflow, into float32 for other estimators."""
     is_half = isinstance(X, np.ndarray) and X.dtype == np.float16
     return X.astype(np.float32) if is_half else X
-
-
-def _labels_for_estimators(target: Target) -> Array | None:
-    """Return the user's labels, unless scikit-learn would take them for a quantity."""
-    classes = target.classes
-    if classes is not None and classes.dtype.kind == "f" and (classes % 1).any():
-        return np.arange(len(classes))
-    return classes
 
 
 def _fit(

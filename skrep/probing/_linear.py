@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from .._compat import Versioned
+from .._compat import CLASSES, Versioned
 from .._evaluation._scorers import AccuracyMixin
 from .._inputs._arrays import check_features, unwrap
 from .._inputs._options import check_option, check_real
@@ -30,6 +30,16 @@ DEFINING_METHODS = ("fit", "predict", "decision_function", "predict_proba")
 
 class LinearProbe(Versioned, BaseEstimator):
     """A linear probe. Subclasses say how y becomes columns and how they are solved."""
+
+    @property
+    def _offers_fitter(self) -> bool:
+        """Whether `_fitter` does what `fit` would, which a subclass may change."""
+        own = type(self)
+        public = next(cls for cls in own.__mro__ if cls in CLASSES.values())
+        return all(
+            getattr(own, name, None) is getattr(public, name, None)
+            for name in DEFINING_METHODS
+        )
 
     def _fitter(self) -> "LinearFitter":
         """Return what fits this probe, with its options checked."""
@@ -136,9 +146,4 @@ def fitter_for(probe: Any, seed: int) -> Fitter:
 
 def is_built_in(probe: Any) -> bool:
     """Tell whether a probe fits and predicts as one of skrep's linear probes does."""
-    methods = [
-        getattr(probe, name) for name in DEFINING_METHODS if hasattr(probe, name)
-    ]
-    return isinstance(probe, LinearProbe) and all(
-        method.__module__.startswith(f"{__package__}.") for method in methods
-    )
+    return isinstance(probe, LinearProbe) and probe._offers_fitter

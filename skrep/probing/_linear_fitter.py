@@ -17,7 +17,7 @@ from sklearn.utils.validation import validate_data
 
 from .._evaluation._design import Design
 from .._evaluation._folds import make_splits
-from .._evaluation._metric import OutputKind
+from .._evaluation._outputs import OutputKind
 from .._evaluation._predictions import Outputs, Request
 from .._inputs._arrays import check_features, check_n_rows, unchanged_on_error
 from .._inputs._labels import (
@@ -35,15 +35,19 @@ from .._math._linear import LinearFit, Penalty, apply_map
 from .._math._logistic import probabilities_of
 from .._math._memory import float64_bytes
 from .._math._types import Array, Rows, Split
-from ..exceptions import warn_of
+from ..exceptions import Caution, prefixed, warn_of
 from ._fitter import FoldModel
 from ._linear import AlphaSearch, LinearProbe
 
-AT_EDGE = (
-    "alpha is at the edge of its grid and the score is still improving there. Pass a "
-    "probe with wider alphas."
+AT_EDGE = Caution(
+    "alpha_at_edge",
+    "Alpha is at the edge of its grid and the score is still improving there. Pass a "
+    "probe with wider alphas.",
 )
-NOT_CONVERGED = "the logistic fit has not converged. Pass a probe with a larger alpha."
+NOT_CONVERGED = Caution(
+    "not_converged",
+    "The logistic fit has not converged. Pass a probe with a larger alpha.",
+)
 
 
 class Training(NamedTuple):
@@ -68,7 +72,7 @@ class LinearModel:
         ]
         self.slices = dict(zip(keys, design.columns.slices, strict=True))
         real = [fit for (_, column), fit in zip(keys, fits, strict=True) if column == 0]
-        self.problems: Collection[str] = problems_of(real)
+        self.cautions: Collection[Caution] = cautions_of(real)
 
     def predict(self, block: Array, requests: Sequence[Request]) -> Outputs:
         """Return the outputs for some rows."""
@@ -95,14 +99,14 @@ def classes_of_columns(design: Design) -> list[Array | None]:
     return [task.target.classes for task in design.tasks for _ in task.answers.T]
 
 
-def problems_of(fits: Sequence[LinearFit]) -> list[str]:
+def cautions_of(fits: Sequence[LinearFit]) -> list[Caution]:
     """Return what went wrong in any of the fits."""
-    problems = []
+    cautions = []
     if any(fit.at_edge for fit in fits):
-        problems.append(AT_EDGE)
+        cautions.append(AT_EDGE)
     if not all(fit.converged for fit in fits):
-        problems.append(NOT_CONVERGED)
-    return problems
+        cautions.append(NOT_CONVERGED)
+    return cautions
 
 
 class LinearFitter:
@@ -260,6 +264,8 @@ class LinearFitter:
             for i, probe in enumerate(probes):
                 validate_data(probe, X, skip_check_array=True)
                 probe._store(by_probe[i], fits[i * n_each : (i + 1) * n_each], flat)
-            problems = problems_of(fits[:n_each])
+            cautions = cautions_of(fits[:n_each])
             name = type(first).__name__
-            warn_of([f"In {name}, {problem}" for problem in problems], stacklevel=3)
+            warn_of(
+                [prefixed(f"In {name},", caution) for caution in cautions], stacklevel=3
+            )

@@ -64,7 +64,7 @@ class LogisticFitter(LinearFitter):
         if self.is_search or not is_small:
             return super().solve_folds(design, layer, trains)
         reads_probabilities = any(
-            task.metric.choose_output(self.offers, "the probe") == "probabilities"
+            task.metric._choose_output(self.offers, "the probe") == "probabilities"
             for task in design.tasks
         )
         try:

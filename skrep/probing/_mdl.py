@@ -21,7 +21,7 @@ from .._math._logistic import logistic_memory
 from .._math._memory import check_memory, float64_bytes
 from .._math._rows import row_blocks
 from .._math._types import Array, Seed
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._fitter import check_probe, seeded_clone
 from ._linear import fitter_for, is_built_in
 from ._logistic import N_LOGISTIC_FOLDS, LogisticProbeCV
@@ -52,13 +52,14 @@ class Code(NamedTuple):
         """The compression from the label counts alone."""
         return self.uniform_bits / self.chance_bits
 
-    def caution(self) -> str:
+    def caution(self) -> Caution:
         """Say what a compression below chance means."""
-        return (
+        return Caution(
+            "compression_below_chance",
             f"The compression, {self.compression:.3f}, is below the chance level of "
             f"{self.chance_compression:.3f} that the label counts give alone. Either "
             "the layer does not hold the labels, or the probe is too sure of itself on "
-            "few rows. Try a larger penalty, or start fractions higher."
+            "few rows. Try a larger penalty, or start fractions higher.",
         )
 
 

@@ -1,6 +1,6 @@
 """Probe score by number of principal components."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._probe_plots import plot_pca_curve
+from .._display._plots import MAX_PANELS
 from .._display._progress import progress
-from .._display._results import Table, TableResult, number, to_frame
+from .._display._results import Table, number
+from .._display._style import BLUE, COLORS, GREY, finish, literal, subplots
 from .._evaluation._design import Design, Task
 from .._evaluation._leaks import LeakCheck
-from .._evaluation._metric import METRICS
 from .._evaluation._predictions import Predictions
+from .._evaluation._report import Report
+from .._evaluation._scoring import metric_title
 from .._inputs._arrays import check_matrix
 from .._inputs._options import check_int, check_rng
 from .._inputs._row_order import warn_of_row_order
@@ -34,7 +36,7 @@ from .._math._pca import (
 from .._math._ridge import PAIRS, FoldMoments, fit_moments
 from .._math._rows import derive, map_rows
 from .._math._types import Array, Rows, Seed
-from ..exceptions import warn_of
+from ..exceptions import Caution, prefixed, warn_of
 from ._linear_fitter import LinearModel, Training
 from ._plan import plan_probes, read_targets
 from ._prober import Job, Prober
@@ -42,7 +44,7 @@ from ._ridge_fitter import RidgeFitter
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class PCACurve(TableResult):
+class PCACurve(Report):
     """The result of `pca_probe_curve`. It prints as a table, in a notebook too.
 
     Attributes
@@ -59,7 +61,7 @@ class PCACurve(TableResult):
         The names of the targets.
     metrics : list of str
         The name of each target's metric.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that the study raised.
 
     Examples
@@ -77,7 +79,9 @@ class PCACurve(TableResult):
     chance: Array
     targets: list[str]
     metrics: list[str]
-    cautions: tuple[str, ...] = field(default=(), kw_only=True)
+    cautions: tuple[Caution, ...] = field(default=(), kw_only=True)
+
+    _value = "score"
 
     @property
     def _columns(self) -> Array:
@@ -86,28 +90,24 @@ class PCACurve(TableResult):
     @property
     def _labels(self) -> list[str]:
         pairs = zip(self.targets, self.metrics, strict=True)
-        return [f"{target} ({METRICS[metric].title})" for target, metric in pairs]
+        return [f"{target} ({metric_title(metric)})" for target, metric in pairs]
 
-    def to_frame(self) -> Any:
-        """Return a DataFrame with a row for each point and target; needs pandas.
+    @property
+    def table(self) -> dict[str, Array]:
+        """A row for each point and target.
 
-        Returns
-        -------
-        DataFrame
-            With ``n_components``, ``explained_variance``, ``target``, ``metric``,
-            ``score`` and ``chance``.
+        The columns are ``n_components``, ``explained_variance``, ``target``,
+        ``metric``, ``score`` and ``chance``.
         """
         point, target = np.indices(self._columns.shape).reshape(2, -1)
-        return to_frame(
-            {
-                "n_components": self.n_components[point],
-                "explained_variance": self.explained_variance[point],
-                "target": np.array(self.targets)[target],
-                "metric": np.array(self.metrics)[target],
-                "score": self.scores.ravel(),
-                "chance": self.chance[target],
-            }
-        )
+        return {
+            "n_components": self.n_components[point],
+            "explained_variance": self.explained_variance[point],
+            "target": np.array(self.targets)[target],
+            "metric": np.array(self.metrics)[target],
+            "score": self.scores.ravel(),
+            "chance": self.chance[target],
+        }
 
     def plot(self, ax: Any = None) -> Any:
         """Plot the scores and the explained variance; needs the plot extra.
@@ -122,9 +122,25 @@ class PCACurve(TableResult):
         Axes
             The Axes drawn on.
         """
+        ax = subplots(size=(6.4, 3.8))[0] if ax is None else ax
         x = self.n_components
-        variance = self.explained_variance
-        return plot_pca_curve(x, variance, self._columns, self.chance, self._labels, ax)
+        lines = ax.plot(x, self.explained_variance, "--k", label="explained variance")
+        if len(self.targets) > MAX_PANELS:
+            label = f"{len(self.targets):,} targets"
+            lines += ax.plot(x, self._columns, color=BLUE, alpha=0.15, label=label)[:1]
+            ax.axhline(np.nanmedian(self.chance), ls=":", color=GREY)
+        else:
+            for i, label in enumerate(self._labels):
+                color = COLORS[i % len(COLORS)]
+                lines += ax.plot(x, self._columns[:, i], "o-", color=color, ms=4)
+                lines[-1].set_label(literal(label, 40))
+                ax.axhline(self.chance[i], ls=":", color=color)
+        lines += ax.plot([], [], ":", color=GREY, label="chance")
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter("{x:g}")
+        finish(ax, "principal components", "score")
+        ax.legend(lines, [line.get_label() for line in lines], fontsize="small")
+        return ax
 
     def _tables(self) -> list[Table]:
         lines = zip(
@@ -134,9 +150,6 @@ class PCACurve(TableResult):
         rows.append(["chance", "", *map(number, self.chance)])
         header = ["components", "variance", *self._labels]
         return [Table("Probes on the leading principal components", header, rows, ())]
-
-    def _notes(self) -> Sequence[str]:
-        return self.cautions
 
 
 def pca_probe_curve(
@@ -202,15 +215,15 @@ def pca_probe_curve(
     warn_of_row_order(X=X, y=y, groups=groups)
     readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
     prober = plan_probes(readings, probe=probe, cv=cv, groups=groups, rng=rng)
-    curve = probe_components(prober, X, n_components, verbose)
+    curve = _probe_components(prober, readings.names, X, n_components, verbose)
     warn_of(curve.cautions)
     return curve
 
 
-def probe_components(
-    prober: Prober, X: ArrayLike, n_components: Any, verbose: bool = False
+def _probe_components(
+    prober: Prober, names: list[str], X: ArrayLike, n_components: Any, verbose: bool
 ) -> PCACurve:
-    """Return the curve of a study that is already planned, without warning."""
+    """Return the curve of a study that is already planned. Unscored targets get NaN."""
     design = prober.design
     layer = check_matrix(X, "X", n_rows=design.n_rows, cost=partial(_memory, prober))
     fewest = min((train for task in design.tasks for train, _ in task.splits), key=len)
@@ -234,16 +247,22 @@ def probe_components(
         for task in job.design.tasks:
             points = [predictions.evidence(_at_components(task, k)) for k in ks]
             scores[task.name] = [evidence.score for evidence in points]
-    leaks = LeakCheck(design).problems(layer, layer.shape[1])
-    columns = np.column_stack([scores[task.name] for task in design.tasks])
+    leaks = LeakCheck(design).cautions(layer, layer.shape[1])
+    blank = np.full(len(ks), np.nan)
+    columns = np.column_stack([scores.get(name, blank) for name in names])
+    chance = {task.name: task.chance for task in design.tasks}
+    metrics = {task.name: task.metric.name for task in design.tasks}
     return PCACurve(
         n_components=ks,
         explained_variance=np.mean(variances, axis=0),
-        scores=columns[:, 0] if len(design.tasks) == 1 else columns,
-        chance=np.array([task.chance for task in design.tasks]),
-        targets=[task.name for task in design.tasks],
-        metrics=[task.metric.name for task in design.tasks],
-        cautions=(*design.cautions, *(f"For X, {leak}" for leak in sorted(leaks))),
+        scores=columns[:, 0] if len(names) == 1 else columns,
+        chance=np.array([chance.get(name, np.nan) for name in names]),
+        targets=names,
+        metrics=[metrics.get(name, "") for name in names],
+        cautions=(
+            *design.cautions,
+            *(prefixed("For X,", leak) for leak in sorted(leaks)),
+        ),
     )
 
 

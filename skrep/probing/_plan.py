@@ -1,6 +1,5 @@
 """Turn the arguments of a probing study into a `Prober`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,58 +7,72 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 
-from .._evaluation._design import make_design
-from .._evaluation._metric import Metric, find_metric, metric_for
+from .._evaluation._design import make_design, unscored
+from .._evaluation._metric import Metric
+from .._evaluation._scoring import find_metric, metric_for
 from .._inputs._doubts import doubts_about_kind, doubts_about_placeholders
 from .._inputs._labels import is_categorical
 from .._inputs._targets import Target, check_targets, named_columns, option_by_target
+from ..exceptions import Caution
 from ._control_task import ControlTaskProbe
 from ._fitter import check_probe
 from ._prober import Prober
 from ._ridge_base import USE_A_CLASSIFIER
 
 
-class Reading(NamedTuple):
-    """How a study understands one target."""
+class Readings(NamedTuple):
+    """How a study understands its targets."""
 
-    target: Target
-    metric: Metric
-    has_default_metric: bool
-    cautions: list[str]
+    names: list[str]  # of all of them
+    targets: list[Target]  # those that vary
+    metrics: list[Metric]
+    with_default_metric: set[str]
+    cautions: list[Caution]
 
 
 def read_targets(
     y: Any, *, probe: Any, scoring: Any, task: Any, missing: str
-) -> list[Reading]:
+) -> Readings:
     """Decide what each target is and how it is scored."""
     if probe is not None and isinstance(check_probe(probe), ControlTaskProbe):
         raise TypeError("Pass the inner probe: the controls are run for you.")
-    targets = check_targets(y, task=task, missing=missing)
-    names = [target.name for target in targets]
+    columns = named_columns(y)
+    names = list(columns)
+    targets = check_targets(y, task=task, missing=missing, must_vary=len(names) == 1)
     scorings = option_by_target(scoring, names, "scoring")
     kinds = option_by_target(task, names, "task")
-    columns = named_columns(y)
-    readings = []
+    readings = Readings(names, [], [], set(), [])
     for target in targets:
-        metric_name = scorings[target.name]
+        if not target.varies:
+            reason = f"Target {target.name!r} has the same value in every row, or none."
+            readings.cautions.append(unscored(reason))
+            continue
+        own_scoring = scorings[target.name]
         is_stated = kinds[target.name] is not None or is_categorical(
             columns[target.name]
         )
-        if not is_stated and _expects_classes(probe, metric_name):
+        if not is_stated and _expects_classes(probe, own_scoring):
             target = _whole_numbers_as_classes(target)
         if probe is not None:
             check_probe_suits(target, probe)
-        cautions = list(doubts_about_placeholders(target))
+        readings.cautions.extend(doubts_about_placeholders(target))
         if not is_stated:
-            is_implied = probe is not None or metric_name is not None
-            cautions += doubts_about_kind(target, is_implied=is_implied)
-        metric = metric_for(target, metric_name)
-        readings.append(Reading(target, metric, metric_name is None, cautions))
+            is_implied = probe is not None or own_scoring is not None
+            readings.cautions.extend(doubts_about_kind(target, is_implied=is_implied))
+        if own_scoring is None:
+            readings.with_default_metric.add(target.name)
+        is_stated |= probe is not None
+        readings.targets.append(target)
+        readings.metrics.append(metric_for(target, own_scoring, is_stated=is_stated))
+    if not readings.targets:
+        raise ValueError(
+            "Each target has the same value in every row; expected variety."
+        )
     return readings
 
 
 def plan_probes(
-    readings: Sequence[Reading],
+    readings: Readings,
     *,
     probe: Any,
     cv: Any,
@@ -70,19 +83,21 @@ def plan_probes(
 ) -> Prober:
     """Draw a study's folds and controls. Its cautions are kept, and not yet issued."""
     design = make_design(
-        [reading.target for reading in readings],
-        [reading.metric for reading in readings],
+        readings.targets,
+        readings.metrics,
         cv=cv,
         groups=groups,
         rng=rng,
         types=types,
         n_controls=n_controls,
+        may_skip=True,
     )
-    cautions = [caution for reading in readings for caution in reading.cautions]
-    return Prober(replace(design, cautions=(*cautions, *design.cautions)), probe)
+    return Prober(
+        replace(design, cautions=(*readings.cautions, *design.cautions)), probe
+    )
 
 
-def _expects_classes(probe: Any, scoring: str | None) -> bool:
+def _expects_classes(probe: Any, scoring: Any) -> bool:
     if probe is not None:
         return is_classifier(probe)
     return scoring is not None and find_metric(scoring).for_classes

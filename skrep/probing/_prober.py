@@ -1,6 +1,7 @@
 """Cross-validate probes on any number of layers, all under one design."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from .._inputs._arrays import check_matrix
 from .._math._memory import check_memory, memory_limit
 from .._math._rows import derive, is_worth_keeping, side_by_side, work_dtype
 from .._math._types import Rows
+from ..exceptions import Caution
 from ._fitter import Fitter
 from ._linear import fitter_for
 from ._logistic import LogisticProbeCV
 from ._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
 from ._ridge_fitter import RidgeFitter
+from ._second_opinion import needs_second_opinion, second_task
 
 
 @dataclass(eq=False)
@@ -28,9 +31,9 @@ class LayerScores:
 
     evidence: dict[str, Evidence] = field(default_factory=dict)
     control_scores: dict[str, float] = field(default_factory=dict)
-    problems: set[str] = field(default_factory=set)
+    cautions: set[Caution] = field(default_factory=set)
     # These are filled only on request.
-    checksum: bytes = b""
+    second_evidence: dict[str, Evidence] = field(default_factory=dict)
     class_counts: dict[str, ClassCounts] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
 
@@ -58,7 +61,7 @@ class Prober:
         together = defaultdict(list)
         for task in design.tasks:
             fitter = fitter_for(self.probes[task.name], design.seed)
-            task.metric.choose_output(fitter.offers, "the probe")
+            task.metric._choose_output(fitter.offers, "the probe")
             fitters.setdefault(type(fitter), fitter)
             together[type(fitter), id(task.splits)].append(task)
         self.jobs = [
@@ -66,6 +69,16 @@ class Prober:
             for (kind, _), tasks in together.items()
         ]
         self.streams = all(job.fitter.streams for job in self.jobs)
+
+    def with_second_tasks(self, targets: Collection[str]) -> "Prober":
+        """Return the prober that also scores these targets by a second metric."""
+        tasks = []
+        for task in self.design.tasks:
+            if task.name in targets:
+                offers = fitter_for(self.probes[task.name], self.design.seed).offers
+                task = replace(task, second=second_task(self.design, task, offers))
+            tasks.append(task)
+        return Prober(self.design.with_tasks(tasks), self.probe)
 
     def memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that scoring a layer of this shape takes."""
@@ -104,6 +117,7 @@ class Prober:
             widest,
             target=replace(widest.target, classes=None),
             answers=widest.answers[:, :1],
+            second=None,
         )
         least = self.design.with_tasks([one_column])
         if all(
@@ -134,10 +148,16 @@ class Prober:
             for models in fitter.fit(design, layer, trains):
                 predictions.add(models, layer)
                 for model in models.values():
-                    scores.problems.update(model.problems)
+                    scores.cautions.update(model.cautions)
             for task in design.tasks:
                 scores.evidence[task.name] = predictions.evidence(task)
                 scores.control_scores[task.name] = predictions.control_score(task)
+                if task.second and needs_second_opinion(
+                    task, scores.evidence[task.name]
+                ):
+                    scores.second_evidence[task.name] = predictions.evidence(
+                        task.second
+                    )
                 if count_classes and task.target.n_classes:
                     scores.class_counts[task.name] = predictions.class_counts(task)
                 if keep_probes:

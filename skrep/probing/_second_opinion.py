@@ -9,11 +9,14 @@ from scipy.stats import f_oneway
 from .._display._results import listing
 from .._evaluation._design import Design, Task, tests_to_score
 from .._evaluation._evidence import Evidence
-from .._evaluation._metric import metric_for
+from .._evaluation._scoring import metric_for
+from ..exceptions import Caution
 
 # Classes are unequal if the largest has this many times an even share of the rows.
 MIN_IMBALANCE = 1.25
 MIN_AUC = 0.6
+# An accuracy that is above chance at this tail is so in a table of any size.
+PLAIN_TAIL = 1e-8
 # ROC AUC keeps a score for each class of each row.
 MAX_CLASS_SCORES = 2**25
 
@@ -34,7 +37,7 @@ class SecondOpinion(NamedTuple):
     score: float
     chance: float
     is_readable: bool
-    caution: str
+    caution: Caution
 
 
 def second_task(design: Design, task: Task, offered: Collection[str]) -> Task | None:
@@ -46,14 +49,15 @@ def second_task(design: Design, task: Task, offered: Collection[str]) -> Task | 
     else:
         return None
     truths = (task.target.values[test] for test in tests_to_score(metric, task.splits))
-    if set(metric.needs) & set(offered) and any(map(metric.is_defined, truths)):
+    if set(metric.needs) & set(offered) and any(map(metric._is_defined, truths)):
         return design.plan_task(task.target, metric, task.splits, [])
     return None
 
 
-def is_worth_asking(task: Task, is_readable: bool) -> bool:
-    """Tell whether a layer needs the second task: R² misleads even where readable."""
-    return not (task.metric.for_classes and is_readable)
+def needs_second_opinion(task: Task, evidence: Evidence) -> bool:
+    """Tell whether the default score may mislead. R² does so even far above chance."""
+    is_plain = evidence.interval(PLAIN_TAIL).low > task.chance
+    return not (task.metric.for_classes and is_plain)
 
 
 def weigh(
@@ -83,18 +87,20 @@ def weigh(
     layer = max(differing, key=lambda name: second[name].score)
     score = second[layer].score
     if task.metric.for_classes:
-        caution = (
+        caution = Caution(
+            "imbalance",
             f"Target {task.name!r} has imbalanced classes, so accuracy hides what can "
             f"be read from {listing(differing)}. In “{layer}” the ROC AUC is "
             f"{score:.2f}, where chance is 0.50. Pass scoring='roc_auc' or "
-            "'average_precision'."
+            "'average_precision'.",
         )
     else:
-        caution = (
+        caution = Caution(
+            "pooled_r2",
             f"Target {task.name!r} varies more between folds than R² within each fold "
             f"gives credit for: in layer “{layer}” that is {first[layer].score:.2f}, "
             f"and R² over all held-out rows is {score:.2f}. Pass scoring='pooled_r2', "
-            "with groups= for the rows that belong together."
+            "with groups= for the rows that belong together.",
         )
     name = task.metric.name
     return SecondOpinion(layer, name, score, task.chance, layer in readable, caution)

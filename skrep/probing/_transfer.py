@@ -13,11 +13,13 @@ from .._evaluation._design import Task, make_design
 from .._evaluation._evidence import Evidence, Interval, tail_for
 from .._evaluation._folds import inner_splits, make_splits
 from .._evaluation._predictions import Predictions, add_predictions
+from .._evaluation._sweep import Source
 from .._inputs._labels import check_groups, check_labels, groups_of
 from .._inputs._options import draw_seed
 from .._math._memory import check_memory
 from .._math._types import Array, Rows, Split
-from ._plan import Reading
+from ..exceptions import Caution, prefixed
+from ._plan import Readings
 from ._prober import Job, Prober
 
 MAX_DOMAINS = 100
@@ -58,7 +60,7 @@ class TransferScores(NamedTuple):
     evidence: dict[Route, Evidence]
     # Between two domains, the scores of probes that each lacked some training rows.
     refits: dict[Route, list[float]]
-    problems: set[str]
+    cautions: set[Caution]
 
 
 class Transfer:
@@ -66,7 +68,7 @@ class Transfer:
 
     def __init__(
         self,
-        readings: Sequence[Reading],
+        readings: Readings,
         domains: ArrayLike,
         *,
         probe: Any,
@@ -74,8 +76,7 @@ class Transfer:
         groups: ArrayLike | None,
         rng: np.random.Generator,
     ) -> None:
-        targets = [reading.target for reading in readings]
-        metrics = [reading.metric for reading in readings]
+        targets = readings.targets
         n_rows = len(targets[0].values)
         labels, codes = check_labels(domains, "domains", n_rows)
         if not 2 <= len(labels) <= MAX_DOMAINS:
@@ -95,43 +96,57 @@ class Transfer:
         folds = make_splits(cv, strata, group_codes, stratify=True, seed=draw_seed(rng))
 
         seed = draw_seed(rng)
-        self.probers: dict[tuple[str, str], Prober] = {}
-        self.cautions = [c for reading in readings for c in reading.cautions]
+        designs = {}
+        self.cautions = list(readings.cautions)
         for (a, train), (b, test) in product(enumerate(self.names), repeat=2):
             where = f"From domain {train!r} to {test!r}"
             try:
                 design = make_design(
                     targets,
-                    metrics,
+                    readings.metrics,
                     cv=_splits_between(codes == a, codes == b, folds, group_codes),
                     groups=group_codes,
                     rng=np.random.default_rng(seed),
+                    may_skip=True,
                 )
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
-            design = replace(design, groups=group_codes)  # one copy serves all pairs
-            self.probers[train, test] = Prober(design, probe)
+            # One copy of the groups serves all pairs.
+            designs[train, test] = replace(design, groups=group_codes)
             if a == b:
-                self.cautions += [f"In domain {test!r}: {c}" for c in design.cautions]
-        self.tasks: dict[Route, Task] = {
-            Route(target.name, *pair): prober.design.tasks[i]
-            for i, target in enumerate(targets)
-            for pair, prober in self.probers.items()
-        }
+                self.cautions += [
+                    prefixed(f"In domain {test!r}:", c) for c in design.cautions
+                ]
+            else:
+                skipped = [c for c in design.cautions if c.code == "unscored_target"]
+                self.cautions += [prefixed(f"{where}:", c) for c in skipped]
+
+        # A target is scored between all domains, or between none.
+        scored = set.intersection(
+            *({t.name for t in d.tasks} for d in designs.values())
+        )
+        if not scored:
+            raise ValueError("No target can be scored in every domain.")
+        self.probers: dict[tuple[str, str], Prober] = {}
+        self.tasks: dict[Route, Task] = {}
+        for pair, design in designs.items():
+            tasks = [task for task in design.tasks if task.name in scored]
+            self.probers[pair] = Prober(design.with_tasks(tasks), probe)
+            self.tasks |= {Route(task.name, *pair): task for task in tasks}
         self.cautions += _classes_not_trained_on(self.tasks)
 
     def check_layer(self, layer: ArrayLike, name: str) -> Rows:
         """Validate a layer against the study's rows and the memory limit."""
         return next(iter(self.probers.values())).check_layer(layer, name)
 
-    def score(self, layer: Rows, *, with_refits: bool) -> TransferScores:
-        """Score every route on one layer."""
+    def score(self, layer: Rows, source: Source) -> TransferScores:
+        """Score every route on one layer. Twins need no refits."""
         routes = []
         refitted = []
         for (train, test), prober in self.probers.items():
             for job in prober.jobs:
                 routes.append(Trial(train, test, job, _predictions_for(job)))
-                if with_refits and train != test:
+                if source.kind == "layer" and train != test:
                     refit = self._without_each_part(job, train)
                     refitted.append(Trial(train, test, refit, _predictions_for(refit)))
 
@@ -143,7 +158,7 @@ class Transfer:
         scores = TransferScores({}, {}, set())
         for trials in together.values():
             all_predictions = [trial.predictions for trial in trials]
-            scores.problems.update(_fill(trials[0].job, all_predictions, layer))
+            scores.cautions.update(_fill(trials[0].job, all_predictions, layer))
 
         for trial in routes:
             for route, task in trial.tasks():
@@ -206,8 +221,10 @@ def _cut_into_parts(
     return [(rows[train], rows[test]) for train, test in parts]
 
 
-def _fill(job: Job, all_predictions: Sequence[Predictions], layer: Rows) -> set[str]:
-    """Fit each distinct training set once for all who use it; return the problems."""
+def _fill(
+    job: Job, all_predictions: Sequence[Predictions], layer: Rows
+) -> set[Caution]:
+    """Fit each distinct training set once for all who use it; return the cautions."""
     number_of_rows: dict[bytes, int] = {}
     trains = {}
     users = defaultdict(list)  # for each training set, the predictions and their folds
@@ -217,14 +234,14 @@ def _fill(job: Job, all_predictions: Sequence[Predictions], layer: Rows) -> set[
             trains[number] = train
             users[number].append((predictions, fold))
 
-    problems: set[str] = set()
+    cautions: set[Caution] = set()
     for models in job.fitter.fit(job.design, layer, trains):
         work = []
         for number, model in models.items():
             work += [(own, {fold: model}) for own, fold in users[number]]
-            problems.update(model.problems)
+            cautions.update(model.cautions)
         add_predictions(work, layer)
-    return problems
+    return cautions
 
 
 def _splits_between(
@@ -244,7 +261,7 @@ def _splits_between(
     return splits
 
 
-def _classes_not_trained_on(tasks: dict[Route, Task]) -> Iterator[str]:
+def _classes_not_trained_on(tasks: dict[Route, Task]) -> Iterator[Caution]:
     """Yield a caution for each target that has a class in only some of the domains."""
     classes = defaultdict(set)
     for route, task in tasks.items():
@@ -254,7 +271,11 @@ def _classes_not_trained_on(tasks: dict[Route, Task]) -> Iterator[str]:
     for target, by_domain in classes.items():
         if len(by_domain) > 1:
             yield (
-                f"Target {target!r} does not have the same classes in every domain. A "
-                "probe cannot predict a class that it was not trained on, so transfer "
-                "may look poor for that reason alone. Keep the shared classes."
+                Caution(
+                    "classes_differ_by_domain",
+                    f"Target {target!r} does not have the same classes in every "
+                    "domain. A probe cannot predict a class that it was not trained "
+                    "on, so transfer may look poor for that reason alone. Keep the "
+                    "shared classes.",
+                )
             )

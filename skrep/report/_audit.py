@@ -1,16 +1,20 @@
 """All the checks at once."""
 
 from collections.abc import Iterator, Mapping
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._config import config_context
 from .._inputs._labels import check_groups
 from .._inputs._layers import name_layers
 from .._inputs._options import as_seed, check_int, draw_seed
+from .._math._relu_network import stand_in_layers
 from .._math._shuffle import subsample
 from .._math._types import Seed
+from ..exceptions import warn_of
 from ..probing._plan import read_targets
 from ._audit_result import Audit
 from ._findings import findings
@@ -18,7 +22,6 @@ from ._methods import describe_methods, describe_settings
 from ._probe_layers import probe_layers
 from ._subsample import Subsample
 from ._survey import Survey
-from ._twins import stand_in_layers
 
 
 def audit(
@@ -31,7 +34,7 @@ def audit(
     cv: Any = 5,
     groups: Any = None,
     types: Any = None,
-    scoring: str | Mapping[Any, str] | None = None,
+    scoring: Any = None,
     task: str | Mapping[Any, str] | None = None,
     missing: str = "raise",
     baselines: Mapping[Any, ArrayLike] | None = None,
@@ -86,18 +89,11 @@ def audit(
     """
     layers = name_layers(layers)
     readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
-    targets = [reading.target for reading in readings]
     seed = as_seed(random_state)
     rng = np.random.default_rng(seed + 1)
     cv = list(cv) if isinstance(cv, Iterator) else cv
-    n_rows = len(targets[0].values)
+    n_rows = len(readings.targets[0].values)
     rows = subsample(n_rows, check_int(max_samples, "max_samples", 20), rng)
-    sample = Subsample(rows, n_rows)
-    own = {name: sample.take(X, f"Layer {name!r}") for name, X in layers.items()}
-
-    # The probes use all rows.
-    if random_layers is not None:
-        random_layers = sample.watch_twins(random_layers, list(layers))
     options: dict[str, Any] = {
         "probe": probe,
         "cv": cv,
@@ -108,35 +104,44 @@ def audit(
         "n_random": n_random,
         "confidence": confidence,
     }
-    probes = probe_layers(
-        layers,
-        y,
-        inputs=inputs,
-        random_layers=random_layers,
-        groups=groups,
-        types=types,
-        baselines=baselines,
-        given=given,
-        keep=keep,
-        n_jobs=n_jobs,
-        random_state=seed,
-        verbose=verbose,
-        **options,
-    )
+    with TemporaryDirectory(prefix="skrep-") as folder:
+        sample = Subsample(rows, n_rows, folder)
+        own = {name: sample.take(X, f"Layer {name!r}") for name, X in layers.items()}
+        if random_layers is not None:
+            random_layers = sample.watch_twins(random_layers, list(layers))
 
-    # All other parts use the subsample, and compare with one twin.
-    inputs = None if inputs is None else sample.take(inputs, "inputs")
-    twin = sample.first_twin
-    if probes.stand_ins:
+        # The probes use all rows.
+        probes = probe_layers(
+            layers,
+            y,
+            inputs=inputs,
+            random_layers=random_layers,
+            groups=groups,
+            types=types,
+            baselines=baselines,
+            given=given,
+            keep=keep,
+            n_jobs=n_jobs,
+            random_state=seed,
+            verbose=verbose,
+            **options,
+        )
+
+        # All other parts use the subsample. Their cautions go on the page.
+        inputs = None if inputs is None else sample.take(inputs, "inputs")
         widths = [X.shape[1] for X in own.values()]
-        made = stand_in_layers(inputs, widths, draw_seed(rng))
-        twin = dict(zip(own, map(np.asarray, made), strict=True))
-    survey = Survey.of_rows(rows, targets, check_groups(groups, n_rows), cv, seed)
-    similarities = survey.compare_layers(own, twin)
-    neighbors = survey.neighbor_table(own, twin, inputs)
-    geometry = survey.geometry_table(own, twin, verbose)
-    metrics = [reading.metric for reading in readings]
-    pca = survey.pca_curves(own, probes.table, metrics)
+        for _ in range(probes.n_twins if probes.stand_ins else 0):
+            made = stand_in_layers(inputs, widths, draw_seed(rng))
+            sample.add_twin(zip(own, made, strict=True))
+        survey = Survey(
+            own, sample, readings.targets, check_groups(groups, n_rows), cv, seed
+        )
+        with config_context(silence="all"):
+            similarities = survey.compare_layers()
+            neighbors = survey.neighbor_table(inputs, readings.names)
+            geometry = survey.geometry_table(verbose)
+            pca = survey.pca_curves(probes.table, readings.metrics)
+    warn_of(own for own in survey.cautions if own.code == "undefined_cka")
 
     return Audit(
         findings=list(findings(probes, similarities.debiased_twin)),

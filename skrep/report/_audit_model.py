@@ -7,30 +7,30 @@ from pathlib import Path
 from shutil import rmtree
 from tempfile import TemporaryDirectory
 from typing import Any
-from warnings import catch_warnings, simplefilter
 
 import numpy as np
 
+from .._config import config_context
 from .._display._progress import counting
 from .._inputs._options import as_seed, check_int
 from .._inputs._torch import is_module
 from .._math._memory import memory_limit
 from .._math._types import Array, Seed
-from ..exceptions import SkrepWarning
+from ..exceptions import Caution
 from ..networks import random_twin
 from ._audit import audit
 from ._audit_result import Audit
-from ._methods import describe_extraction
-from ._probe_report import NO_INPUT_BASELINE
+from ._methods import describe_extraction, describe_model
 from ._subject import Subject, read_subject
 from ._use_test import UseTest
 
 # A network's layers stay in memory up to this share of the memory limit.
 SHARE_IN_MEMORY = 1 / 8
 
-NO_INPUTS_TO_PROBE = (
+NO_INPUTS_TO_PROBE = Caution(
+    "inputs_not_probed",
     "The probes have no input baseline, since the inputs are not one small array of "
-    "numbers. To compare with simple features of them, pass those as baselines=."
+    "numbers. To compare with simple features of them, pass those as baselines=.",
 )
 
 
@@ -114,7 +114,7 @@ def audit_model(
     if output is not None:
         use_test = UseTest(model, subject, output, pooling, options, seed)
 
-    settings = {"model": type(model).__name__}
+    settings = describe_model(model)
     if is_module(model):
         settings["pooling"] = str(getattr(pooling, "__name__", pooling))
 
@@ -131,7 +131,7 @@ def audit_model(
         if use_test is not None:
             result = use_test.add_to(result, advance)
     cautions = [
-        NO_INPUTS_TO_PROBE if caution == NO_INPUT_BASELINE else caution
+        NO_INPUTS_TO_PROBE if caution.code == "no_inputs" else caution
         for caution in result.cautions
     ]
     return replace(result, cautions=cautions)
@@ -201,6 +201,5 @@ def _layers_of_twin(
     model: Any, subject: Subject, rng: np.random.Generator, out: Path | None
 ) -> dict[str, Array]:
     twin = random_twin(model, random_state=rng)
-    with catch_warnings():  # the model itself has given the same cautions
-        simplefilter("ignore", SkrepWarning)
+    with config_context(silence="all"):  # the model itself has given the same cautions
         return subject.extract(twin, out=out)

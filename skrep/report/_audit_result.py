@@ -4,9 +4,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._display._results import Table, TableResult
+from .._display._plots import MAX_PANELS
+from .._display._results import Table
+from .._evaluation._report import Report
 from .._math._types import Array
 from ..causal import InterventionReport
+from ..exceptions import Caution, abridged
 from ..probing import PCACurve
 from ..similarity import CKAMatrix, SimilarityMatrix
 from ._page import page_body, whole_page
@@ -14,37 +17,37 @@ from ._probe_report import ProbeReport
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Audit(TableResult):
+class Audit(Report):
     """The result of `audit` and `audit_model`. In a notebook it is a page.
 
     Attributes
     ----------
     findings : list of str
         What the numbers say, in sentences.
-    cautions : list of str
+    cautions : list of Caution
         What limits them.
     probes : ProbeReport
         The result of `probe_layers`, on all rows.
     cka : CKAMatrix
         CKA between the layers. This and all below are of the subsample.
     cka_twin : CKAMatrix or None
-        CKA of the layers with those of the first twin, if there is one.
+        CKA of the layers with those of the twins, on average, if there are any.
     neighbors : dict of str to ndarray of shape (n_layers * n_targets,)
         Leave-one-out neighbour errors: ``layer``, ``target``, ``error``,
-        ``input_error``, ``random_error`` (of the first twin) and ``chance_error``.
+        ``input_error``, ``random_error`` (the twins' mean) and ``chance_error``.
     pca : dict of (str, str) to PCACurve
         For each target and its best layer, the PCA curve.
     geometry : dict of str to ndarray of shape (n_layers * n_class_targets,)
         ΔR of centred unit rows at eps 0.5: ``layer``, ``target``, ``rate_reduction``,
-        ``random`` (of the first twin), ``shuffled`` (labels), ``bound``, and
-        ``random_shuffled`` (the twin with shuffled labels).
+        ``random`` (the twins' mean), ``shuffled`` (labels), ``bound``, and
+        ``random_shuffled`` (the twins with shuffled labels).
     settings : dict of str to str
         What it takes to repeat the audit.
     similarity : SimilarityMatrix or None
         Debiased CKA between the layers, which the page shows. None for an audit that
         was stored without it.
     similarity_twin : SimilarityMatrix or None
-        The same with the layers of the first twin.
+        The same with the layers of the twins.
     pictures : dict of (str, str) to tuple of two ndarrays
         For each target that a 2-D PCA picture of its best layer hides, some rows of
         that picture, and their values or class codes.
@@ -63,7 +66,7 @@ class Audit(TableResult):
     """
 
     findings: list[str]
-    cautions: list[str]
+    cautions: list[Caution]
     probes: ProbeReport
     cka: CKAMatrix
     cka_twin: CKAMatrix | None
@@ -79,19 +82,9 @@ class Audit(TableResult):
     methods: str = ""
 
     @property
-    def chance(self) -> Array:
-        """The chance level of each of the probes' scores."""
-        return self.probes.chance
-
-    def to_frame(self) -> Any:
-        """Return the probes' table as a DataFrame; needs pandas.
-
-        Returns
-        -------
-        DataFrame
-            A row for each layer and target.
-        """
-        return self.probes.to_frame()
+    def table(self) -> dict[str, Array]:
+        """The table of the probes."""
+        return self.probes.table
 
     def to_html(self, path: Any, *, title: str = "Audit of a network's layers") -> None:
         """Write one self-contained page; needs the plot extra.
@@ -108,8 +101,12 @@ class Audit(TableResult):
     def _repr_html_(self) -> str:
         return page_body(self)
 
-    def _tables(self) -> list[Table]:
-        return self.probes._tables()
+    def _printed(self) -> tuple[list[Table], list[str]]:
+        findings = self.findings
+        if len(findings) > MAX_PANELS:
+            findings = [*findings[:3], f"{len(findings) - 3:,} more are in .findings."]
+        cautions = [f"Caution: {caution}" for caution in abridged(self.cautions)]
+        return self.probes._printed()[0], [*findings, *cautions]
 
-    def _notes(self) -> list[str]:
-        return [*self.findings, *(f"Caution: {caution}" for caution in self.cautions)]
+    def _draw(self, ax: Any) -> Any:
+        return self.probes.plot(ax)

@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._display._probe_plots import plot_class_scores
-from .._display._results import ScoreTable, Table, numbers, split_by
+import numpy as np
+
+from .._display._plots import MAX_PANELS, Scale, plot_map
+from .._display._results import Columns, split_by
+from .._display._style import literal, panels
+from .._evaluation._report import Report
 from .._math._types import Array
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ClassReport(ScoreTable):
+class ClassReport(Report):
     """How well each class is predicted, over the held-out rows of all folds.
 
     Attributes
@@ -35,6 +39,8 @@ class ClassReport(ScoreTable):
 
     table: dict[str, Array]
 
+    _value = "f1"
+
     def plot(self, ax: Any = None) -> Any:
         """Plot each class's F1 by layer, as a heat map; needs the plot extra.
 
@@ -48,20 +54,33 @@ class ClassReport(ScoreTable):
         Axes or ndarray of Axes
             The Axes drawn on; an array if there are several.
         """
-        return plot_class_scores(split_by(self.table, "target"), ax)
+        tables = self._parts()
+        if len(tables) > MAX_PANELS and np.size(ax) != len(tables):
+            tables = {"": self.table}
+        if ax is not None and np.size(ax) != len(tables):
+            raise ValueError(
+                f"ax must be {len(tables)} Axes, one a target; got {np.size(ax)}."
+            )
+        axes = panels(len(tables), ax, (5.6, 4.6))
+        for panel, (target, table) in zip(axes, tables.items(), strict=True):
+            by_layer = split_by(table, "layer")
+            first = next(iter(by_layer.values()))
+            values = np.transpose(
+                [*(own["f1"] for own in by_layer.values()), first["chance"]]
+            )
+            classes = [str(label) for label in first["class" if target else "target"]]
+            plot_map(values, None, classes, [*by_layer, "chance"], Scale("F1"), panel)
+            panel.set_title(literal(target, 48))
+        return axes[0] if len(axes) == 1 else axes
 
-    def _tables(self) -> list[Table]:
-        tables = []
-        for target, own in split_by(self.table, "target").items():
-            columns = {
-                "layer": own["layer"].tolist(),
-                "class": [str(label) for label in own["class"]],
-                "rows": [f"{n_rows:,}" for n_rows in own["n_test"]],
-                "precision": numbers(own["precision"]),
-                "recall": numbers(own["recall"]),
-                "F1": numbers(own["f1"]),
-                "untrained F1": numbers(own["random_f1"]),
-                "chance": numbers(own["chance"]),
-            }
-            tables.append(Table.of_columns(target, columns, words=("layer", "class")))
-        return tables
+    def _headers(self, table: Columns) -> dict[str, str]:
+        return {
+            "layer": "layer",
+            "class": "class",
+            "n_test": "rows",
+            "precision": "precision",
+            "recall": "recall",
+            "f1": "F1",
+            "random_f1": "untrained F1",
+            "chance": "chance",
+        }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from .._display._results import columns_of
+from .._inputs._layers import layer_name
 from ._differences import ScoreDifferences, difference_row
 from ._probe_report import ProbeReport
 
@@ -80,13 +81,13 @@ def compare_reports(
                 )
             own = first._evidence_of(layer, target)
             other = second._evidence_of(other_layer, target)
-            if own.sample.fingerprint != other.sample.fingerprint:
+            if own and other and own.sample.fingerprint != other.sample.fingerprint:
                 raise ValueError(
                     f"Target {target!r} was not scored on the same rows, groups and "
                     "folds in both reports, so its scores cannot be paired. Give both "
                     "studies the same y, groups and cv, and the same int random_state."
                 )
             row = difference_row(target, metric, own, other, first.confidence)
-            rows.append({"layer": str(layer), **row})
+            rows.append({"layer": layer_name(layer), **row})
     title = "The first report less the second"
     return ScoreDifferences(columns_of(rows), first.confidence, title)

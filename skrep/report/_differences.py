@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._display._probe_plots import plot_differences
-from .._display._results import ColumnResult, Table, intervals
+import numpy as np
+
+from .._display._plots import plot_estimates
+from .._display._results import Table
+from .._display._style import GREY, literal
 from .._evaluation._evidence import Evidence, tail_for
-from .._evaluation._metric import METRICS
+from .._evaluation._report import Report
+from .._evaluation._scoring import metric_title
+from .._evaluation._verdicts import NO_INTERVAL
 from .._math._types import Array
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ScoreDifferences(ColumnResult):
+class ScoreDifferences(Report):
     """The result of `ProbeReport.compare` and of `compare_reports`.
 
     Attributes
@@ -57,25 +62,17 @@ class ScoreDifferences(ColumnResult):
         Axes
             The Axes drawn on.
         """
-        labels = [
-            ", ".join(names) for names in zip(*self._names().values(), strict=True)
-        ]
-        return plot_differences(labels, self.table, self.title, ax)
-
-    def _names(self) -> dict[str, list[str]]:
-        keys = [key for key in ("layer", "target") if key in self.table]
-        return {key: self.table[key].tolist() for key in keys}
+        names = [self.table[key] for key in ("layer", "target") if key in self.table]
+        labels = [", ".join(own) for own in zip(*names, strict=True)]
+        ax = plot_estimates(labels, self.table, "difference", ax)
+        ax.axvline(0, ls=":", color=GREY)
+        ax.set(title=literal(self.title, 64), xlabel="difference in score")
+        return ax
 
     def _tables(self) -> list[Table]:
-        table = self.table
-        columns = {
-            **self._names(),
-            "metric": [METRICS[name].title for name in table["metric"]],
-            "difference": intervals(table["difference"], table["low"], table["high"]),
-        }
-        return [
-            Table.of_columns(self.title, columns, words=("layer", "target", "metric"))
-        ]
+        titles = np.array([metric_title(name) for name in self.table["metric"]])
+        headers = {name: name for name in ("layer", "target", "metric", "difference")}
+        return [Table.of(self.title, self.table | {"metric": titles}, headers)]
 
     def _notes(self) -> list[str]:
         return [
@@ -85,10 +82,16 @@ class ScoreDifferences(ColumnResult):
 
 
 def difference_row(
-    target: str, metric: str, first: Evidence, second: Evidence, confidence: float
+    target: str,
+    metric: str,
+    first: Evidence | None,
+    second: Evidence | None,
+    confidence: float,
 ) -> dict[str, Any]:
-    """Return the row of a table of differences for two scores on one sample."""
-    difference = first.lead_over([second], tail_for(confidence))
+    """Return the row for two scores on one sample; it has NaN if a score is missing."""
+    difference = NO_INTERVAL
+    if first is not None and second is not None:
+        difference = first.lead_over([second], tail_for(confidence))
     return {
         "target": target,
         "metric": metric,

@@ -4,20 +4,21 @@ Every claim about probes rests on a column that is corrected for the whole table
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from .._display._results import number, split_by
-from .._evaluation._evidence import RESOLUTION, tail_for
-from .._evaluation._metric import METRICS
+from .._display._results import has_small_units, has_values, number, split_by
+from .._evaluation._evidence import tail_for
+from .._evaluation._scoring import metric_title
+from .._evaluation._sweep import Source
 from .._math._types import Array
 from ..causal._intervention_report import InterventionReport
 from ..probing._second_opinion import SecondOpinion
 from ..similarity._matrix_result import SimilarityMatrix
 from ._probe_report import ProbeReport
-from ._sweep import Source, baseline_title
 
 # A baseline this close to a layer's score "does as well".
 SAME_SCORE = 0.01
@@ -52,7 +53,7 @@ def about_use(target: str, report: InterventionReport) -> str:
         )
     top = np.where(table["used"], table["effect"], -np.inf).argmax()
     where = name_all(table["layer"].tolist(), table["used"])
-    loss = f"{number(table['effect'][top])} of {METRICS[report.metric].title}"
+    loss = f"{number(table['effect'][top])} of {metric_title(report.metric)}"
     swap = f"Swapping its class there costs {loss}"
     if table["used"].sum() > 1:
         swap = f"Swapping its class costs most in layer “{table['layer'][top]}”: {loss}"
@@ -81,6 +82,9 @@ def _net(probes: ProbeReport) -> str:
 def _about_target(
     probes: ProbeReport, target: str, table: dict[str, Array]
 ) -> Iterator[str]:
+    if not has_values(table, "score"):
+        yield f"{target} could not be scored."
+        return
     layers = table["layer"].tolist()
     readable = table["readable"]
     top = np.where(readable | ~readable.any(), table["score"], -np.inf).argmax()
@@ -115,7 +119,7 @@ def _about_lookup(row: dict[str, Any]) -> Iterator[str]:
     """Yield what a look-up by type scores, unless a baseline has said so already."""
     lookup = row["lookup_score"]
     strongest = row["score"] - row["gain"]
-    if np.isnan(lookup) or abs(lookup - strongest) < RESOLUTION:
+    if np.isnan(lookup) or np.isclose(lookup, strongest, atol=0):
         return
     if lookup < strongest:
         yield f"A look-up by type scores {number(lookup)}."
@@ -144,7 +148,8 @@ def _about_depth(
 
 
 def _with_chance(metric: str, score: float, chance: float) -> str:
-    return f"{METRICS[metric].title} {number(score)}, chance {number(chance)}"
+    show = partial(number, is_small=has_small_units({"chance": np.array([chance])}))
+    return f"{metric_title(metric)} {show(score)}, chance {show(chance)}"
 
 
 def _about_unreadable(
@@ -170,10 +175,10 @@ def _about_unreadable(
 def _against_baselines(probes: ProbeReport, row: dict[str, Any]) -> str:
     """Return the end of a sentence that compares one score with its baselines."""
     scores = {
-        baseline_title(Source("inputs")): row["input_score"],
-        baseline_title(Source("given")): row["given_score"],
+        Source("inputs").title: row["input_score"],
+        Source("given").title: row["given_score"],
         **{
-            baseline_title(Source("baseline", name)): by_name[row["target"]]
+            Source("baseline", name).title: by_name[row["target"]]
             for name, by_name in probes.baselines.items()
         },
         _net(probes): row["random_score"],
@@ -187,9 +192,10 @@ def _against_baselines(probes: ProbeReport, row: dict[str, Any]) -> str:
         listed = f"the strongest baseline, {listed.removeprefix('the baseline ')}"
     if row["learned"]:
         return f", clearly better than from {listed}."
-    if row["gain"] <= SAME_SCORE:
+    same_score = SAME_SCORE * probes.evidence[row["layer"], row["target"]].sample.unit
+    if row["gain"] <= same_score:
         verb = "do" if rival.endswith("s") else "does"
-        how = "better" if row["gain"] < -2 * SAME_SCORE else "as well"
+        how = "better" if row["gain"] < -2 * same_score else "as well"
         return f", but {rival} {verb} {how} ({number(known[rival])})."
     if probes.stand_ins or probes.n_twins < 2:
         return (

@@ -1,6 +1,7 @@
 """Describe how an audit was made: its settings, and a paragraph for a paper."""
 
 import platform
+import sys
 from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import Any
@@ -11,7 +12,8 @@ import sklearn
 from numpy.typing import ArrayLike
 
 from .._display._results import join_names
-from .._evaluation._metric import METRICS
+from .._evaluation._scoring import metric_title
+from .._inputs._torch import is_module, outermost_hugging_face
 from .._math._types import Array
 from .._version import __version__
 from ..causal import InterventionReport
@@ -40,7 +42,7 @@ def describe_settings(
         "layers": ", ".join(f"{name} ({X.shape[1]:,})" for name, X in sampled.items()),
         "twins": twins,
         "groups": "none" if probes.n_groups is None else f"{probes.n_groups:,}",
-        "control": str(probes.table["control"][0]),
+        "control": str(max(probes.table["control"].tolist())),
         **{name: repr(value) for name, value in options.items()},
         "baselines": ", ".join(probes.baselines) or "none",
         "given": "none" if given is None else f"an array of shape {np.shape(given)}",
@@ -63,9 +65,27 @@ def _versions() -> str:
     )
 
 
+def describe_model(model: Any) -> dict[str, str]:
+    """Return the settings that say which model was audited."""
+    settings = {"model": type(model).__name__}
+    if not is_module(model):
+        return settings
+    parts = outermost_hugging_face(model)
+    if names := [part.name_or_path for part in parts if part.name_or_path]:
+        settings["checkpoint"] = ", ".join(dict.fromkeys(names))
+    dtypes = {str(p.dtype).removeprefix("torch.") for p in model.parameters()}
+    if dtypes:
+        settings["dtype"] = ", ".join(sorted(dtypes))
+    libraries = ["torch", "transformers"] if parts else ["torch"]
+    versions = (f"{name} {sys.modules[name].__version__}" for name in libraries)
+    return settings | {"model libraries": ", ".join(versions)}
+
+
 def describe_extraction(settings: Mapping[str, str], has_words: bool) -> str:
     """Return the sentences that say where the rows of `audit_model` come from."""
-    start = f"We read the layers of a model of the class {settings['model']}."
+    details = [settings.get(key) for key in ("checkpoint", "dtype", "model libraries")]
+    aside = f" ({'; '.join(filter(None, details))})" if any(details) else ""
+    start = f"We read the layers of a model of the class {settings['model']}{aside}."
     pooling = settings.get("pooling", "None")
     if pooling in ("None", "flatten"):
         return start
@@ -99,11 +119,12 @@ def _sentences(
         )
         yield f"We fitted {kind} to standardised units."
         yield "Their penalty was chosen within each training set."
-    units = probes._units()
-    for target, metric in probes._metrics.items():
+    units = probes._units
+    for target in probes._scored_targets:
+        metric = probes._metrics[target]
         n_folds = probes.evidence[probes._layers[0], target].sample.n_folds
         folds = "one held-out set" if n_folds == 1 else f"{n_folds} held-out folds"
-        title = METRICS[metric].title
+        title = metric_title(metric)
         yield f"We scored {target} by {title} on {folds}, with {units[target]} in all."
 
     baselines = ["chance", *(f"“{name}”" for name in probes.baselines)]
@@ -121,7 +142,7 @@ def _sentences(
     if n_controls:
         kind = (
             "shuffled targets"
-            if probes.table["control"][0] == "shuffle"
+            if max(probes.table["control"].tolist()) == "shuffle"
             else "a random target for each type"
         )
         tasks = "one control task" if n_controls == 1 else f"{n_controls} control tasks"

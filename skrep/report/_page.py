@@ -1,21 +1,23 @@
 """Lay an audit out as HTML. Every piece of text is escaped here or by `Table`."""
 
+import warnings
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from html import escape
 from importlib.resources import files
+from io import BytesIO
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from .._display._causal_plots import plot_use
-from .._display._geometry_plots import plot_picture
-from .._display._probe_plots import plot_probe_scores
-from .._display._results import Table, number, split_by
-from .._display._style import to_data_url
-from .._evaluation._metric import METRICS, metric_titles
+from .._display._plots import MAX_PANELS, Curve, plot_curves
+from .._display._results import Columns, Table, split_by
+from .._display._style import finish, literal, subplots
 from .._math._types import Array
 from ..causal import InterventionReport
+from ..exceptions import abridged
 
 # Tables with more rows than this, all together, start folded.
 MAX_OPEN_ROWS = 14
@@ -44,13 +46,11 @@ def page_body(audit: Any, heading: str = "") -> str:
 def _sections(audit: Any) -> Iterator[str]:
     yield f"<h2>Findings</h2>{_bullets(audit.findings, 'findings')}"
     if audit.cautions:
-        yield f"<h2>Cautions</h2>{_bullets(audit.cautions, 'cautions')}"
+        yield f"<h2>Cautions</h2>{_bullets(abridged(audit.cautions), 'cautions')}"
     yield _section(
         "Can it be read out?",
         " ".join(["A probe's held-out score on each layer.", *audit.probes._method()]),
-        _curves(
-            audit.probes.table, metric_titles(), "Probe score", audit.probes.baselines
-        ),
+        _figures(audit.probes._curves(), "Probe score"),
         audit.probes._tables(),
     )
     if audit.uses:
@@ -73,7 +73,7 @@ def _uses(uses: Mapping[str, InterventionReport]) -> str:
     figures = []
     tables = []
     for target, report in uses.items():
-        use = plot_use(report.table, report._effect_label)
+        use = plot_curves([own._replace(title="") for own in report._curves()], None)
         figures.append(_figure(use, f"What swapping {target} costs, by layer"))
         tables += [replace(own, title=target) for own in report._tables()]
     return _section(
@@ -92,7 +92,7 @@ def _similarity(audit: Any) -> str:
     with_twin = audit.similarity_twin if is_debiased else audit.cka_twin
     matrices = {"Between the layers": own}
     if with_twin is not None:
-        net = "a random ReLU net" if audit.probes.stand_ins else "an untrained twin"
+        net = "random ReLU nets" if audit.probes.stand_ins else "untrained twins"
         matrices[f"The layers (rows) against {net} (columns)"] = with_twin
     highest = max(np.nan_to_num(matrix.chance).max() for matrix in matrices.values())
     measure = "Debiased linear CKA" if is_debiased else "Linear CKA"
@@ -108,11 +108,11 @@ def _similarity(audit: Any) -> str:
 
 def _directions(audit: Any) -> str:
     figures = []
-    for (target, layer), curve in audit.pca.items():
+    for (target, layer), curve in islice(audit.pca.items(), MAX_PANELS):
         figures.append(_figure(curve.plot(), f"{target} in layer “{layer}”"))
         if (target, layer) in audit.pictures:
             points, values = audit.pictures[target, layer]
-            ax = plot_picture(points, values, target)
+            ax = _plot_picture(points, values, target)
             caption = f"The 2-D PCA picture of layer “{layer}”, which hides {target}"
             figures.append(_figure(ax, caption))
     return _section(
@@ -126,74 +126,70 @@ def _directions(audit: Any) -> str:
 
 def _neighbors(audit: Any) -> str:
     table = audit.neighbors
-    lines = {
-        "score": table["error"],
-        "input_score": table["input_error"],
-        "random_score": table["random_error"],
-        "chance": table["chance_error"],
-        "metric": audit.probes.table["metric"],
-    }
-    names = {
-        name: "share of mismatches" if metric.for_classes else "mean absolute error"
-        for name, metric in METRICS.items()
+    curves = []
+    for target, own in split_by(table, "target").items():
+        beside = {
+            "untrained": own["random_error"],
+            "inputs": own["input_error"],
+            "chance": own["chance_error"],
+        }
+        curves.append(Curve(target, "neighbour error", own, "error", beside))
+    headers = {
+        "error": "error",
+        "input_error": "inputs",
+        "random_error": "untrained",
+        "chance_error": "chance",
     }
     return _section(
         "Are nearby rows alike?",
         "How far a row's target is from that of its nearest other row, never from its "
-        "own group. Lower is better; chance is a random neighbour.",
-        _curves(table | lines, names, "Neighbour error"),
-        _tables(table, "neighbour error", ["error", "inputs", "untrained", "chance"]),
+        "own group: the mean absolute error, or for classes the share of mismatches. "
+        "Lower is better; chance is a random neighbour.",
+        _figures(curves, "Neighbour error"),
+        _by_target(table, "neighbour error", headers),
     )
 
 
 def _geometry(table: dict[str, Array]) -> str:
-    own = table["rate_reduction"] - table["shuffled"]
-    # An audit that was stored without the twin's shuffles has no line for the twin.
-    of_twin = table["random"] - table.get("random_shuffled", np.nan)
-    names = {key: table[key] for key in ("layer", "target")}
-    lines = {
-        "score": own,
-        "random_score": of_twin,
-        "chance": np.zeros(len(own)),
-        "metric": np.full(len(own), "bits"),
+    table = table | {
+        "excess": table["rate_reduction"] - table["shuffled"],
+        # An audit that was stored without the twins' shuffles has no line for them.
+        "untrained": table["random"] - table.get("random_shuffled", np.nan),
     }
-    columns = {
-        "ΔR": table["rate_reduction"],
-        "shuffled": table["shuffled"],
-        "excess": own,
-        "untrained excess": of_twin,
+    curves = []
+    for target, own in split_by(table, "target").items():
+        beside = {"untrained": own["untrained"], "chance": np.zeros(len(own["layer"]))}
+        curves.append(Curve(target, "ΔR less shuffled, bits", own, "excess", beside))
+    headers = {
+        "rate_reduction": "ΔR",
+        "shuffled": "shuffled",
+        "excess": "excess",
+        "untrained": "untrained excess",
     }
     return _section(
         "Do classes keep to their own subspaces?",
         "The coding rate reduction ΔR of centred rows at unit length. A wide layer has "
         "a high ΔR for any labels, so each network's ΔR is shown less its own ΔR for "
         "shuffled labels.",
-        _curves(names | lines, {"bits": "ΔR less shuffled, bits"}, "Rate reduction"),
-        _tables(names | columns, "ΔR in bits", list(columns)),
+        _figures(curves, "Rate reduction"),
+        _by_target(table, "ΔR in bits", headers),
     )
 
 
-def _curves(
-    table: dict[str, Array],
-    metrics: Mapping[str, str],
-    what: str,
-    baselines: Mapping[str, Mapping[str, float]] | None = None,
-) -> Iterator[str]:
-    for target, own in split_by(table, "target").items():
-        ax = plot_probe_scores({target: own}, metrics, None, baselines)
-        yield _figure(ax, f"{what} by layer, for {target}")
+def _figures(curves: Sequence[Curve], what: str) -> Iterator[str]:
+    """Yield a figure for each target's curve, or one map of very many."""
+    if len(curves) > MAX_PANELS:
+        yield _figure(plot_curves(curves, None), f"{what} by layer and target")
+        return
+    for curve in curves:
+        yield _figure(plot_curves([curve], None), f"{what} by layer, for {curve.title}")
 
 
-def _tables(table: dict[str, Array], title: str, header: Sequence[str]) -> list[Table]:
-    tables = []
-    for target, own in split_by(table, "target").items():
-        layers, _, *columns = own.values()
-        rows = [
-            [str(name), *map(number, row)]
-            for name, *row in zip(layers, *columns, strict=True)
-        ]
-        tables.append(Table(f"{target}: {title}", ["layer", *header], rows))
-    return tables
+def _by_target(table: Columns, title: str, headers: Mapping[str, str]) -> list[Table]:
+    return [
+        Table.of(f"{target}: {title}", own, {"layer": "layer", **headers})
+        for target, own in split_by(table, "target").items()
+    ]
 
 
 def _bullets(lines: Iterable[str], kind: str) -> str:
@@ -203,7 +199,7 @@ def _bullets(lines: Iterable[str], kind: str) -> str:
 
 def _figure(ax: Any, caption: str) -> str:
     return (
-        f'<figure><img alt="{escape(caption)}" src="{to_data_url(ax.figure)}">'
+        f'<figure><img alt="{escape(caption)}" src="{_to_data_url(ax.figure)}">'
         f"<figcaption>{escape(caption)}</figcaption></figure>"
     )
 
@@ -226,3 +222,39 @@ def _section(
     else:
         body = f'{text}<div class="figures">{"".join(figures)}</div>{details}'
     return f"<h2>{escape(title)}</h2>{body}"
+
+
+def _plot_picture(points: Any, values: Any, name: str) -> Any:
+    """Draw rows on two principal components, coloured by a quantity or a class code."""
+    (ax,) = subplots(size=(5.6, 3.8))
+    is_quantity = values.dtype.kind == "f"
+    colors = "cividis" if is_quantity else "turbo"
+    dots = ax.scatter(*points.T, c=values, s=9, cmap=colors, linewidths=0)
+    if is_quantity:
+        ax.figure.colorbar(dots, ax=ax, label=literal(name))
+    else:
+        ax.set_title(f"A colour for each class of {literal(name)}")
+    finish(ax, "first principal component", "second principal component")
+    return ax
+
+
+def _to_data_url(figure: Any) -> str:
+    """Close a figure, and return it as an image that a page can hold."""
+    from matplotlib import pyplot
+
+    buffer = BytesIO()
+    try:
+        # Text stays text, so the reader's fonts draw any script.
+        with (
+            pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "skrep"}),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")
+            figure.savefig(
+                buffer,
+                format="svg",
+                metadata=dict.fromkeys(["Date", "Creator", "Type"]),
+            )
+    finally:
+        pyplot.close(figure)
+    return f"data:image/svg+xml;base64,{b64encode(buffer.getvalue()).decode()}"

@@ -5,15 +5,16 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .._inputs._layers import name_layers, read_twins
+from .._evaluation._sweep import Sweep
+from .._inputs._layers import name_layers
 from .._inputs._options import check_flag, check_int, check_real, check_rng, draw_seed
 from .._inputs._row_order import RowOrder
 from .._math._types import Seed
 from ..exceptions import warn_of
 from ..probing._plan import plan_probes, read_targets
 from ._probe_report import ProbeReport
-from ._sweep import Source, Sweep
-from ._table import class_table, probe_table, second_opinions
+from ._sources import ProbeSources
+from ._table import ProbeScores
 
 
 def probe_layers(
@@ -26,7 +27,7 @@ def probe_layers(
     cv: Any = 5,
     groups: ArrayLike | None = None,
     types: ArrayLike | None = None,
-    scoring: str | Mapping[Any, str] | None = None,
+    scoring: Any = None,
     task: str | Mapping[Any, str] | None = None,
     missing: str = "raise",
     baselines: Mapping[Any, ArrayLike] | None = None,
@@ -47,10 +48,12 @@ def probe_layers(
     Parameters
     ----------
     layers : mapping of str to array-like of shape (n_samples, ...)
-        The layers. A list gets the names "0", "1", ...; one array is one layer.
+        The layers. A list gets the names "0", "1", ...; one array is one layer. If
+        the names are pairs, such as (layer, head), the report's plot is a map.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
         The targets. Floats are quantities. Integers, booleans, strings and
-        categoricals are classes.
+        categoricals are classes. One of several that is constant gets NaN and a
+        caution.
     inputs : array-like of shape (n_samples, ...), default=None
         The inputs as the network saw them, for the input baseline.
     random_layers : mapping, or iterable of mappings, default=None
@@ -69,11 +72,12 @@ def probe_layers(
     types : array-like of shape (n_samples,), default=None
         The type of each row. With it the control is "type", and otherwise "shuffle";
         see `ControlTaskProbe`. The report also shows what a look-up by type scores.
-    scoring : str or mapping of target to str, default=None
+    scoring : str, scorer, Metric or mapping of target to one, default=None
         For classes "accuracy", "balanced_accuracy", "f1_macro", "roc_auc",
         "average_precision" or "neg_log_loss". For quantities "r2", "pooled_r2" or
         "pearson". None, and a target that a mapping leaves out, get "accuracy" or "r2".
         Of two classes, the positive one is the label 1 or True, and else the rarer.
+        Any other scikit-learn scorer or its name works too, and so does a `Metric`.
     task : {"regression", "classification"} or mapping of target to one, default=None
         What kind the targets are, in place of the rule by dtype.
     missing : {"raise", "drop"}, default="raise"
@@ -129,6 +133,7 @@ def probe_layers(
     >>> print(report.table["score"].round(2), report.table["verdict"])
     [0.97] ['within baselines']
     """
+    # Validate, and fix the folds and controls on which every source is scored.
     n_controls = check_int(n_controls, "n_controls", 0)
     n_random = check_int(n_random, "n_random", 0)
     confidence = check_real(confidence, "confidence", below=1)
@@ -144,39 +149,39 @@ def probe_layers(
         rng=rng,
         types=types,
         n_controls=n_controls,
-    )
+    ).with_second_tasks(readings.with_default_metric)
     design = prober.design
-    row_order = RowOrder()
-    for name, data in {"y": y, "groups": groups, "types": types}.items():
-        row_order.check(data, name)
-    sweep = Sweep(
-        prober,
-        layers,
-        inputs=inputs,
-        given=given,
-        baselines=baselines,
-        row_order=row_order,
+    row_order = RowOrder(y=y, groups=groups, types=types)
+    sources = ProbeSources(
+        prober, row_order, inputs=inputs, given=given, baselines=baselines
     )
+    stand_ins = random_layers is None and inputs is not None and n_random > 0
+    seeds = [draw_seed(rng) for _ in range(n_random)] if stand_ins else []
     warn_of(design.cautions)  # at once, since the sweep may take long
 
-    twins = None if random_layers is None else read_twins(random_layers, list(layers))
-    stand_ins = twins is None and inputs is not None and n_random > 0
-    seeds = [draw_seed(rng) for _ in range(n_random)] if stand_ins else []
-    sweep.run(twins, seeds, keep=keep, n_jobs=n_jobs, verbose=verbose)
+    # Sweep over the layers, the twins and the other baselines.
+    n_sources = (
+        len(layers) * (1 + len(seeds)) + len(sources.shared) + (types is not None)
+    )
+    sweep = Sweep(
+        sources.each(layers, random_layers, seeds),
+        sources.scorer(keep),
+        n_jobs=n_jobs,
+        verbose=verbose,
+        label="Probing",
+        total=n_sources if random_layers is None else None,
+    )
 
-    has_twins = not stand_ins and sweep.n_twins > 1 and not sweep.twins_are_identical()
-    table = probe_table(sweep, confidence, has_twins)
-    by_default = [r.target.name for r in readings if r.has_default_metric]
-    opinions = second_opinions(sweep, table, by_default, confidence)
-    cautions = [*sweep.cautions(), *(opinion.caution for opinion in opinions.values())]
+    # Judge each score against chance and the baselines.
+    scores = ProbeScores(sweep, design, layers, list(sources.shared))
+    has_twins = sweep.twins_differ and not stand_ins
+    table = scores.table(readings.names, confidence, has_twins)
+    opinions = scores.second_opinions(table, confidence)
+    cautions = [*row_order.cautions, *sweep.cautions()]
+    cautions += [opinion.caution for opinion in opinions.values()]
     warn_of(cautions)
 
-    own = {name: sweep.scores[Source("layer", name)][0] for name in layers}
-    keys = [(name, target) for name in layers for target in own[name].evidence]
-    kept = None
-    if keep:
-        probes = {(name, target): own[name].probes[target] for name, target in keys}
-        kept = {"probes": probes, "classes": class_table(sweep)}
+    # Report.
     return ProbeReport(
         table=table,
         confidence=confidence,
@@ -186,8 +191,10 @@ def probe_layers(
         n_twins=sweep.n_twins,
         stand_ins=stand_ins,
         cautions=(*design.cautions, *cautions),
-        baselines=sweep.scores_of_named_baselines(),
+        baselines=scores.of_named_baselines(),
         second_opinions=opinions,
-        evidence={(name, target): own[name].evidence[target] for name, target in keys},
-        kept=kept,
+        evidence=scores.by_cell("evidence"),
+        kept={"probes": scores.by_cell("probes"), "classes": scores.class_table()}
+        if keep
+        else None,
     )

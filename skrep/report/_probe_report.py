@@ -2,42 +2,45 @@
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._display._probe_plots import plot_probe_scores
+from .._display._plots import Curve
 from .._display._results import (
-    ScoreTable,
-    Table,
+    Columns,
     columns_of,
-    intervals,
+    has_small_units,
     number,
-    numbers,
     split_by,
 )
 from .._evaluation._evidence import Evidence
-from .._evaluation._metric import METRICS, metric_titles
+from .._evaluation._report import Report
+from .._evaluation._scoring import metric_title
+from .._inputs._layers import layer_name
 from .._inputs._options import check_option
 from .._math._types import Array
+from ..exceptions import Caution
 from ..probing._second_opinion import SecondOpinion
 from ._class_report import ClassReport
 from ._differences import ScoreDifferences, difference_row
 
 UNSUPPORTED = "*"
-NO_INPUT_BASELINE = "No input baseline: pass the network's inputs as inputs=."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ProbeReport(ScoreTable):
+class ProbeReport(Report):
     """The scores of `probe_layers`. It prints as a table, in a notebook too.
 
     Attributes
     ----------
     table : dict of str to ndarray of shape (n_layers * n_targets,)
-        A row for each layer and target; a missing baseline is NaN. The columns:
+        A row for each layer and target. A missing baseline is NaN, and so is a target
+        that could not be scored, whose verdict is "undefined". The columns:
 
         - ``layer``, ``target``, ``metric``, and ``n_test``, the rows that were scored.
+          Layers that are named by pairs also have ``row`` and ``column``.
         - ``score``, the mean over folds, from ``score_low`` to ``score_high``.
         - ``chance``: the best score of a guess that does not see the layer.
         - ``input_score``, ``given_score``, and ``random_score``, the mean over twins.
@@ -65,7 +68,7 @@ class ProbeReport(ScoreTable):
         The number of untrained networks behind ``random_score``.
     stand_ins : bool
         Whether those were random ReLU networks and not true twins.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that the study raised.
     baselines : dict of str to dict of str to float
         For each of the study's own ``baselines``, its score on each target.
@@ -94,12 +97,21 @@ class ProbeReport(ScoreTable):
     n_splits: int
     n_twins: int
     stand_ins: bool
-    cautions: tuple[str, ...]
+    cautions: tuple[Caution, ...]
     _: KW_ONLY
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     second_opinions: dict[str, SecondOpinion] = field(default_factory=dict)
     evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
     kept: dict[str, Any] | None = None
+
+    _value = "score"
+    _beside = {  # noqa: RUF012
+        "random_score": "untrained",
+        "input_score": "inputs",
+        "given_score": "given",
+        "lookup_score": "look-up by type",
+        "chance": "chance",
+    }
 
     def compare(self, first: str, second: str) -> ScoreDifferences:
         """Find by how much one layer's scores exceed another's.
@@ -161,26 +173,9 @@ class ProbeReport(ScoreTable):
         probes = self._kept("get_probe")["probes"]
         if target is None and len(self._metrics) == 1:
             (target,) = self._metrics
-        return probes[self._key(layer, target)]
-
-    def plot(self, ax: Any = None) -> Any:
-        """Plot score by layer with its interval and baselines; needs the plot extra.
-
-        A star marks a layer that is ``learned``, and a hollow dot one that is not
-        ``readable``.
-
-        Parameters
-        ----------
-        ax : Axes or sequence of Axes, default=None
-            One Axes for all targets, or one for each. None makes a panel for each.
-
-        Returns
-        -------
-        Axes or ndarray of Axes
-            The Axes drawn on; an array if there are several.
-        """
-        tables = split_by(self.table, "target")
-        return plot_probe_scores(tables, metric_titles(), ax, self.baselines)
+        if (key := self._key(layer, target)) not in probes:
+            raise ValueError(f"Target {target!r} was not scored; see the cautions.")
+        return probes[key]
 
     @property
     def _layers(self) -> list[str]:
@@ -192,19 +187,23 @@ class ProbeReport(ScoreTable):
         targets, metrics = self.table["target"].tolist(), self.table["metric"].tolist()
         return dict(zip(targets, metrics, strict=True))
 
+    @property
+    def _scored_targets(self) -> list[str]:
+        return [target for target, metric in self._metrics.items() if metric]
+
     def _key(self, layer: Any, target: Any) -> tuple[str, str]:
         return (
-            check_option(str(layer), "layer", self._layers),
+            check_option(layer_name(layer), "layer", self._layers),
             check_option(str(target), "target", self._metrics),
         )
 
-    def _evidence_of(self, layer: str, target: str) -> Evidence:
+    def _evidence_of(self, layer: str, target: str) -> Evidence | None:
         if not self.evidence:
             raise ValueError(
                 "This report was stored by a release that kept nothing to pair scores "
                 "by. Run probe_layers again."
             )
-        return self.evidence[self._key(layer, target)]
+        return self.evidence.get(self._key(layer, target))
 
     def _kept(self, method: str) -> dict[str, Any]:
         if self.kept is None:
@@ -213,60 +212,69 @@ class ProbeReport(ScoreTable):
             )
         return self.kept
 
-    def _tables(self) -> list[Table]:
-        tables = []
-        for target, own in split_by(self.table, "target").items():
-            columns = {
-                "layer": own["layer"].tolist(),
-                "score": intervals(own["score"], own["score_low"], own["score_high"]),
-                "untrained": numbers(own["random_score"]),
-                "gain": intervals(own["gain"], own["gain_low"], own["gain_high"]),
-            }
-            if (control := own["control"][0]) != "none":
-                columns[f"{control} control"] = numbers(own["control_score"])
-                columns["selectivity"] = numbers(own["selectivity"])
-            if "best" in own and len(own["best"]) > 1:
-                columns["best"] = ["yes" if is_best else "" for is_best in own["best"]]
-            columns["verdict"] = [
-                verdict + UNSUPPORTED if is_unsupported else verdict
-                for verdict, is_unsupported in zip(
-                    own["verdict"].tolist(), _unsupported(own), strict=True
-                )
-            ]
-            title = self._title(target, own)
-            tables.append(
-                Table.of_columns(title, columns, ("layer", "best", "verdict"))
-            )
-        return tables
+    def _parts(self) -> dict[str, Columns]:
+        marks = np.where(_unsupported(self.table), UNSUPPORTED, "")
+        table = self.table | {"verdict": np.strings.add(self.table["verdict"], marks)}
+        return dict(split_by(table, "target"))
 
-    def _title(self, target: str, table: dict[str, Array]) -> str:
+    def _headers(self, table: Columns) -> dict[str, str]:
+        headers = {
+            "layer": "layer",
+            "score": "score",
+            "random_score": "untrained",
+            "gain": "gain",
+            "control_score": f"{max(table['control'].tolist())} control",
+            "selectivity": "selectivity",
+        }
+        if table is self.table:  # a summary, which counts the corrected verdicts
+            return headers | {"readable": "readable", "learned": "learned"}
+        if len(table["layer"]) > 1:
+            headers["best"] = "best"
+        return headers | {"verdict": "verdict"}
+
+    def _curves(self) -> list[Curve]:
+        curves = []
+        for curve in super()._curves():
+            table = curve.table
+            beside = {f"{table['control'][0]} control": table["control_score"]}
+            for name, scores in self.baselines.items():
+                level = np.full(len(table["layer"]), scores.get(curve.title, np.nan))
+                if level[0] != table.get("lookup_score", [np.nan])[0]:  # drawn already
+                    beside[f"“{name}”"] = level
+            curves.append(curve._replace(beside={**curve.beside, **beside}))
+        return curves
+
+    def _title(self, target: str, table: Columns) -> str:
         """Return a target's heading, with the numbers that all its layers share."""
+        if not table["metric"][0]:
+            return target
+        show = partial(number, is_small=has_small_units(table))
         parts = [
-            f"chance {number(table['chance'][0])}",
-            f"inputs {number(table['input_score'][0])}",
+            f"chance {show(table['chance'][0])}",
+            f"inputs {show(table['input_score'][0])}",
         ]
         given = table.get("given_score", [np.nan])[0]
         if not np.isnan(given):
-            parts.append(f"given {number(given)}")
+            parts.append(f"given {show(given)}")
         lookup = table.get("lookup_score", [np.nan])[0]
         is_a_baseline = any(own[target] == lookup for own in self.baselines.values())
         if not (np.isnan(lookup) or is_a_baseline):
-            parts.append(f"look-up {number(lookup)}")
+            parts.append(f"look-up {show(lookup)}")
         for name, scores in self.baselines.items():
-            parts.append(f"“{name}” {number(scores[target])}")
-        units = self._units()
-        if len(set(units.values())) > 1:
-            parts.append(f"on {units[target]}")
-        return f"{target} ({METRICS[table['metric'][0]].title}): {', '.join(parts)}"
+            parts.append(f"“{name}” {show(scores[target])}")
+        if len(set(self._units.values())) > 1:
+            parts.append(f"on {self._units[target]}")
+        return f"{target} ({metric_title(table['metric'][0])}): {', '.join(parts)}"
 
+    @property
     def _units(self) -> dict[str, str]:
         """Say for each target how many rows, and groups if any, were scored."""
         units = {}
-        for target in self._metrics:
+        for target in self._scored_targets:
             n_rows = self.n_samples
             n_groups = self.n_groups
             if self.evidence:
-                sample = self.evidence[self._layers[0], target].sample
+                sample = self.evidence[self.table["layer"][0], target].sample
                 n_rows = sample.n_rows
                 n_groups = sample.n_groups
             units[target] = f"{n_rows:,} rows"
@@ -275,7 +283,7 @@ class ProbeReport(ScoreTable):
         return units
 
     def _method(self) -> Iterator[str]:
-        units = set(self._units().values())
+        units = set(self._units.values())
         over = units.pop() if len(units) == 1 else "each target's scored rows"
         if self.n_twins > 1:
             nets = "random ReLU nets" if self.stand_ins else "untrained twins"
@@ -296,36 +304,48 @@ class ProbeReport(ScoreTable):
                 reason = f"without two or more true twins, or {reason}"
             yield f"{UNSUPPORTED} Not supported {reason}."
 
-    def _gaps(self) -> Iterator[str]:
+    def _gaps(self) -> Iterator[Caution]:
         """Yield what the baselines lack, and how to supply it."""
         if np.isnan(self.table["input_score"]).all():
-            yield NO_INPUT_BASELINE
+            yield Caution(
+                "no_inputs", "No input baseline: pass the network's inputs as inputs=."
+            )
         how = "pass random_layers=, from extract_layers(random_twin(model), inputs)."
         if self.stand_ins:
             yield (
-                "Random ReLU nets of the same widths stand in for untrained twins. "
-                "They assume that the layers are successive depths of one network, in "
-                "the order given, and they cannot show what training did. For that, or "
-                f"for checkpoints, {how}"
+                Caution(
+                    "stand_ins",
+                    "Random ReLU nets of the same widths stand in for untrained twins. "
+                    "They assume that the layers are successive depths of one network, "
+                    "in the order given, and they cannot show what training did. For "
+                    f"that, or for checkpoints, {how}",
+                )
             )
         if self.n_twins == 0:
-            yield f"No untrained baseline: {how}"
+            yield Caution("no_twins", f"No untrained baseline: {how}")
         if self.n_twins == 2:
-            yield "Two twins make the gain's interval very wide. Use five or more."
+            yield Caution(
+                "two_twins",
+                "Two twins make the gain's interval very wide. Use five or more.",
+            )
         if self.n_twins == 1:
             yield (
-                "With one twin the spread between twins is unknown, so the gain's "
-                "interval is too narrow and a lucky net can pass. Use several twins."
+                Caution(
+                    "one_twin",
+                    "With one twin the spread between twins is unknown, so the gain's "
+                    "interval is too narrow and a lucky net can pass. Use several "
+                    "twins.",
+                )
             )
 
     def _notes(self) -> list[str]:
-        return [*self._method(), *self._gaps(), *self.cautions]
+        return [*self._method(), *self._gaps()]
 
 
 def _unsupported(table: dict[str, Array]) -> Array:
     """Tell which verdicts claim more than the corrected columns do."""
     if "readable" not in table:  # stored by a release without them
         return np.zeros(len(table["verdict"]), dtype=bool)
-    claims_reading = table["verdict"] != "at chance"
+    claims_reading = ~np.isin(table["verdict"], ["at chance", "undefined"])
     claims_learning = table["verdict"] == "above baselines"
     return (claims_reading & ~table["readable"]) | (claims_learning & ~table["learned"])

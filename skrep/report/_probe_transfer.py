@@ -1,27 +1,24 @@
 """Does a probe that is trained in one domain work in another?"""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._progress import progress
-from .._display._results import columns_of, listing
-from .._evaluation._jobs import run_jobs
-from .._evaluation._leaks import sample_checksum
+from .._display._results import columns_of
+from .._evaluation._metric import mean_of_defined
+from .._evaluation._sweep import Source, Sweep, network_then_twins
 from .._evaluation._verdicts import judge
-from .._inputs._layers import layers_then_twins, name_layers
+from .._inputs._layers import name_layers
 from .._inputs._options import check_real, check_rng
 from .._inputs._row_order import RowOrder
 from .._math._types import Rows, Seed
 from ..exceptions import warn_of
 from ..probing._plan import read_targets
-from ..probing._transfer import Transfer, TransferScores
+from ..probing._transfer import Route, Transfer, TransferScores
 from ._transfer_report import TransferReport
-from ._twins import IDENTICAL_TWINS
 
 
 def probe_transfer(
@@ -33,7 +30,7 @@ def probe_transfer(
     probe: Any = None,
     cv: Any = 5,
     groups: ArrayLike | None = None,
-    scoring: str | Mapping[Any, str] | None = None,
+    scoring: Any = None,
     task: str | Mapping[Any, str] | None = None,
     missing: str = "raise",
     confidence: float = 0.95,
@@ -64,7 +61,7 @@ def probe_transfer(
         stratified by the domain and the first class target.
     groups : array-like of shape (n_samples,), default=None
         Rows that are not independent, such as a sentence and its translations.
-    scoring : str or mapping of target to str, default=None
+    scoring : str, scorer, Metric or mapping of target to one, default=None
         As in `probe_layers`. "roc_auc" and "pearson" ignore a shift between domains,
         which "accuracy" and "r2" count as a failure.
     task : {"regression", "classification"} or mapping of target to one, default=None
@@ -107,74 +104,63 @@ def probe_transfer(
     rng = check_rng(random_state)
     transfer = Transfer(readings, domains, probe=probe, cv=cv, groups=groups, rng=rng)
     warn_of(transfer.cautions)
-    row_order = RowOrder()
-    for name, data in {"y": y, "domains": domains, "groups": groups}.items():
-        row_order.check(data, name)
+    row_order = RowOrder(y=y, domains=domains, groups=groups)
 
-    def work() -> Iterator[tuple[Rows, str, Transfer, bool]]:
-        all_layers = layers_then_twins(layers, random_layers)
-        for number, (name, label, layer) in enumerate(all_layers):
-            row_order.check(layer, label)
-            is_twin = number >= len(layers)
-            yield transfer.check_layer(layer, label), name, transfer, is_twin
+    def check(data: Any, source: Source) -> Rows:
+        row_order.check(data, source.label)
+        return transfer.check_layer(data, source.label)
 
-    # Under each layer's name, the network's own result comes before its twins'.
-    found: dict[str, list[TransferScores]] = defaultdict(list)
-    checksums = defaultdict(list)
-    total = len(layers) if random_layers is None else None
-    results = progress(run_jobs(_score, work(), n_jobs), verbose, "Probing", total)
-    for name, scores, checksum in results:
-        found[name].append(scores)
-        checksums[name].append(checksum)
+    sweep = Sweep(
+        network_then_twins(layers, random_layers, check),
+        transfer.score,
+        n_jobs=n_jobs,
+        verbose=verbose,
+        label="Probing",
+        total=len(layers) if random_layers is None else None,
+    )
 
-    n_twins = len(found[next(iter(layers))]) - 1
-    twins_differ = any(len(set(own[1:])) > 1 for own in checksums.values())
     rows = []
-    layers_by_problem = defaultdict(list)
-    for name, (own, *of_twins) in found.items():
-        for problem in sorted(own.problems):
-            layers_by_problem[problem].append(name)
-        for route, planned in transfer.tasks.items():
-            twins = [twin.evidence[route] for twin in of_twins]
-            verdict = judge(
-                own.evidence[route],
-                planned.chance,
-                [twins] if twins else [],
-                confidence=confidence,
-                n_claims=len(layers) * len(transfer.tasks),
-                interval=partial(transfer.interval, own, route, confidence),
-            )
-            rows.append(
-                {
-                    "layer": name,
-                    **route._asdict(),
-                    "metric": planned.metric.name,
-                    "score": verdict.score.value,
-                    "score_low": verdict.score.low,
-                    "score_high": verdict.score.high,
-                    "chance": planned.chance,
-                    "random_score": np.mean([twin.score for twin in twins] or np.nan),
-                    "gain": verdict.gain.value,
-                    "gain_low": verdict.gain.low,
-                    "gain_high": verdict.gain.high,
-                    "readable": verdict.is_readable,
-                    "learned": verdict.beats_baselines and twins_differ,
-                    "n_test": planned.sample.n_rows,
-                }
-            )
-    cautions = list(row_order.cautions)
-    for problem, names in layers_by_problem.items():
-        cautions.append(f"For {listing(names)}, {problem}")
-    if n_twins > 1 and not twins_differ:
-        cautions.append(IDENTICAL_TWINS)
+    routes = product(readings.names, transfer.names, transfer.names)
+    for name, route in product(layers, [Route(*own) for own in routes]):
+        row = layers.columns_for(name) | route._asdict()
+        if route in transfer.tasks:
+            n_claims = len(layers) * len(transfer.tasks)
+            row |= _judge_route(transfer, sweep, name, route, confidence, n_claims)
+        rows.append(row)
+    cautions = [*row_order.cautions, *sweep.cautions()]
     warn_of(cautions)
     return TransferReport(
-        columns_of(rows), confidence, n_twins, (*transfer.cautions, *cautions)
+        columns_of(rows), confidence, sweep.n_twins, (*transfer.cautions, *cautions)
     )
 
 
-def _score(
-    layer: Rows, name: str, transfer: Transfer, is_twin: bool
-) -> tuple[str, TransferScores, bytes]:
-    scores = transfer.score(layer, with_refits=not is_twin)
-    return name, scores, sample_checksum(layer)
+def _judge_route(
+    transfer: Transfer,
+    sweep: Sweep[TransferScores],
+    name: str,
+    route: Route,
+    confidence: float,
+    n_claims: int,
+) -> dict[str, Any]:
+    """Return the numbers and verdicts of one layer on one route."""
+    task = transfer.tasks[route]
+    own = sweep.of_layer(name)
+    twins = [twin.evidence[route] for twin in sweep.of_twins(name)]
+    verdict = judge(
+        own.evidence[route],
+        task.chance,
+        [twins] if twins else [],
+        confidence=confidence,
+        n_claims=n_claims,
+        interval=partial(transfer.interval, own, route, confidence),
+    )
+    return {
+        "metric": task.metric.name,
+        **verdict.score.columns("score"),
+        "chance": task.chance,
+        "random_score": mean_of_defined(twin.score for twin in twins),
+        **verdict.gain.columns("gain"),
+        "readable": verdict.is_readable,
+        "learned": verdict.beats_baselines and sweep.twins_differ,
+        "n_test": task.sample.n_rows,
+    }

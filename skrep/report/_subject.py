@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from .._inputs._arrays import is_tensor
-from .._inputs._labels import as_array
+from .._inputs._arrays import as_numbers, is_tensor
 from .._inputs._torch import is_module
 from ..networks import extract_layers, extract_words
 from ..networks._sklearn import final_network, network_inputs
@@ -113,6 +112,6 @@ def _input_baseline(inputs: Any) -> dict[str, Any]:
         inputs = next(iter(inputs.values())) if len(inputs) == 1 else None
     if not (is_tensor(inputs) or hasattr(inputs, "__array__")):
         return {}
-    values = as_array(inputs)
+    values = as_numbers(inputs)
     is_narrow = values.size <= MAX_INPUT_WIDTH * len(values)
     return {"inputs": values} if values.dtype.kind == "f" and is_narrow else {}

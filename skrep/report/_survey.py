@@ -1,72 +1,62 @@
 """The audit's measures that take a subsample: CKA, neighbours, PCA and coding rates."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
+from itertools import chain, product
 from math import ceil
 from numbers import Integral
-from typing import Any, NamedTuple, Self
-from warnings import catch_warnings, simplefilter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._display._progress import progress
-from .._display._results import listing, split_by
+from .._display._results import columns_of, has_values, split_by
 from .._evaluation._design import make_design
 from .._evaluation._folds import splits_for
-from .._evaluation._metric import Metric
+from .._evaluation._metric import Metric, mean_of_defined
+from .._evaluation._sweep import Source, Sweep, network_then_twins
 from .._inputs._labels import groups_of
+from .._inputs._layers import Layers, name_layers
 from .._inputs._targets import Target
-from .._math._coding import reduction_bound
-from .._math._cpu._neighbors import NeighborIndex
-from .._math._debiasing import MIN_UNITS
 from .._math._pca import principal_axes
-from .._math._shuffle import shuffled_rows, subsample
+from .._math._shuffle import subsample
 from .._math._types import Array, Split
-from ..exceptions import SkrepWarning, warn_of
-from ..geometry._description import rate_reductions
-from ..neighbors import check_projection
-from ..neighbors._error import dominant_column, leave_one_out
-from ..probing import PCACurve
-from ..probing._pca_curve import probe_components
-from ..probing._prober import Prober
+from ..exceptions import Caution
+from ..geometry import describe_layers
+from ..geometry._rates import rate_reduction_bound
+from ..neighbors import check_projection, nn_error
+from ..probing import PCACurve, pca_probe_curve
 from ..similarity import CKAMatrix, SimilarityMatrix, cka_matrix, similarity_matrix
-from ..similarity._carriers import carrier_cautions
+from ._subsample import Subsample
 
-EPS = 0.5
 MAX_COMPONENTS = 256
 MAX_FOLDS = 5
 N_SHUFFLES = 3
 MAX_DRAWN_ROWS = 600
+# Debiased CKA allows for groups only if there are this many.
+MIN_GROUPS = 4
 
-NEIGHBOR_COLUMNS = (
-    "layer",
-    "target",
-    "error",
-    "input_error",
-    "random_error",
-    "chance_error",
-)
-GEOMETRY_COLUMNS = (
-    "layer",
-    "target",
-    "rate_reduction",
-    "random",
-    "shuffled",
-    "bound",
-    "random_shuffled",
-)
+# The columns of an audit's geometry, and those of `describe_layers` that they are.
+GEOMETRY_COLUMNS = {
+    "rate_reduction": "rate_reduction",
+    "random": "random_rate_reduction",
+    "shuffled": "shuffled_rate_reduction",
+    "bound": "bound",
+    "random_shuffled": "random_shuffled_rate_reduction",
+}
 
 
-class NeighborError(NamedTuple):
-    """A leave-one-out error, and its chance level."""
+class NeighborErrors(NamedTuple):
+    """One array's leave-one-out error and its chance level, by target."""
 
-    error: float = np.nan
-    chance: float = np.nan
+    error: dict[str, float]
+    chance: dict[str, float]
+    cautions: set[Caution]
 
 
 class Similarities(NamedTuple):
-    """CKA among a network's layers, and with those of a twin if there is one."""
+    """CKA among a network's layers, and its mean with those of the twins, if any."""
 
     debiased: SimilarityMatrix
     debiased_twin: SimilarityMatrix | None
@@ -74,235 +64,249 @@ class Similarities(NamedTuple):
     plain_twin: CKAMatrix | None
 
 
-@dataclass
 class Survey:
     """Measures of one subsample, which note their cautions as they go."""
 
-    targets: list[Target]
-    groups: Array | None
-    cv: int | list[Split]
-    seed: int
-    cautions: list[str] = field(default_factory=list)
-    # For a target that a layer's 2-D picture hides: some rows of it, and their values.
-    pictures: dict[tuple[str, str], tuple[Array, Array]] = field(default_factory=dict)
-
-    @classmethod
-    def of_rows(
-        cls,
-        rows: Array,
+    def __init__(
+        self,
+        layers: Mapping[str, Array],
+        sample: Subsample,
         targets: list[Target],
         groups: Array | None,
         cv: Any,
         seed: int,
-    ) -> Self:
-        """Restrict a study to ascending `rows`, keeping the user's own folds if any."""
-        own_groups = groups_of(groups, rows)
-        n_folds = MAX_FOLDS
-        if own_groups is not None:
-            n_folds = min(MAX_FOLDS, int(own_groups.max()) + 1)
-        survey = cls(
-            [target.take(rows) for target in targets], own_groups, n_folds, seed
-        )
-        if cv is None or isinstance(cv, Integral):
-            return survey
+    ) -> None:
+        self.layers = layers
+        self.twins = sample.twins or None
+        self.targets = [target.take(sample.rows) for target in targets]
+        self.groups = groups_of(groups, sample.rows)
+        self.seed = seed
+        self.cautions: list[Caution] = []
+        # For a target that a layer's 2-D picture hides: some rows of it, and their
+        # values.
+        self.pictures: dict[tuple[str, str], tuple[Array, Array]] = {}
 
+        self.cv: int | list[Split] = MAX_FOLDS
+        if self.groups is not None:
+            self.cv = min(MAX_FOLDS, int(self.groups.max()) + 1)
+        if cv is None or isinstance(cv, Integral):
+            return
+        # The user's own folds are kept, cut down to the subsample.
         splits = splits_for(targets, cv, groups, seed)
-        step = ceil(len(splits) / MAX_FOLDS)
-        survey.cv = [
-            (np.flatnonzero(np.isin(rows, train)), np.flatnonzero(np.isin(rows, test)))
-            for train, test in splits[::step]
+        self.cv = [
+            (
+                np.flatnonzero(np.isin(sample.rows, train)),
+                np.flatnonzero(np.isin(sample.rows, test)),
+            )
+            for train, test in splits[:: ceil(len(splits) / MAX_FOLDS)]
         ]
         if groups is None:
-            survey.cautions.append(
+            self._note(
+                "neighbors_ignore_cv",
                 "Neighbour errors leave out single rows, not the folds of cv. If rows "
-                "that belong together flatter them, pass groups."
+                "that belong together flatter them, pass groups.",
             )
-        return survey
+
+    def _note(self, code: str, text: str) -> None:
+        self.cautions.append(Caution(code, text))
+
+    def _usable_targets(self) -> list[Target]:
+        """Return the targets that vary over several rows or groups of the subsample."""
+        units = (
+            np.arange(len(self.targets[0].values))
+            if self.groups is None
+            else self.groups
+        )
+        return [t for t in self.targets if t.varies and np.ptp(units[t.known_rows])]
 
     def neighbor_table(
-        self,
-        layers: Mapping[str, Array],
-        twin: Mapping[str, Array],
-        inputs: Array | None,
+        self, inputs: Array | None, names: Sequence[str]
     ) -> dict[str, Array]:
-        """Return the table of NEIGHBOR_COLUMNS, and note dominant columns."""
+        """Return the neighbour error of each layer and target, beside its baselines."""
+        sources = network_then_twins(
+            name_layers(self.layers), self.twins, lambda X, _: X
+        )
+        shared = [] if inputs is None else [(Source("inputs"), inputs)]
+        sweep = Sweep(chain(sources, shared), self._neighbor_errors, n_jobs=1)
+        self.cautions += [
+            own for own in sweep.cautions() if own.code != "identical_twins"
+        ]
+        of_inputs = sweep.results[Source("inputs")].error if shared else {}
         rows = []
-        dominated = {}
-        of_inputs = self._neighbor_errors(inputs)
-        for name, X in layers.items():
-            index = NeighborIndex(X)
-            own = self._neighbor_errors(X, index)
-            of_twin = self._neighbor_errors(twin.get(name))
-            for target in (target.name for target in self.targets):
-                error, chance = own[target]
-                baselines = (of_inputs[target].error, of_twin[target].error)
-                rows.append((name, target, error, *baselines, chance))
-            if caution := dominant_column(index):
-                dominated[name] = caution
-        if dominated:
-            first, *others = dominated
-            also = f" One column also dominates {listing(others)}." if others else ""
-            self.cautions.append(f"Layer “{first}”: {dominated[first]}{also}")
-        return as_table(NEIGHBOR_COLUMNS, rows)
-
-    def _neighbor_errors(
-        self, X: Array | None, index: NeighborIndex | None = None
-    ) -> dict[str, NeighborError]:
-        """Return each target's error among the rows that have it; NaN without X."""
-        errors = {target.name: NeighborError() for target in self.targets}
-        if X is None:
-            return errors
-        results = []
-        if complete := [target for target in self.targets if target.is_known is None]:
-            index = index or NeighborIndex(X)
-            results.append(leave_one_out(index, X, complete, 1, self.groups))
-        for target in self.targets:
-            if target.is_known is not None and self._has_two_units(target):
-                known = X[target.is_known]
-                groups = groups_of(self.groups, target.is_known)
-                alone = [target.take(target.is_known)]
-                results.append(
-                    leave_one_out(NeighborIndex(known), known, alone, 1, groups)
-                )
-        for result in results:
-            for i, name in enumerate(result.targets):
-                errors[name] = NeighborError(result.error[i], result.chance_error[i])
-        return errors
-
-    def _has_two_units(self, target: Target) -> bool:
-        """Tell whether the subsample has a target in at least two rows or groups."""
-        ids = np.arange(len(target.values)) if self.groups is None else self.groups
-        return len(np.unique(ids[target.known_rows])) > 1
-
-    def geometry_table(
-        self, layers: Mapping[str, Array], twin: Mapping[str, Array], verbose: bool
-    ) -> dict[str, Array]:
-        """Return the table of GEOMETRY_COLUMNS."""
-        rows = []
-        for name, X in progress(layers.items(), verbose, "Coding rates"):
-            rows += self._geometry_rows(name, X, twin.get(name))
-        return as_table(GEOMETRY_COLUMNS, rows)
-
-    def _geometry_rows(
-        self, name: str, X: Array, twin: Array | None
-    ) -> list[tuple[Any, ...]]:
-        rows = []
-        for target in self.targets:
-            if not (target.n_classes and self._has_two_units(target)):
-                continue
-            known = target.known_rows
-            codes = np.unique(target.values[known], return_inverse=True)[1]
-            rng = np.random.default_rng(self.seed)
-            orders = shuffled_rows(
-                codes, groups_of(self.groups, known), N_SHUFFLES, rng
+        for layer, target in product(self.layers, names):
+            own = sweep.of_layer(layer)
+            of_twins = (
+                twin.error.get(target, np.nan) for twin in sweep.of_twins(layer)
             )
-            labelings = [codes, *(codes[order] for order in orders)]
-            own, shuffled = rate_reductions(X[known], labelings, EPS)
-            of_twin = twin_shuffled = np.nan
-            if twin is not None:
-                of_twin, twin_shuffled = rate_reductions(twin[known], labelings, EPS)
-            bound = reduction_bound(np.bincount(codes), X.shape[1], EPS)
             rows.append(
-                (name, target.name, own, of_twin, shuffled, bound, twin_shuffled)
+                {
+                    "layer": layer,
+                    "target": target,
+                    "error": own.error.get(target, np.nan),
+                    "input_error": of_inputs.get(target, np.nan),
+                    "random_error": mean_of_defined(of_twins),
+                    "chance_error": own.chance.get(target, np.nan),
+                }
             )
-        return rows
+        return columns_of(rows)
+
+    def _neighbor_errors(self, X: Array, source: Source) -> NeighborErrors:
+        """Search once for all the targets that have the same rows."""
+        together = defaultdict(list)
+        for target in self._usable_targets():
+            together[
+                None if target.is_known is None else target.is_known.tobytes()
+            ].append(target)
+        found = NeighborErrors({}, {}, set())
+        for targets in together.values():
+            known = targets[0].known_rows
+            y = {target.name: target.values[known] for target in targets}
+            result = nn_error(X[known], y, groups=groups_of(self.groups, known))
+            found.error.update(zip(result.targets, result.error, strict=True))
+            found.chance.update(zip(result.targets, result.chance_error, strict=True))
+            if source.kind == "layer":
+                found.cautions.update(result.cautions)
+        return found
+
+    def geometry_table(self, verbose: bool) -> dict[str, Array]:
+        """Return each layer's rate reduction for each class target, with baselines."""
+        found = {}
+        for target in self._usable_targets():
+            if target.n_classes and len(target.values[target.known_rows]) > 2:
+                found[target.name] = self._rate_reductions(target, verbose)
+        rows = [
+            {"layer": layer, "target": target}
+            | {name: table[column][i] for name, column in GEOMETRY_COLUMNS.items()}
+            for i, layer in enumerate(self.layers)
+            for target, table in found.items()
+        ]
+        if not rows:
+            return {
+                name: np.empty(0) for name in ["layer", "target", *GEOMETRY_COLUMNS]
+            }
+        return columns_of(rows)
+
+    def _rate_reductions(self, target: Target, verbose: bool) -> dict[str, Any]:
+        known = target.known_rows
+
+        def of_known_rows(layers: Mapping[str, Array]) -> Layers:
+            return Layers(
+                lambda name: layers[name][known], {name: name for name in layers}
+            )
+
+        table = describe_layers(
+            of_known_rows(self.layers),
+            target.values[known],
+            random_layers=self.twins and map(of_known_rows, self.twins),
+            groups=groups_of(self.groups, known),
+            figures="rate_reduction",
+            n_shuffles=N_SHUFFLES,
+            max_samples=None,
+            random_state=self.seed,
+            verbose=verbose,
+        ).table
+        sizes = np.unique_counts(target.values[known]).counts
+        bounds = [rate_reduction_bound(sizes, X.shape[1]) for X in self.layers.values()]
+        return table | {"bound": bounds}
 
     def pca_curves(
-        self,
-        layers: Mapping[str, Array],
-        probe_table: dict[str, Array],
-        metrics: Sequence[Metric],
+        self, probe_table: dict[str, Array], metrics: Sequence[Metric]
     ) -> dict[tuple[str, str], PCACurve]:
         """Return each target's PCA curve in the layer where its probe scored best."""
         curves = {}
         tables = split_by(probe_table, "target")
         for target, metric in zip(self.targets, metrics, strict=True):
             table = tables[target.name]
+            if not has_values(table, "score"):
+                continue
             best = str(table["layer"][table["score"].argmax()])
-            if curve := self._pca_curve(best, layers[best], target, metric):
-                curves[target.name, best] = curve
+            try:
+                curves[target.name, best] = self._pca_curve(
+                    self.layers[best], target, metric
+                )
+                self._check_picture(best, target)
+            except ValueError as error:
+                text = f"No PCA curve for {target.name} in layer “{best}”: {error}"
+                self._note("no_pca_curve", text)
         return curves
 
-    def _pca_curve(
-        self, name: str, X: Array, target: Target, metric: Metric
-    ) -> PCACurve | None:
-        """Return a target's PCA curve in one layer, and check that layer's picture."""
+    def _pca_curve(self, X: Array, target: Target, metric: Metric) -> PCACurve:
         rng = np.random.default_rng(self.seed)
-        known = target.known_rows
-        try:
-            design = make_design(
-                [target], [metric], cv=self.cv, groups=self.groups, rng=rng
-            )
-            fewest = min(len(train) for train, _ in design.tasks[0].splits)
-            most = min(MAX_COMPONENTS, X.shape[1], max(fewest // 2, 1))
-            curve = probe_components(Prober(design, None), X, most)
-            picture = principal_axes(X, 2).project(X[known])
-            hidden = check_projection(
-                X[known],
-                picture,
-                {target.name: target.values[known]},
-                groups=groups_of(self.groups, known),
-                random_state=self.seed,
-            ).hidden
-        except ValueError as error:
-            self.cautions.append(
-                f"No PCA curve for {target.name} in layer “{name}”: {error}"
-            )
-            return None
-        if hidden:
-            drawn = subsample(len(picture), MAX_DRAWN_ROWS, rng)
-            self.pictures[target.name, name] = (
-                picture[drawn],
-                target.values[known][drawn],
-            )
-            self.cautions.append(
-                f"A 2-D PCA picture of layer “{name}” hides {target.name}: neighbours "
-                "share it in the full layer, and not in the picture."
-            )
-        return curve
+        design = make_design(
+            [target], [metric], cv=self.cv, groups=self.groups, rng=rng
+        )
+        fewest = min(len(train) for train, _ in design.tasks[0].splits)
+        is_missing = False if target.is_known is None else ~target.is_known
+        return pca_probe_curve(
+            X,
+            {target.name: np.ma.array(target.labels(target.values), mask=is_missing)},
+            n_components=min(MAX_COMPONENTS, X.shape[1], max(fewest // 2, 1)),
+            cv=design.splits,
+            groups=self.groups,
+            scoring=metric,
+            task="classification" if target.n_classes else "regression",
+            missing="drop",
+        )
 
-    def compare_layers(
-        self, layers: Mapping[str, Array], twin: Mapping[str, Array]
-    ) -> Similarities:
-        """Return CKA among the layers and with the twin's, and note what limits it."""
+    def _check_picture(self, name: str, target: Target) -> None:
+        """Keep some rows of a layer's 2-D picture, if it hides the target."""
+        X = self.layers[name]
+        known = target.known_rows
+        values = target.values[known]
+        picture = principal_axes(X, 2).project(X[known])
+        groups = groups_of(self.groups, known)
+        check = check_projection(
+            X[known], picture, values, groups=groups, random_state=self.seed
+        )
+        if check.hidden:
+            drawn = subsample(
+                len(picture), MAX_DRAWN_ROWS, np.random.default_rng(self.seed)
+            )
+            self.pictures[target.name, name] = (picture[drawn], values[drawn])
+            self._note(
+                "picture_hides_target",
+                f"A 2-D PCA picture of layer “{name}” hides {target.name}: neighbours "
+                "share it in the full layer, and not in the picture.",
+            )
+
+    def compare_layers(self) -> Similarities:
+        """Return CKA among the layers and with the twins', and note what limits it."""
         groups = self.groups
-        if groups is not None and groups.max() + 1 < MIN_UNITS:
+        if groups is not None and groups.max() + 1 < MIN_GROUPS:
             groups = None
-            self.cautions.append(
+            self._note(
+                "cka_ignores_groups",
                 "There are too few groups for CKA to allow for them, so the values "
-                "under “Which layers are alike?” may be too high."
+                "under “Which layers are alike?” may be too high.",
             )
-        compare = partial(similarity_matrix, layers, groups=groups, n_permutations=0)
-        with catch_warnings():  # their cautions are worded below, for the page
-            simplefilter("ignore", SkrepWarning)
-            found = Similarities(
-                compare(),
-                compare(twin, confidence=None) if twin else None,
-                cka_matrix(layers),
-                cka_matrix(layers, twin) if twin else None,
-            )
-        own = found.debiased
-        if flat := [
-            own.rows[i] for i in np.flatnonzero(np.isnan(own.values.diagonal()))
-        ]:
-            self.cautions.append(f"CKA is undefined for {listing(flat)}: no variance.")
-            warn_of(self.cautions[-1:], stacklevel=4)
-        labels = [f"layer “{name}”" for name in layers]
-        self.cautions += carrier_cautions(list(layers.values()), labels, debiased=True)
+        debiased = partial(
+            similarity_matrix, self.layers, groups=groups, n_permutations=0
+        )
+        own = debiased()
+        self.cautions += own.cautions
         if len(near := np.argwhere(np.triu(own.low <= 0, 1))):
             i, j = near[0]
             others = (
                 f", as it is for {len(near) - 1} more pairs" if len(near) > 1 else ""
             )
-            self.cautions.append(
+            self._note(
+                "cka_near_chance",
                 f"CKA of “{own.rows[i]}” and “{own.rows[j]}” is "
-                f"{own.values[i, j]:z.2f}, near its chance level of 0{others}."
+                f"{own.values[i, j]:z.2f}, near its chance level of 0{others}.",
             )
-        return found
+        twins = self.twins or []
+        return Similarities(
+            own,
+            _mean_matrix([debiased(twin, confidence=None) for twin in twins]),
+            cka_matrix(self.layers),
+            _mean_matrix([cka_matrix(self.layers, twin) for twin in twins]),
+        )
 
 
-def as_table(
-    columns: Sequence[str], rows: Sequence[tuple[Any, ...]]
-) -> dict[str, Array]:
-    """Turn rows into a dict of equal-length columns."""
-    return {name: np.array([row[i] for row in rows]) for i, name in enumerate(columns)}
+def _mean_matrix(matrices: Sequence[Any]) -> Any:
+    """Return the mean of some matrices of similarity, or None of none."""
+    if not matrices:
+        return None
+    values = np.mean([matrix.values for matrix in matrices], axis=0)
+    chance = np.mean([matrix.chance for matrix in matrices], axis=0)
+    return replace(matrices[0], values=values, chance=chance)

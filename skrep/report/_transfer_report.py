@@ -5,22 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from .._display._matrix_plots import Scale, plot_layer_matrix
-from .._display._results import (
-    ScoreTable,
-    Table,
-    intervals,
-    numbers,
-    split_by,
-)
+from .._display._plots import Scale, plot_map
+from .._display._results import Columns, split_by
 from .._display._style import literal
-from .._evaluation._metric import METRICS
+from .._evaluation._metric import Metric
+from .._evaluation._report import Report
+from .._evaluation._scoring import METRICS, metric_title
+from .._inputs._layers import layer_name
 from .._inputs._options import check_option
 from .._math._types import Array
+from ..exceptions import Caution
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TransferReport(ScoreTable):
+class TransferReport(Report):
     """The result of `probe_transfer`. It prints as a table, in a notebook too.
 
     Attributes
@@ -36,7 +34,7 @@ class TransferReport(ScoreTable):
         The level of the intervals and verdicts.
     n_twins : int
         The number of untrained twins.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that were issued.
 
     Examples
@@ -53,7 +51,9 @@ class TransferReport(ScoreTable):
     table: dict[str, Array]
     confidence: float
     n_twins: int
-    cautions: tuple[str, ...]
+    cautions: tuple[Caution, ...]
+
+    _value = "score"
 
     def plot(self, ax: Any = None, *, layer: Any = None, target: Any = None) -> Any:
         """Draw one layer's scores as a heat map; needs the plot extra.
@@ -79,45 +79,39 @@ class TransferReport(ScoreTable):
         )
         if layer is None:
             layer = max(by_layer, key=lambda name: _mean_transfer(by_layer[name]))
-        own = by_layer[check_option(str(layer), "layer", by_layer)]
+        own = by_layer[check_option(layer_name(layer), "layer", by_layer)]
         names = list(split_by(own, "train"))
         scores = own["score"].reshape(len(names), -1)
-        metric = METRICS[own["metric"][0]]
+        metric = METRICS.get(own["metric"][0], Metric)
         # An unbounded score may be far below chance, and would use up the colours.
         lowest = metric.lowest if np.isfinite(metric.lowest) else own["chance"].min()
-        scale = Scale(f"{metric.title} (chance)", lowest, metric.highest)
+        highest = metric.highest if np.isfinite(metric.highest) else scores.max()
+        label = literal(metric_title(own["metric"][0]))
+        scale = Scale(
+            f"{label} (chance)", lowest, highest if highest > lowest else lowest + 1
+        )
         chance = own["chance"].reshape(scores.shape)
-        ax = plot_layer_matrix(scores, chance, names, names, scale, ax)
-        title = f"{literal(target)} in {literal(str(layer))}"
+        ax = plot_map(scores, chance, names, names, scale, ax)
+        title = f"{literal(target)} in {literal(layer_name(layer))}"
         ax.set(title=title, xlabel="tested on", ylabel="trained on")
         return ax
 
-    def _tables(self) -> list[Table]:
-        tables = []
-        for target, own in split_by(self.table, "target").items():
-            columns = {name: own[name].tolist() for name in ("layer", "train", "test")}
-            columns["score"] = intervals(
-                own["score"], own["score_low"], own["score_high"]
-            )
-            columns["chance"] = numbers(own["chance"])
-            columns["readable"] = np.where(own["readable"], "yes", "").tolist()
-            if self.n_twins:
-                columns["untrained"] = numbers(own["random_score"])
-                columns["gain"] = intervals(
-                    own["gain"], own["gain_low"], own["gain_high"]
-                )
-                columns["learned"] = np.where(own["learned"], "yes", "").tolist()
-            title = f"{target} ({METRICS[own['metric'][0]].title})"
-            words = ("layer", "train", "test", "readable", "learned")
-            tables.append(Table.of_columns(title, columns, words))
-        return tables
+    def _headers(self, table: Columns) -> dict[str, str]:
+        names = ["layer", "train", "test", "score", "chance", "readable"]
+        headers = {name: name for name in names}
+        if self.n_twins:
+            headers |= {
+                "random_score": "untrained",
+                "gain": "gain",
+                "learned": "learned",
+            }
+        return headers
 
     def _notes(self) -> list[str]:
         return [
             f"The intervals are at {100 * self.confidence:g}%. Each yes is corrected "
             "for the whole table. Between domains, a yes also needs the probe to be "
             "above chance in its own domain.",
-            *(f"Caution: {caution}" for caution in self.cautions),
         ]
 
 

@@ -9,7 +9,8 @@ from .._inputs._targets import Target
 from .._inputs._torch import is_module
 from .._math._types import Array
 from ..causal import InterventionReport, intervention_test
-from ..causal._own_predictions import own_predictions
+from ..causal._passes import own_predictions
+from ..exceptions import Caution
 from ..networks._mlp_in_torch import mlp_in_torch
 from ..probing._plan import read_targets
 from ._audit_result import Audit
@@ -57,12 +58,12 @@ class UseTest:
             task=options.get("task"),
             missing=options.get("missing", "raise"),
         )
-        self.concepts = [own.target for own in readings if own.target.n_classes]
+        self.concepts = [target for target in readings.targets if target.n_classes]
 
     def add_to(self, audit: Audit, advance: Callable[[], Any]) -> Audit:
         """Return an audit with where each target is used, or why that is not tested."""
         if not self.concepts:
-            caution = "Use was not tested, since no target has classes."
+            caution = _untested(", since no target has classes")
             return replace(audit, cautions=[*audit.cautions, caution])
         layers = audit.cka.rows
         predictions, n_columns = own_predictions(
@@ -110,7 +111,9 @@ def _pick(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: options[name] for name in names if name in options}
 
 
-def _lost_in_the_mean(name: str, audit: Audit, use: InterventionReport) -> list[str]:
+def _lost_in_the_mean(
+    name: str, audit: Audit, use: InterventionReport
+) -> list[Caution]:
     """Return a caution if the swaps miss a target that the audit's probes can read."""
     is_readable = split_by(audit.probes.table, "target")[name]["readable"]
     is_lost = is_readable & ~use.table["readable"] & ~use.table["used"]
@@ -118,16 +121,24 @@ def _lost_in_the_mean(name: str, audit: Audit, use: InterventionReport) -> list[
     if is_pooled_alike or not is_lost.any():
         return []
     return [
-        f"In {listing(use.table['layer'][is_lost].tolist())}, {name} cannot be read "
-        "clearly from the mean over positions, to which the swaps are fitted. Finding "
-        "no use there says little. For single positions, use intervention_test."
+        Caution(
+            "lost_in_the_mean",
+            f"In {listing(use.table['layer'][is_lost].tolist())}, {name} cannot be "
+            "read clearly from the mean over positions, to which the swaps are fitted. "
+            "Finding no use there says little. For single positions, use "
+            "intervention_test.",
+        )
     ]
 
 
-def _obstacle(target: Target, predictions: Array) -> str | None:
+def _obstacle(target: Target, predictions: Array) -> Caution | None:
     """Return the caution that says why a target's use cannot be tested, if any."""
     if target.is_known is not None:
-        return f"Use was not tested for {target.name}, which some rows lack."
+        return _untested(f" for {target.name}, which some rows lack")
     if (predictions == predictions[0]).all():
-        return "Use was not tested, since output is the same for all rows."
+        return _untested(", since output is the same for all rows")
     return None
+
+
+def _untested(reason: str) -> Caution:
+    return Caution("use_not_tested", f"Use was not tested{reason}.")

@@ -6,6 +6,7 @@ from ._cka_estimator import LinearCKA
 from ._cka_matrix import CKAMatrix, cka_matrix
 from ._compare import SimilarityDifference, compare_similarity
 from ._matrix_result import SimilarityMatrix
+from ._measure import make_measure
 from ._pairwise import mutual_knn, rbf_cka, rsa
 from ._permutation import PermutationResult, cka_permutation_test
 from ._similarity_matrix import similarity_matrix
@@ -21,6 +22,7 @@ __all__ = [
     "cka_scorer",
     "compare_similarity",
     "linear_cka",
+    "make_measure",
     "mean_cca",
     "mutual_knn",
     "procrustes_distance",

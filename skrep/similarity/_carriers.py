@@ -6,6 +6,7 @@ from .._display._results import join_names
 from .._math._carriers import find_carriers
 from .._math._rows import find_remote
 from .._math._types import Rows
+from ..exceptions import Caution
 
 # Among fewer columns or rows, it is no surprise that one leads.
 MIN_COLUMNS = 8
@@ -17,7 +18,7 @@ MAX_IN_TOP_DIRECTION = 0.85
 
 def carrier_cautions(
     layers: Sequence[Rows], labels: Sequence[str], *, debiased: bool
-) -> list[str]:
+) -> list[Caution]:
     """Return a caution for each of the two causes that some of the layers have."""
     by_rows = {}
     by_direction = []
@@ -35,15 +36,22 @@ def carrier_cautions(
     cautions = []
     if by_rows:
         cautions.append(
-            f"In {join_names(list(by_rows))}, a few rows carry CKA: at most "
-            f"{100 * max(by_rows.values()):.2g}% of the rows lie far from the rest, "
-            "as a language model's first tokens do. The value says little about the "
-            "other rows. Leave out the rows with the largest norms, or use mutual_knn."
+            Caution(
+                "far_rows",
+                f"In {join_names(list(by_rows))}, a few rows carry CKA: at most "
+                f"{100 * max(by_rows.values()):.2g}% of the rows lie far from the "
+                "rest, as a language model's first tokens do. The value says little "
+                "about the other rows. Leave out the rows with the largest norms, or "
+                "use mutual_knn.",
+            )
         )
     if by_direction:
         cautions.append(
-            f"In {join_names(by_direction)}, one direction carries CKA, so the value "
-            "says little about the other directions. Compare it with "
-            "linear_cka(..., drop_top=1), or standardise the columns."
+            Caution(
+                "one_direction",
+                f"In {join_names(by_direction)}, one direction carries CKA, so the "
+                "value says little about the other directions. Compare it with "
+                "linear_cka(..., drop_top=1), or standardise the columns.",
+            )
         )
     return cautions

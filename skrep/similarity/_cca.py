@@ -11,16 +11,20 @@ from .._math._memory import float64_bytes
 from .._math._moments import centred_copy
 from .._math._subspaces import column_basis, narrowed, singular_values
 from .._math._types import Array, Rows
-from ._measure import Measure, measure_pair
+from ..exceptions import Caution
+from ._measure import BuiltInMeasure, measure_pair
 
 
-class AlignedMeasure(Measure):
+class AlignedMeasure(BuiltInMeasure):
     """A measure that works on centred copies of the layers."""
 
-    def memory(self, n_rows: int, width: int) -> float:
+    def _memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that preparing and comparing two such layers takes."""
         n_copies = 7  # centred layers, their bases and the SVD's workspace
         return float64_bytes(n_rows * width, n_copies)
+
+    def _reorder(self, prepared: Any, layer: Rows, order: Array) -> Any:
+        return prepared[order]
 
 
 class MeanCCA(AlignedMeasure):
@@ -35,7 +39,7 @@ class MeanCCA(AlignedMeasure):
         """Return a basis of the layer's centred columns."""
         centred = centred_copy(layer, standardize=self.standardizes)
         if not centred.size:
-            return self.undefined(name)
+            return self._undefined(name)
         basis = column_basis(centred, self.variance)
         n_rows, rank = basis.shape
         if rank >= n_rows - 1:
@@ -52,12 +56,13 @@ class MeanCCA(AlignedMeasure):
 
     def _cosines(self, a: Array, b: Array) -> Array:
         if (n_forced := a.shape[1] + b.shape[1] - (len(a) - 1)) > 0:
-            self.cautions.setdefault(
-                "ranks",
+            caution = Caution(
+                "forced_correlations",
                 f"With ranks {a.shape[1]} and {b.shape[1]} on {len(a)} rows, "
                 f"{n_forced} canonical correlations are 1 whatever the data. Use more "
                 f"rows, or {self.way_out}.",
             )
+            self._note(caution)
         return matmul(a.T, b)
 
 
@@ -69,7 +74,6 @@ class SVCCA(MeanCCA):
     way_out = "svcca with a lower variance"
 
     def __init__(self, variance: float = 0.99) -> None:
-        super().__init__()
         self.variance = check_real(variance, "variance")
         if self.variance > 1:
             raise ValueError(f"variance must be a share in (0, 1], got {variance!r}.")
@@ -101,7 +105,7 @@ class PWCCA(MeanCCA):
         weights = np.abs(matmul(rotation.T, a.loadings)).sum(axis=1)
         return float(np.average(np.minimum(correlations, 1), weights=weights))
 
-    def reorder(self, prepared: LoadedBasis, order: Array) -> LoadedBasis:
+    def _reorder(self, prepared: LoadedBasis, layer: Rows, order: Array) -> LoadedBasis:
         """Return the basis with its rows in another order."""
         return prepared._replace(basis=prepared.basis[order])
 
@@ -111,13 +115,13 @@ class Procrustes(AlignedMeasure):
 
     title = "Procrustes distance"
     highest = np.pi / 2
-    is_distance = True
+    greater_is_alike = False
 
     def prepare(self, layer: Rows, name: str) -> Any:
         """Return the centred layer with a norm of 1."""
         centred = centred_copy(layer)
         if not centred.size:
-            return self.undefined(name)
+            return self._undefined(name)
         return narrowed(centred / np.linalg.norm(centred))
 
     def compare(self, a: Array, b: Array) -> float:

@@ -15,7 +15,7 @@ from .._math._hsic import GramSums, min_rows
 from .._math._memory import check_memory, float64_bytes
 from .._math._pca import axes_memory, drop_leading, regress_out, total_squares
 from .._math._types import Array, Rows
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._carriers import carrier_cautions
 
 
@@ -105,7 +105,7 @@ def sums_of_pair(
 
 def undefined_cautions(
     is_defined: Array, is_live: Array, names: Sequence[str]
-) -> list[str]:
+) -> list[Caution]:
     """Return a caution for each layer that has no CKA."""
     cautions = []
     for i in np.flatnonzero(~is_defined).tolist():
@@ -113,7 +113,8 @@ def undefined_cautions(
             why = "nothing is left of it after debiasing"
         else:
             why = "it has no variance, or none that rounding has left"
-        cautions.append(f"CKA is undefined (NaN) for {names[i]}: {why}.")
+        text = f"CKA is undefined (NaN) for {names[i]}: {why}."
+        cautions.append(Caution("undefined_cka", text))
     return cautions
 
 

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from .._display._matrix_plots import Scale, plot_layer_matrix
-from .._display._results import Table, TableResult, number, to_frame
+from .._display._plots import Scale, plot_map
+from .._display._results import Table, number
+from .._evaluation._report import Report
 from .._inputs._layers import name_layers
 from .._inputs._options import check_option
 from .._math._types import Array
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._linear_panel import LinearMeasure, LinearPanel
 from ._panel import Workers, read_grid
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class CKAMatrix(TableResult):
+class CKAMatrix(Report):
     """The result of `cka_matrix`. It prints as a table, in a notebook too.
 
     Attributes
@@ -32,7 +33,7 @@ class CKAMatrix(TableResult):
         The names of the second's.
     debiased : bool
         Whether the values are debiased, which makes chance 0.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that were issued.
 
     Examples
@@ -51,19 +52,14 @@ class CKAMatrix(TableResult):
     rows: list[str]
     columns: list[str]
     debiased: bool
-    cautions: tuple[str, ...] = field(default=(), kw_only=True)
+    cautions: tuple[Caution, ...] = field(default=(), kw_only=True)
 
-    def to_frame(self) -> Any:
-        """Return a DataFrame with a row for each pair; needs pandas.
-
-        Returns
-        -------
-        DataFrame
-            The columns ``row``, ``column``, ``cka`` and ``chance``.
-        """
-        rows, columns = zip(*product(self.rows, self.columns), strict=True)
+    @property
+    def table(self) -> dict[str, Array]:
+        """A row for each pair: ``row``, ``column``, ``cka`` and ``chance``."""
+        rows, columns = np.transpose(list(product(self.rows, self.columns)))
         numbers = {"cka": self.values.ravel(), "chance": self.chance.ravel()}
-        return to_frame({"row": rows, "column": columns, **numbers})
+        return {"row": rows, "column": columns, **numbers}
 
     def plot(self, ax: Any = None, *, show: str = "values") -> Any:
         """Draw a heat map; needs the plot extra.
@@ -84,31 +80,25 @@ class CKAMatrix(TableResult):
         options = {
             "values": (
                 self.values,
-                self._title,
+                self._label,
                 None if self.debiased else self.chance,
             ),
             "chance": (self.chance, "Chance level of CKA", None),
             "excess": (self.values - self.chance, "CKA less chance", None),
         }
         values, label, below = options[check_option(show, "show", options)]
-        return plot_layer_matrix(
-            values, below, self.rows, self.columns, Scale(label), ax
-        )
+        return plot_map(values, below, self.rows, self.columns, Scale(label), ax)
 
     @property
-    def _title(self) -> str:
+    def _label(self) -> str:
         return "Debiased linear CKA" if self.debiased else "Linear CKA (chance)"
 
     def _tables(self) -> list[Table]:
         def cell(value: float, chance: float) -> str:
             return number(value) + ("" if self.debiased else f" ({number(chance)})")
 
-        lines = zip(self.rows, self.values, self.chance, strict=True)
-        rows = [[name, *map(cell, values, chance)] for name, values, chance in lines]
-        return [Table(self._title, ["layer", *self.columns], rows)]
-
-    def _notes(self) -> list[str]:
-        return [f"Caution: {caution}" for caution in self.cautions]
+        cells = np.vectorize(cell)(self.values, self.chance).tolist()
+        return [Table.of_matrix(self._label, cells, self.rows, self.columns)]
 
 
 def cka_matrix(
@@ -161,7 +151,7 @@ def cka_matrix(
     array([[1. , 0.9],
            [0.9, 1. ]])
     """
-    measure = LinearMeasure(debiased)
+    measure = LinearMeasure(debiased)._for_job()
     sides = {"layers_a": name_layers(layers_a, "layers_a")}
     if layers_b is not None:
         sides["layers_b"] = name_layers(layers_b, "layers_b")
@@ -169,8 +159,8 @@ def cka_matrix(
     grid = read_grid(sides, min_rows=measure.min_rows, streams=True)
     panel = LinearPanel(measure, grid, None, Workers(n_jobs, verbose))
     values = panel.values()
-    measure.check_layers(grid.layers, grid.labels)
-    cautions = (*grid.cautions, *measure.cautions.values())
+    measure._check_layers(grid.layers, grid.labels)
+    cautions = (*grid.cautions, *measure._cautions)
     warn_of(cautions)
     chance = np.asarray(panel.exact_chance())
     return CKAMatrix(

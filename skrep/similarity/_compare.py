@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._results import Result
 from .._evaluation._evidence import tail_for
+from .._evaluation._report import Report
 from .._inputs._labels import check_groups
 from .._inputs._options import check_real, check_rng
 from .._math._types import Array, Seed
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
+from ._measure import Measure
 from ._panel import Workers, read_grid
 from ._study import evidence_of_cells, find_measure, null_matrices, open_panel
 
@@ -19,7 +20,7 @@ N_SHUFFLES = 20
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class SimilarityDifference(Result):
+class SimilarityDifference(Report):
     """The result of `compare_similarity`.
 
     Attributes
@@ -40,7 +41,7 @@ class SimilarityDifference(Result):
         The measure of the reference with A, and with B.
     measure : str
         What the measure is called.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that were issued.
 
     Examples
@@ -59,7 +60,7 @@ class SimilarityDifference(Result):
     closer: str | None
     values: Array
     measure: str
-    cautions: tuple[str, ...]
+    cautions: tuple[Caution, ...]
 
 
 def compare_similarity(
@@ -67,7 +68,7 @@ def compare_similarity(
     A: ArrayLike,
     B: ArrayLike,
     *,
-    measure: str | Callable[[Array, Array], float] = "debiased_cka",
+    measure: str | Measure | Callable[[Array, Array], float] = "debiased_cka",
     groups: ArrayLike | None = None,
     confidence: float = 0.95,
     random_state: Seed = None,
@@ -80,7 +81,7 @@ def compare_similarity(
     ----------
     reference, A, B : array-like of shape (n_samples, ...)
         Three representations of the same rows, of any widths.
-    measure : str or callable, default="debiased_cka"
+    measure : str, Measure or callable, default="debiased_cka"
         As in `similarity_matrix`.
     groups : array-like of shape (n_samples,), default=None
         Rows that are not independent, as in `similarity_matrix`.
@@ -111,11 +112,11 @@ def compare_similarity(
     confidence = check_real(confidence, "confidence", below=1)
     rng = check_rng(random_state)
     layers = {"reference": reference, "A": A, "B": B}
-    grid = read_grid({"": layers}, min_rows=chosen.min_rows, cost=chosen.memory)
+    grid = read_grid({"": layers}, min_rows=chosen.min_rows, cost=chosen._memory)
     grid = grid._replace(rows=range(1), columns=range(1, 3))
     panel = open_panel(chosen, grid, check_groups(groups, grid.n_samples), Workers())
     values = panel.values(with_jackknife=True)
-    chosen.check_layers(grid.layers, grid.labels)
+    chosen._check_layers(grid.layers, grid.labels)
 
     low = high = np.nan
     evidence = evidence_of_cells(panel, values, rng)
@@ -127,13 +128,13 @@ def compare_similarity(
         levels = null[1:].mean(axis=0) if null.size else np.full((1, 2), np.nan)
     chance = float(levels[0, 0] - levels[0, 1])
 
-    higher, lower = ("B", "A") if chosen.is_distance else ("A", "B")
+    higher, lower = ("A", "B") if chosen.greater_is_alike else ("B", "A")
     closer = None
     if low > 0 and low > chance:
         closer = higher
     elif high < 0 and high < chance:
         closer = lower
-    cautions = (*grid.cautions, *chosen.cautions.values())
+    cautions = (*grid.cautions, *chosen._cautions)
     warn_of(cautions)
     difference = float(values[0, 0] - values[0, 1])
     return SimilarityDifference(

@@ -16,28 +16,26 @@ from .._math._rows import find_remote
 from .._math._types import Array, Rows
 from ._carriers import carrier_cautions
 from ._cka import undefined_cautions
-from ._measure import Measure
+from ._measure import BuiltInMeasure
 from ._panel import Panel
 
 
-class LinearMeasure(Measure):
+class LinearMeasure(BuiltInMeasure):
     """Linear CKA. Its layers are prepared and compared by a `LinearPanel`."""
 
     def __init__(self, debiased: bool = False) -> None:
-        super().__init__()
         self.debiased = check_flag(debiased, "debiased")
         self.title = "debiased CKA" if self.debiased else "linear CKA"
         self.lowest = -1.0 if self.debiased else 0.0
         self.min_rows = min_rows(self.debiased)
 
-    def memory(self, n_rows: int, width: int) -> float:
+    def _memory(self, n_rows: int, width: int) -> float:
         """Return 0, since the values are found in blocks."""
         return 0.0
 
-    def check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
+    def _check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
         """Note the layers in which a few rows or one direction carry the value."""
-        for caution in carrier_cautions(layers, names, debiased=self.debiased):
-            self.cautions[caution] = caution
+        self._cautions += carrier_cautions(layers, names, debiased=self.debiased)
 
 
 class LinearPanel(Panel):
@@ -55,8 +53,9 @@ class LinearPanel(Panel):
             products, whole = self._products_in_blocks()
         self._norms = gram_norms(products[: len(whole)], whole)
         is_defined = ~np.isnan(self._norms)
-        for caution in undefined_cautions(is_defined, whole > 0, self.grid.labels):
-            self.measure.cautions[caution] = caution
+        self.measure._cautions += undefined_cautions(
+            is_defined, whole > 0, self.grid.labels
+        )
         return self._cka(products, self._norms)
 
     @property

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from .._display._matrix_plots import Scale, plot_layer_matrix
-from .._display._results import ColumnResult, Table, intervals, numbers
+from .._display._plots import Scale, plot_map
+from .._display._results import Table, number, rows_of
 from .._display._style import literal
+from .._evaluation._report import Report
 from .._inputs._options import check_option
 from .._math._types import Array
+from ..exceptions import Caution
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class SimilarityMatrix(ColumnResult):
+class SimilarityMatrix(Report):
     """The result of `similarity_matrix`. It prints as a table, in a notebook too.
 
     Each array has the shape (n_rows, n_columns), and is NaN where it was not computed.
@@ -50,7 +52,7 @@ class SimilarityMatrix(ColumnResult):
         Whether the layers were compared with themselves.
     confidence : float or None
         The level of the intervals.
-    cautions : tuple of str
+    cautions : tuple of Caution
         The warnings that were issued.
 
     Examples
@@ -76,7 +78,7 @@ class SimilarityMatrix(ColumnResult):
     is_distance: bool
     is_one_network: bool
     confidence: float | None
-    cautions: tuple[str, ...]
+    cautions: tuple[Caution, ...]
 
     @property
     def matches(self) -> dict[str, str | None]:
@@ -92,7 +94,7 @@ class SimilarityMatrix(ColumnResult):
         }
 
     @property
-    def table(self) -> dict[str, Array]:  # type: ignore[override]
+    def table(self) -> dict[str, Array]:
         """The matrices as columns, with a row for each pair of layers."""
         rows, columns = np.transpose(list(product(self.rows, self.columns)))
         matches = self.matches
@@ -146,7 +148,7 @@ class SimilarityMatrix(ColumnResult):
             label = f"{label} (chance)"
         is_distance = self.is_distance and show != "excess"
         scale = Scale(literal(label, 60), *self._colour_range(values), is_distance)
-        return plot_layer_matrix(values, below, self.rows, self.columns, scale, ax)
+        return plot_map(values, below, self.rows, self.columns, scale, ax)
 
     def _colour_range(self, values: Array) -> tuple[float, float]:
         """Start at 0 unless values lie well below it. End at the measure's limit."""
@@ -156,23 +158,14 @@ class SimilarityMatrix(ColumnResult):
         return float(lowest), float(highest if highest > lowest else lowest + 1)
 
     def _tables(self) -> list[Table]:
-        lines = zip(self.rows, self.values, strict=True)
-        rows = [[name, *numbers(values)] for name, values in lines]
         title = self.measure[:1].upper() + self.measure[1:]
-        tables = [Table(title, ["layer", *self.columns], rows)]
-
-        table = self.table
-        own = {name: column[table["match"]] for name, column in table.items()}
-        columns = {"layer": own["row"].tolist(), "match": own["column"].tolist()}
-        if np.isnan(own["low"]).all():
-            columns["value"] = numbers(own["value"])
-        else:
-            columns["value"] = intervals(own["value"], own["low"], own["high"])
-        for name in ("chance", "untrained", "pvalue"):
-            if not np.isnan(own[name]).all():
-                columns[name] = numbers(own[name])
-        if len(own["row"]):
-            tables.append(Table.of_columns("Best matches", columns, ("layer", "match")))
+        cells = np.vectorize(number)(self.values).tolist()
+        tables = [Table.of_matrix(title, cells, self.rows, self.columns)]
+        best = rows_of(self.table, self.table["match"])
+        headers = {"row": "layer", "column": "match"}
+        headers |= {name: name for name in ("value", "chance", "untrained", "pvalue")}
+        if len(best["row"]):
+            tables.append(Table.of("Best matches", best, headers))
         return tables
 
     def _notes(self) -> list[str]:
@@ -183,5 +176,4 @@ class SimilarityMatrix(ColumnResult):
             notes.append(f"The intervals are at {100 * (self.confidence or 0):g}%.")
         if not np.isnan(self.pvalues).all():
             notes.append("P-values are corrected for the whole matrix.")
-        cautions = [f"Caution: {caution}" for caution in self.cautions]
-        return [" ".join(notes), *cautions] if notes else cautions
+        return [" ".join(notes)] if notes else []

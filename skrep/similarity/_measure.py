@@ -1,89 +1,171 @@
 """A measure of similarity, split into preparing one layer and comparing two."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._inputs._arrays import check_pair
+from .._inputs._options import check_flag
 from .._math._memory import float64_bytes
 from .._math._permutation import ByOrder
 from .._math._rows import read
 from .._math._types import Array, Rows
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 
 
 class Measure:
-    """How alike two layers are. An instance collects the cautions of one job."""
+    """How alike two layers are.
 
-    title: str  # what tables and plots call it
-    lowest = 0.0
-    highest = 1.0
-    is_distance = False  # whether low values mean alike
-    is_symmetric = True
+    Subclass it, write `compare`, and pass an instance as ``measure=``. skrep then finds
+    its chance level, intervals and p-values. Work that concerns one layer alone belongs
+    in `prepare`, which runs once for each layer and not for each pair.
+
+    Attributes
+    ----------
+    title : str
+        What tables and plots call it.
+    greater_is_alike : bool
+        False for a distance.
+    is_symmetric : bool
+        Whether the order of the two layers makes no difference; by default False.
+    lowest, highest : float
+        The least and the greatest possible value; by default infinite.
+    min_rows : int
+        The fewest rows on which it is defined.
+
+    See Also
+    --------
+    make_measure : The same from a function of two arrays.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import Measure, similarity_matrix
+    >>> class SameLengths(Measure):
+    ...     title = "correlation of lengths"
+    ...     def prepare(self, layer, name):
+    ...         return np.linalg.norm(layer, axis=1)
+    ...     def compare(self, a, b):
+    ...         return np.corrcoef(a, b)[0, 1]
+    >>> A, B = np.random.default_rng(0).normal(size=(2, 100, 5))
+    >>> similarity_matrix(A, {"B": B, "2A": 2 * A}, measure=SameLengths()).matches
+    {'0': '2A'}
+    """
+
+    title = "similarity"
+    greater_is_alike = True
+    is_symmetric = False
+    lowest = -np.inf
+    highest = np.inf
     min_rows = 2
 
-    def __init__(self) -> None:
-        # By their cause, so that a matrix does not repeat one for every pair.
-        self.cautions: dict[str, str] = {}
+    # Those of one job, which has a copy of the measure to itself.
+    _cautions: list[Caution]
 
-    def memory(self, n_rows: int, width: int) -> float:
+    def prepare(self, layer: Array, name: str) -> Any:
+        """Return what `compare` needs of one layer; by default the layer itself.
+
+        Parameters
+        ----------
+        layer : ndarray of shape (n_samples, n_features)
+            The layer. It may be the user's own array, so do not change it.
+        name : str
+            What an error should call it.
+
+        Returns
+        -------
+        object
+            None stands for a layer that has no similarity, and gives NaN.
+        """
+        return layer
+
+    def compare(self, a: Any, b: Any) -> float:
+        """Return the measure of two layers.
+
+        Parameters
+        ----------
+        a, b : object
+            What `prepare` returned for them. Do not change them.
+
+        Returns
+        -------
+        float
+            The value.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define compare.")
+
+    def _for_job(self) -> Self:
+        """Return a copy that has noted no cautions."""
+        measure = copy(self)
+        measure._cautions = []
+        return measure
+
+    def _note(self, caution: Caution) -> None:
+        """Keep a caution, once for each cause and not for each pair of layers."""
+        if all(caution.code != noted.code for noted in self._cautions):
+            self._cautions.append(caution)
+
+    def _undefined(self, name: str, why: str = "has no variance") -> None:
+        """Note that a layer has no similarity to any other."""
+        text = f"The similarity is undefined (NaN): {name} {why}."
+        self._cautions.append(Caution("undefined_similarity", text))
+
+    def _check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
+        """Note any caution about whole layers that `prepare` does not."""
+
+    def _memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that preparing and comparing two such layers takes."""
-        raise NotImplementedError
+        return float64_bytes(n_rows * width, n_copies=2)
 
-    def kept_memory(self, n_rows: int, width: int) -> float:
+    def _kept_memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that a prepared layer and a shuffled copy of it take."""
         return float64_bytes(n_rows * width, n_copies=2)
 
-    def prepare(self, layer: Rows, name: str) -> Any:
-        """Return what `compare` needs of a layer, or None if it has no similarity."""
-        raise NotImplementedError
+    def _prepare(self, layer: Rows, name: str) -> Any:
+        return self.prepare(read(layer), name)
 
-    def compare(self, a: Any, b: Any) -> float:
-        """Return the measure of two prepared layers."""
-        raise NotImplementedError
+    def _reorder(self, prepared: Any, layer: Rows, order: Array) -> Any:
+        """Return what `prepare` gives for a layer's rows in another order."""
+        return self._prepare(layer[order], "a shuffled layer")
 
-    def reorder(self, prepared: Any, order: Array) -> Any:
-        """Return what `prepare` would give for the layer's rows in another order."""
-        return prepared[order]
-
-    def by_order(self, left: Sequence[Any], right: Sequence[Any], n: int) -> ByOrder:
+    def _by_order(
+        self, left: Sequence[Any], right: Sequence[Any], right_layers: Sequence[Rows]
+    ) -> ByOrder:
         """Return the function that compares all pairs, with the right rows shuffled."""
 
         def compare_all(order: Array) -> Array:
-            moved = (self.reorder(b, order) for b in right)
+            pairs = zip(right, right_layers, strict=True)
+            moved = (self._reorder(prepared, layer, order) for prepared, layer in pairs)
             return np.array([[self.compare(a, b) for a in left] for b in moved]).T
 
         return compare_all
 
-    def check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
-        """Note any caution about whole layers that `prepare` does not."""
 
-    def undefined(self, name: str, why: str = "has no variance") -> None:
-        """Note that a layer has no similarity to any other."""
-        self.cautions[name] = f"The similarity is undefined (NaN): {name} {why}."
+class BuiltInMeasure(Measure):
+    """The defaults of skrep's own measures, which read half precision themselves."""
+
+    is_symmetric = True
+    lowest = 0.0
+    highest = 1.0
+
+    def _prepare(self, layer: Rows, name: str) -> Any:
+        return self.prepare(layer, name)
 
 
 class FunctionMeasure(Measure):
-    """A user's function of two arrays, in which high values mean alike."""
+    """A user's function of two arrays. Its direction is None if it was not stated."""
 
-    lowest = -np.inf
-    highest = np.inf
-    is_symmetric = False
-
-    def __init__(self, function: Callable[[Array, Array], float]) -> None:
-        super().__init__()
+    def __init__(
+        self, function: Callable[[Array, Array], float], greater_is_alike: bool | None
+    ) -> None:
         self.function = function
+        self.is_stated = greater_is_alike is not None
+        self.greater_is_alike = greater_is_alike is not False
         self.title = getattr(function, "__name__", "similarity").strip("<>")
-
-    def memory(self, n_rows: int, width: int) -> float:
-        """Estimate the bytes of the copies that the function gets."""
-        return float64_bytes(n_rows * width, n_copies=2)
-
-    def prepare(self, layer: Rows, name: str) -> Array:
-        """Return the layer as an array, with half precision widened."""
-        return read(layer)
 
     def compare(self, a: Array, b: Array) -> float:
         """Call the function on copies, which it may overwrite."""
@@ -94,13 +176,67 @@ class FunctionMeasure(Measure):
             )
         return float(value)
 
+    def _check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
+        if self.is_stated:
+            return
+        layer = read(layers[0])
+        shuffled = np.random.default_rng(0).permutation(layer)
+        is_distance = False
+        with suppress(Exception):  # it may take only the layers that it was written for
+            is_distance = self.compare(layer, layer) < self.compare(layer, shuffled)
+        if is_distance:
+            self._note(
+                Caution(
+                    "undeclared_distance",
+                    "measure is lower for a layer and itself than for a layer and its "
+                    "shuffled rows, but high values are taken to mean alike. For a "
+                    "distance, pass make_measure(function, greater_is_alike=False).",
+                )
+            )
+
+
+def make_measure(
+    function: Callable[[Array, Array], float], *, greater_is_alike: bool = True
+) -> Measure:
+    """Turn a function of two layers into a `Measure`.
+
+    Parameters
+    ----------
+    function : callable
+        Maps two arrays of shape (n_samples, n_features) to one number.
+    greater_is_alike : bool, default=True
+        False for a distance. Matches, p-values and plots then favour low values.
+
+    Returns
+    -------
+    Measure
+        For ``measure=``.
+
+    See Also
+    --------
+    similarity_matrix : Gives it with chance levels, intervals and p-values.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import make_measure, similarity_matrix
+    >>> gap = make_measure(lambda a, b: np.abs(a - b).mean(), greater_is_alike=False)
+    >>> A, B = np.random.default_rng(0).normal(size=(2, 100, 5))
+    >>> similarity_matrix(A, {"far": B, "near": A + B / 9}, measure=gap).matches
+    {'0': 'near'}
+    """
+    if not callable(function):
+        raise TypeError(f"function must take two arrays, got {function!r}.")
+    return FunctionMeasure(function, check_flag(greater_is_alike, "greater_is_alike"))
+
 
 def measure_pair(measure: Measure, A: ArrayLike, B: ArrayLike) -> float:
     """Validate and compare two of a user's arrays, and issue the cautions."""
-    layers = check_pair(A, B, min_rows=measure.min_rows, cost=measure.memory)
+    measure = measure._for_job()
+    layers = check_pair(A, B, min_rows=measure.min_rows, cost=measure._memory)
     a = measure.prepare(layers[0], "A")
     b = measure.prepare(layers[1], "B")
     value = np.nan if a is None or b is None else measure.compare(a, b)
-    measure.check_layers(layers, ["A", "B"])
-    warn_of(measure.cautions.values(), stacklevel=3)
+    measure._check_layers(layers, ["A", "B"])
+    warn_of(measure._cautions, stacklevel=3)
     return value

@@ -14,18 +14,19 @@ from .._math._moments import centred_copy
 from .._math._neighbor_scores import Neighborhoods, shared_neighbors
 from .._math._permutation import ByOrder, condensed_products
 from .._math._types import Array, Rows
+from ..exceptions import Caution
 from ._carriers import carrier_cautions
-from ._measure import Measure, measure_pair
+from ._measure import BuiltInMeasure, measure_pair
 
 
-class PairMeasure(Measure):
+class PairMeasure(BuiltInMeasure):
     """The cosine between two vectors that have an entry for each pair of rows."""
 
-    def memory(self, n_rows: int, width: int) -> float:
+    def _memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that preparing and comparing two such layers takes."""
         return float64_bytes(n_rows * (n_rows + width), n_copies=4)
 
-    def kept_memory(self, n_rows: int, width: int) -> float:
+    def _kept_memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that a prepared layer and a copy of it take."""
         return float64_bytes(n_rows**2)
 
@@ -33,9 +34,11 @@ class PairMeasure(Measure):
         """Return the dot product of two unit vectors."""
         return float(np.clip(a @ b, -1, 1))
 
-    def by_order(self, left: Sequence[Any], right: Sequence[Any], n: int) -> ByOrder:
+    def _by_order(
+        self, left: Sequence[Any], right: Sequence[Any], right_layers: Sequence[Rows]
+    ) -> ByOrder:
         """Return the function that compares all pairs, with the right rows shuffled."""
-        return condensed_products(left, right, n)
+        return condensed_products(left, right, len(right_layers[0]))
 
 
 class RBFCKA(PairMeasure):
@@ -44,7 +47,6 @@ class RBFCKA(PairMeasure):
     title = "RBF CKA"
 
     def __init__(self, bandwidth: float = 1.0, debiased: bool = False) -> None:
-        super().__init__()
         self.bandwidth = check_real(bandwidth, "bandwidth")
         self.debiased = check_flag(debiased, "debiased")
         self.min_rows = min_rows(self.debiased)
@@ -54,19 +56,18 @@ class RBFCKA(PairMeasure):
         """Return the centred kernel as a unit vector."""
         centred = centred_copy(layer)
         if not centred.size:
-            return self.undefined(name)
+            return self._undefined(name)
         kernel = double_centre(rbf_kernel(centred, self.bandwidth, name))
         whole = np.linalg.norm(kernel)
         vector = condense(debias_kernel(kernel) if self.debiased else kernel)
         norm = np.linalg.norm(vector)
         if norm**2 <= 1e-11 * whole**2:
-            return self.undefined(name, "has nothing left after debiasing")
+            return self._undefined(name, "has nothing left after debiasing")
         return vector / norm
 
-    def check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
+    def _check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
         """Note the layers in which a few rows or one direction carry the value."""
-        for caution in carrier_cautions(layers, names, debiased=self.debiased):
-            self.cautions[caution] = caution
+        self._cautions += carrier_cautions(layers, names, debiased=self.debiased)
 
 
 class RSA(PairMeasure):
@@ -79,35 +80,34 @@ class RSA(PairMeasure):
     def prepare(self, layer: Rows, name: str) -> Any:
         """Return the centred ranks of the rows' correlations as a unit vector."""
         if (layer == layer[0]).all():
-            return self.undefined(name)
+            return self._undefined(name)
         ranks = correlation_ranks(layer, name)
         if not ranks.any():
-            return self.undefined(name, "has rows that are all equally dissimilar")
+            return self._undefined(name, "has rows that are all equally dissimilar")
         return ranks / np.linalg.norm(ranks)
 
 
-class MutualKNN(Measure):
+class MutualKNN(BuiltInMeasure):
     """The measure of `mutual_knn`."""
 
     title = "mutual k-NN"
 
     def __init__(self, n_neighbors: int = 10) -> None:
-        super().__init__()
         self.n_neighbors = check_int(n_neighbors, "n_neighbors")
         self.min_rows = self.n_neighbors + 1
 
-    def memory(self, n_rows: int, width: int) -> float:
+    def _memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that preparing and comparing two such layers takes."""
         return index_memory(n_rows, width)
 
-    def kept_memory(self, n_rows: int, width: int) -> float:
+    def _kept_memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that a prepared layer and a shuffled copy of it take."""
         return float64_bytes(n_rows * self.n_neighbors, n_copies=4)
 
     def prepare(self, layer: Rows, name: str) -> Any:
         """Return every row's nearest neighbours."""
         if (layer == layer[0]).all():
-            return self.undefined(name)
+            return self._undefined(name)
         index = NeighborIndex(layer, cosine=True, name=name)
         return Neighborhoods.of(index, self.n_neighbors)
 
@@ -115,15 +115,18 @@ class MutualKNN(Measure):
         """Return the mean overlap of each row's neighbours."""
         overlap, by_luck = shared_neighbors(a, b, self.n_neighbors)
         if overlap > by_luck + 0.1:
-            self.cautions.setdefault(
-                "ties",
+            caution = Caution(
+                "tied_neighbors",
                 f"Much of this overlap of {overlap:.2f} is rows that tie in both "
                 f"layers; with ties broken at random it is {by_luck:.2f}. Drop copies "
                 "of rows, or raise n_neighbors.",
             )
+            self._note(caution)
         return overlap
 
-    def reorder(self, prepared: Neighborhoods, order: Array) -> Neighborhoods:
+    def _reorder(
+        self, prepared: Neighborhoods, layer: Rows, order: Array
+    ) -> Neighborhoods:
         """Return the neighbours of the rows in another order."""
         return Neighborhoods(prepared.shares[order], prepared.point_of_row[order])
 

@@ -1,7 +1,6 @@
 """One measure on many pairs of layers, with its permutations and its jackknife."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import copy
 from itertools import combinations_with_replacement, product
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from .._display._progress import progress
 from .._evaluation._jobs import run_jobs
+from .._evaluation._metric import N_PARTS
 from .._inputs._arrays import Cost, check_enough_rows, check_matrix
 from .._inputs._layers import Layers
 from .._inputs._row_order import RowOrder
@@ -16,10 +16,8 @@ from .._math._memory import check_memory
 from .._math._moments import Pair
 from .._math._permutation import ByOrder
 from .._math._types import Array, Rows
+from ..exceptions import Caution
 from ._measure import Measure
-
-# The jackknife leaves out each of at most this many parts of the rows in turn.
-N_PARTS = 20
 
 
 class Grid(NamedTuple):
@@ -29,7 +27,7 @@ class Grid(NamedTuple):
     labels: list[str]  # what errors and cautions call them
     rows: range
     columns: range  # equal to `rows` for one network against itself
-    cautions: list[str]
+    cautions: list[Caution]
 
     @property
     def n_samples(self) -> int:
@@ -66,7 +64,7 @@ def read_grid(
     row_order = RowOrder()
     for side, own in sides.items():
         for name, layer in own.items():
-            labels.append(f"layer {name!r} of {side}" if side else name)
+            labels.append(_label(name, side, len(sides)))
             row_order.check(layer, labels[-1])
             layers.append(
                 check_matrix(
@@ -80,6 +78,12 @@ def read_grid(
     return Grid(layers, labels, range(sizes[0]), columns, row_order.cautions)
 
 
+def _label(name: str, side: str, n_sides: int) -> str:
+    if side == "layers_a" and n_sides == 1:
+        return f"layer “{name}”"
+    return f"layer {name!r} of {side}" if side else name
+
+
 class Workers(NamedTuple):
     """How to run the steps of a job."""
 
@@ -90,9 +94,8 @@ class Workers(NamedTuple):
         self, function: Callable[..., Any], items: Iterable[Any], label: str, total: int
     ) -> list[Any]:
         """Return the function of each item. Threads share the prepared layers."""
-        arguments = ((item,) for item in items)
-        results = run_jobs(function, arguments, self.n_jobs, prefer="threads")
-        return list(progress(results, self.verbose, label, total))
+        arguments = ((item,) for item in progress(items, self.verbose, label, total))
+        return run_jobs(function, arguments, self.n_jobs, require="sharedmem")
 
 
 class Panel:
@@ -113,12 +116,12 @@ class Panel:
         measure = self.measure
         grid = self.grid
         check_memory(
-            sum(measure.kept_memory(*layer.shape) for layer in grid.layers),
+            sum(measure._kept_memory(*layer.shape) for layer in grid.layers),
             f"Comparing {len(grid.layers)} layers of {grid.n_samples:,} rows",
             "Use fewer layers or rows",
         )
         self._prepared = self.workers.map(
-            lambda i: measure.prepare(grid.layers[i], grid.labels[i]),
+            lambda i: measure._prepare(grid.layers[i], grid.labels[i]),
             range(len(grid.layers)),
             "Preparing",
             len(grid.layers),
@@ -132,6 +135,10 @@ class Panel:
         a, b = (self._prepared[i] for i in pair)
         return np.nan if a is None or b is None else self.measure.compare(a, b)
 
+    def values_of(self, grid: Grid, groups: Array | None) -> Array:
+        """Return the matrix for shuffled or fewer rows, whose cautions go nowhere."""
+        return type(self)(self.measure._for_job(), grid, groups, Workers()).values()
+
     def exact_chance(self) -> Array | None:
         """Return the matrix's mean over all permutations, if a formula gives it."""
         return None
@@ -143,10 +150,10 @@ class Panel:
         right = [j for j in grid.columns if self._prepared[j] is not None]
         if not (left and right):
             return lambda order: np.full((len(grid.rows), len(grid.columns)), np.nan)
-        compare_all = _without_cautions(self.measure).by_order(
+        compare_all = self.measure._for_job()._by_order(
             [self._prepared[i] for i in left],
             [self._prepared[j] for j in right],
-            grid.n_samples,
+            [grid.layers[j] for j in right],
         )
 
         cells = np.ix_(np.array(left), np.array(right) - grid.columns.start)
@@ -169,17 +176,8 @@ class Panel:
 
         def without(part: int) -> Array:
             layers = [layer[parts != part] for layer in self.grid.layers]
-            grid = self.grid._replace(layers=layers)
-            check_enough_rows(grid.n_samples, self.measure.min_rows)
-            measure = _without_cautions(self.measure)
-            return type(self)(measure, grid, None, Workers()).values()
+            check_enough_rows(len(layers[0]), self.measure.min_rows)
+            return self.values_of(self.grid._replace(layers=layers), None)
 
         found = self.workers.map(without, range(len(sizes)), "Jackknife", len(sizes))
         return np.stack(found, axis=-1), sizes
-
-
-def _without_cautions(measure: Measure) -> Measure:
-    """Return a copy whose cautions, about shuffled or fewer rows, go nowhere."""
-    other = copy(measure)
-    other.cautions = {}
-    return other

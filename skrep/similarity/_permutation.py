@@ -1,29 +1,23 @@
 """A permutation test for linear CKA."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from .._display._progress import progress
-from .._display._results import Result
-from .._inputs._arrays import check_pair
+from .._evaluation._report import Report
 from .._inputs._labels import check_groups
 from .._inputs._options import check_int, check_rng
-from .._math._moments import centred_copy
-from .._math._permutation import gram_products, squared_product
-from .._math._shuffle import group_leaders, shuffled_rows, swapped_groups
-from .._math._subspaces import narrowed
 from .._math._types import Array, Seed
-from ..exceptions import warn_of
+from ..exceptions import Caution, warn_of
 from ._cca import AlignedMeasure
-from ._linear_panel import LinearMeasure
-from ._study import cautions_about_orders
+from ._linear_panel import LinearMeasure, LinearPanel
+from ._panel import Workers, read_grid
+from ._study import null_matrices
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class PermutationResult(Result):
+class PermutationResult(Report):
     """The result of `cka_permutation_test`.
 
     Attributes
@@ -31,30 +25,34 @@ class PermutationResult(Result):
     statistic : float
         The linear CKA.
     pvalue : float
-        The share of permutations, the real order among them, that reach it.
+        The share of permutations, the real order among them, that reach it. It is NaN
+        if the groups allow too few orders.
     null : ndarray of shape (n_permutations,)
         The CKA under each permutation.
+    cautions : tuple of Caution
+        The warnings that were issued.
 
     Examples
     --------
     >>> import numpy as np
     >>> from skrep import cka_permutation_test
     >>> A = np.random.default_rng(0).normal(size=(50, 3))
-    >>> cka_permutation_test(A, A, n_permutations=99, random_state=0)
-    PermutationResult(statistic=1, pvalue=0.01, null=<array of shape (99,)>)
+    >>> cka_permutation_test(A, A, n_permutations=99, random_state=0).pvalue
+    0.01
     """
 
     statistic: float
     pvalue: float
     null: Array
+    cautions: tuple[Caution, ...] = field(default=(), kw_only=True)
 
     @property
     def chance(self) -> float:
         """The mean of `null`."""
         return float(self.null.mean())
 
-    def _columns(self) -> dict[str, Any]:
-        return {**super()._columns(), "chance": [self.chance]}
+    def _single_values(self) -> dict[str, Any]:
+        return super()._single_values() | {"chance": self.chance}
 
 
 def cka_permutation_test(
@@ -103,61 +101,22 @@ def cka_permutation_test(
     """
     count = check_int(n_permutations, "n_permutations")
     rng = check_rng(random_state)
-    A, B = check_pair(A, B, cost=AlignedMeasure().memory)
-    n = len(A)
-    groups = check_groups(groups, len(A))
-    measure = LinearMeasure()
-    measure.check_layers([A, B], ["A", "B"])
-    A, B = centred_copy(A), centred_copy(B)
-    for name, centred in {"A": A, "B": B}.items():
-        if not centred.size:
-            measure.undefined(name)
-    warn_of(measure.cautions.values())
-    if not (A.size and B.size):
-        return PermutationResult(np.nan, np.nan, np.full(count, np.nan))
+    measure = LinearMeasure()._for_job()
+    grid = read_grid({"": {"A": A, "B": B}}, min_rows=2, cost=AlignedMeasure()._memory)
+    group_codes = check_groups(groups, grid.n_samples)
+    measure._check_layers(grid.layers, grid.labels)
+    # CKA is symmetric, so it may be either layer whose rows move.
+    if groups is None:
+        grid = grid._replace(layers=grid.layers[::-1], labels=grid.labels[::-1])
+    grid = grid._replace(rows=range(1), columns=range(1, 2))
+    panel = LinearPanel(measure, grid, group_codes, Workers(verbose=verbose))
 
-    A = A / np.linalg.norm(A)
-    B = B / np.linalg.norm(B)
-    if groups is not None and group_leaders(A, groups) is not None:
-        A, B = B, A
-    if groups is not None and group_leaders(B, groups) is not None:
-        orders = shuffled_rows(B, groups, count, rng)
-        cka = _cka_of_redrawn_groups(A, B, groups)
-    else:
-        if groups is None:
-            orders = shuffled_rows(B, None, count, rng)
-        else:
-            orders = swapped_groups(groups, count, rng)
-            warn_of(cautions_about_orders(groups))
-        cka = _cka_of_permuted_rows(A, B)
-    statistic = cka(np.arange(n))
-    null = np.array([cka(o) for o in progress(orders, verbose, "Permuting", count)])
-    reached = np.count_nonzero(null >= statistic * (1 - 1e-12))
-    return PermutationResult(statistic, float((1 + reached) / (1 + count)), null)
-
-
-def _cka_of_permuted_rows(A: Array, B: Array) -> Callable[[Array], float]:
-    products = gram_products([A], [B])
-    norms = np.sqrt(squared_product(A, A) * squared_product(B, B))
-    return lambda order: float(products(order)[0, 0] / norms)
-
-
-def _cka_of_redrawn_groups(
-    A: Array, B: Array, groups: Array
-) -> Callable[[Array], float]:
-    """Return CKA for orders that give each group another group's row of B.
-
-    Groups may differ in size, so B has to be centred and scaled anew.
-    """
-    A = narrowed(A)
-    by_group = narrowed(B[np.unique(groups, return_index=True)[1]])
-    own = squared_product(A, A)
-
-    def cka(order: Array) -> float:
-        moved = by_group[groups[order]]
-        moved -= moved.mean(axis=0)
-        return float(
-            squared_product(A, moved) / np.sqrt(own * squared_product(moved, moved))
-        )
-
-    return cka
+    statistic = panel.values().item()
+    pvalue = np.nan
+    null = np.full(count, np.nan)
+    if not np.isnan(statistic) and (found := null_matrices(panel, count, rng)).size:
+        statistic, null = found[0].item(), found[1:].ravel()
+        pvalue = float(np.mean(found >= statistic * (1 - 1e-12)))
+    cautions = (*grid.cautions, *measure._cautions)
+    warn_of(cautions)
+    return PermutationResult(statistic, pvalue, null, cautions=cautions)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._evaluation._evidence import tail_for
+from .._evaluation._sweep import Source, Sweep
 from .._inputs._labels import check_groups
 from .._inputs._layers import Layers, has_named_layers, name_layers, read_twins
 from .._inputs._options import check_int, check_real, check_rng
@@ -15,6 +16,7 @@ from .._math._permutation import corrected_pvalues
 from .._math._types import Array, Seed
 from ..exceptions import warn_of
 from ._matrix_result import SimilarityMatrix
+from ._measure import Measure
 from ._panel import Workers, read_grid
 from ._study import evidence_of_cells, find_measure, null_matrices, open_panel
 
@@ -23,7 +25,7 @@ def similarity_matrix(
     layers_a: Any,
     layers_b: Any = None,
     *,
-    measure: str | Callable[[Array, Array], float] = "debiased_cka",
+    measure: str | Measure | Callable[[Array, Array], float] = "debiased_cka",
     groups: ArrayLike | None = None,
     random_layers: Any = None,
     n_permutations: int = 199,
@@ -40,15 +42,17 @@ def similarity_matrix(
         The layers. A list gets the names "0", "1", ...; one array is one layer.
     layers_b : mapping of str to array-like of shape (n_samples, ...), default=None
         Other layers for the same rows. None compares `layers_a` with themselves.
-    measure : str or callable, default="debiased_cka"
+    measure : str, Measure or callable, default="debiased_cka"
         "debiased_cka", "linear_cka", "rbf_cka", "mean_cca", "svcca", "pwcca",
         "procrustes_distance", "rsa" or "mutual_knn". For other options, pass that
         function in a ``functools.partial``. Any other function gets two 2-D arrays and
-        returns a number that is high when they are alike.
+        returns a number that is high when they are alike. For a distance, see
+        `make_measure`.
     groups : array-like of shape (n_samples,), default=None
         Rows that are not independent. Intervals leave out whole groups, and
-        permutations exchange groups of equal size. Debiased CKA also leaves out the
-        pairs of rows within a group, so that its chance level stays 0.
+        permutations exchange groups: of any size if one side is constant in them, and
+        else of equal size. Debiased CKA also leaves out the pairs of rows within a
+        group, so that its chance level stays 0.
     random_layers : iterable of mappings, default=None
         The layers of untrained twins. With two networks, pass a twin of the first and
         then one of the second, and so on in turn, or a pair of lists of twins. With one
@@ -105,24 +109,27 @@ def similarity_matrix(
     if layers_b is not None:
         sides["layers_b"] = name_layers(layers_b, "layers_b")
     names = [list(layers) for layers in sides.values()]
-    grid = read_grid(sides, min_rows=chosen.min_rows, cost=chosen.memory)
+    grid = read_grid(sides, min_rows=chosen.min_rows, cost=chosen._memory)
     group_codes = check_groups(groups, grid.n_samples)
     workers = Workers(n_jobs, verbose)
 
     panel = open_panel(chosen, grid, group_codes, workers)
     values = panel.values(with_jackknife=confidence is not None)
-    chosen.check_layers(grid.layers, grid.labels)
+    chosen._check_layers(grid.layers, grid.labels)
 
-    of_twins = []
-    for twin_sides in _twins_to_compare(random_layers, names):
-        twin_grid = read_grid(
-            twin_sides,
-            min_rows=chosen.min_rows,
-            cost=chosen.memory,
-            n_rows=grid.n_samples,
+    def measure_twins(sides: Mapping[str, Layers], source: Source) -> Array:
+        twins = read_grid(
+            sides, min_rows=chosen.min_rows, cost=chosen._memory, n_rows=grid.n_samples
         )
-        of_twins.append(open_panel(chosen, twin_grid, group_codes, workers).values())
-    untrained = np.mean(of_twins or [np.full_like(values, np.nan)], axis=0)
+        return open_panel(chosen, twins, group_codes, workers).values()
+
+    pairs_of_twins = enumerate(_twins_to_compare(random_layers, names), 1)
+    sweep = Sweep(
+        ((Source("twin", twin=i), own) for i, own in pairs_of_twins),
+        measure_twins,
+        n_jobs=1,
+    )
+    untrained = np.mean(sweep.of_twins("") or [np.full_like(values, np.nan)], axis=0)
 
     low, high, pvalues = np.full((3, *values.shape), np.nan)
     if confidence is not None:
@@ -135,12 +142,12 @@ def similarity_matrix(
         # A symmetric measure of one network has each pair once, whichever is shuffled.
         first, second = np.transpose(panel.pairs)
         by_pair = null[:, first, second - grid.columns.start]
-        alike = -by_pair if chosen.is_distance else by_pair
+        alike = by_pair if chosen.greater_is_alike else -by_pair
         pvalues = grid.arrange(panel.pairs, corrected_pvalues(alike[0], alike[1:]))
         if chance is None:
             chance = grid.arrange(panel.pairs, by_pair[1:].mean(axis=0))
 
-    cautions = (*grid.cautions, *chosen.cautions.values())
+    cautions = (*grid.cautions, *chosen._cautions)
     warn_of(cautions)
     return SimilarityMatrix(
         values=values,
@@ -153,7 +160,7 @@ def similarity_matrix(
         columns=names[-1],
         measure=chosen.title,
         limits=(chosen.lowest, chosen.highest),
-        is_distance=chosen.is_distance,
+        is_distance=not chosen.greater_is_alike,
         is_one_network=layers_b is None,
         confidence=confidence,
         cautions=cautions,

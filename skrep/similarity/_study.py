@@ -1,6 +1,6 @@
 """What `similarity_matrix` and `compare_similarity` share: intervals and nulls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from itertools import chain
@@ -11,8 +11,10 @@ from scipy.special import gammaln
 
 from .._evaluation._evidence import Evidence, jackknife_evidence
 from .._inputs._options import check_option
-from .._math._shuffle import swapped_groups
+from .._math._permutation import ByOrder
+from .._math._shuffle import group_leaders, shuffled_rows, swapped_groups
 from .._math._types import Array
+from ..exceptions import Caution
 from ._cca import (
     PWCCA,
     SVCCA,
@@ -53,7 +55,13 @@ MIN_UNITS_FOR_INTERVAL = 5
 
 
 def find_measure(measure: Any) -> Measure:
-    """Return the measure that a name or a function stands for."""
+    """Return the measure that a user asks for, as a copy that one job has to itself."""
+    return _as_measure(measure)._for_job()
+
+
+def _as_measure(measure: Any) -> Measure:
+    if isinstance(measure, Measure):
+        return measure
     if not callable(measure):
         return MEASURE_OF_NAME[check_option(measure, "measure", MEASURE_OF_NAME)]()
     function = measure
@@ -64,7 +72,7 @@ def find_measure(measure: Any) -> Measure:
     for known, own in MEASURE_OF_FUNCTION.items():
         if function is known and options.keys() <= signature(own).parameters.keys():
             return own(**options)
-    return FunctionMeasure(measure)
+    return FunctionMeasure(measure, None)
 
 
 def open_panel(
@@ -83,19 +91,16 @@ def evidence_of_cells(
     n_rows = panel.grid.n_samples
     n_groups = None if panel.groups is None else int(panel.groups.max()) + 1
     if (n_groups or n_rows) < MIN_UNITS_FOR_INTERVAL:
-        measure.cautions["interval"] = (
-            "There are no intervals, since they need at least "
-            f"{MIN_UNITS_FOR_INTERVAL} {'groups' if n_groups else 'rows'}."
+        units = "groups" if n_groups else "rows"
+        return _no_intervals(
+            measure, f"they need at least {MIN_UNITS_FOR_INTERVAL} {units}."
         )
-        return {}
     try:
         without_parts, sizes = panel.jackknife(rng)
     except ValueError as error:
-        measure.cautions["interval"] = (
-            "There are no intervals, since the measure fails once some rows are left "
-            f"out: {error}"
+        return _no_intervals(
+            measure, f"the measure fails once some rows are left out: {error}"
         )
-        return {}
     limits = (measure.lowest, measure.highest)
     return {
         cell: jackknife_evidence(value, without_parts[cell], sizes, limits, n_groups)
@@ -104,45 +109,85 @@ def evidence_of_cells(
     }
 
 
+def _no_intervals(measure: Measure, reason: str) -> dict[tuple[int, ...], Evidence]:
+    measure._note(Caution("no_intervals", f"There are no intervals, since {reason}"))
+    return {}
+
+
 def null_matrices(panel: Panel, n_permutations: int, rng: np.random.Generator) -> Array:
     """Return the matrix for the real order of the rows, and then for shuffled ones.
 
     The result is empty if nothing is to be shuffled, or if the groups cannot be.
     """
-    grid = panel.grid
-    groups = panel.groups
     if not n_permutations:
         return np.empty(0)
-    if groups is not None:
-        for caution in cautions_about_orders(groups):
-            panel.measure.cautions["orders"] = caution
-        if _log_orders(groups) < np.log(MIN_ORDERS):
-            return np.empty(0)
-    units = np.arange(grid.n_samples) if groups is None else groups
-    orders = chain(
-        [np.arange(grid.n_samples)], swapped_groups(units, n_permutations, rng)
+    rows = np.arange(panel.grid.n_samples)
+    units = rows if panel.groups is None else panel.groups
+    if (side := _side_constant_in_unequal_groups(panel)) is not None:
+        orders = shuffled_rows(units, units, n_permutations, rng)
+        matrix: ByOrder = partial(_with_side_redrawn, panel, side)
+    else:
+        if panel.groups is not None:
+            panel.measure._cautions += _cautions_about_orders(units)
+            if _log_orders(units) < np.log(MIN_ORDERS):
+                return np.empty(0)
+        orders = swapped_groups(units, n_permutations, rng)
+        matrix = panel.by_order()
+    orders = chain([rows], orders)
+    return np.array(panel.workers.map(matrix, orders, "Permuting", 1 + n_permutations))
+
+
+def _side_constant_in_unequal_groups(panel: Panel) -> range | None:
+    """Return the layers of one side if any group can take their row from any other."""
+    grid = panel.grid
+    if panel.groups is None or not np.ptp(np.bincount(panel.groups)):
+        return None
+    for side in (grid.columns, grid.rows):
+        if all(group_leaders(grid.layers[i], panel.groups) is not None for i in side):
+            return side
+    return None
+
+
+def _with_side_redrawn(panel: Panel, side: range, order: Array) -> Array:
+    """Return the matrix with one side's rows in an order that repeats some of them."""
+    grid = panel.grid
+    rows = [grid.layers[i] for i in grid.rows]
+    columns = [grid.layers[j] for j in grid.columns]
+    if side is grid.columns:
+        columns = [layer[order] for layer in columns]
+    else:
+        rows = [layer[order] for layer in rows]
+    moved = Grid(
+        [*rows, *columns],
+        [grid.labels[i] for i in (*grid.rows, *grid.columns)],
+        range(len(rows)),
+        range(len(rows), len(rows) + len(columns)),
+        [],
     )
-    found = panel.workers.map(panel.by_order(), orders, "Permuting", 1 + n_permutations)
-    return np.array(found)
+    return panel.values_of(moved, panel.groups)
 
 
-def cautions_about_orders(groups: Array) -> Iterator[str]:
-    """Yield a caution if too few groups have another of their size to change with."""
+def _cautions_about_orders(groups: Array) -> list[Caution]:
+    """Return a caution if too few groups have another of their size to change with."""
     sizes = np.bincount(groups)
     fixed_share = (np.bincount(sizes)[sizes[groups]] == 1).mean()
-    way_out = "Cut the groups to equal sizes, or pool each group into one row."
     if _log_orders(groups) < np.log(MIN_ORDERS):
-        yield (
-            "Only groups of equal size can be exchanged, which allows "
-            f"{np.exp(_log_orders(groups)):.0f} orders: too few for a p-value under "
-            f"0.05. {way_out}"
+        problem = (
+            f"which allows {np.exp(_log_orders(groups)):.0f} orders: too few for a "
+            "p-value under 0.05."
         )
     elif fixed_share > MAX_FIXED_SHARE:
-        yield (
-            f"Only groups of equal size can be exchanged, so {fixed_share:.0%} of the "
-            "rows stay in place. P-values, and chance levels from permutations, may be "
-            f"too high. {way_out}"
+        problem = (
+            f"so {fixed_share:.0%} of the rows stay in place. P-values, and chance "
+            "levels from permutations, may be too high."
         )
+    else:
+        return []
+    text = (
+        f"Only groups of equal size can be exchanged, {problem} Cut the groups to "
+        "equal sizes, or pool each group into one row."
+    )
+    return [Caution("few_orders", text)]
 
 
 def _log_orders(groups: Array) -> float:

@@ -28,7 +28,7 @@ def attributes(thing):
         return thing.tolist()
     if isinstance(thing, list | tuple):
         return [attributes(item) for item in thing]
-    return thing
+    return str(thing) if isinstance(thing, str) else thing
 
 
 def use(thing, X, y, **metadata):

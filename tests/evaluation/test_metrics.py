@@ -24,7 +24,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
 import skrep
-from skrep._evaluation._metric import METRICS
+from skrep._evaluation._scoring import METRICS
 from skrep._inputs._targets import Target
 
 
@@ -65,13 +65,15 @@ IN_SCIKIT_LEARN = [name for name in NAMES if name in metrics.get_scorer_names()]
 def test_score_and_influence_equal_the_definition(name, seed, n_classes, n_rows):
     rng = np.random.default_rng(seed)
     if METRICS[name].for_classes:
-        metric = METRICS[name](Target("y", np.arange(n_classes), np.arange(n_classes)))
+        metric = METRICS[name]._for_target(
+            Target("y", np.arange(n_classes), np.arange(n_classes))
+        )
         truth = np.append(range(n_classes), rng.integers(n_classes, size=n_rows))
         outputs = softmax(rng.integers(3, size=(len(truth), n_classes)), axis=1)  # ties
         if metric.needs == ("predictions",):
             outputs = outputs.argmax(axis=1)
     else:
-        metric = METRICS[name](Target("y", np.zeros(1), None))
+        metric = METRICS[name]._for_target(Target("y", np.zeros(1), None))
         truth, outputs = rng.normal(size=(2, n_rows))
     weights = rng.uniform(0.5, 2, len(truth))
     score, influence = metric.measure(truth, outputs, weights)
@@ -79,7 +81,7 @@ def test_score_and_influence_equal_the_definition(name, seed, n_classes, n_rows)
         DEFINITIONS[name](truth, outputs, sample_weight=weights)
     )
     assert metric.lowest <= score <= metric.highest
-    assert metric.shares(truth).sum() == pytest.approx(1)
+    assert metric._shares(truth).sum() == pytest.approx(1)
     nudge = rng.normal(size=len(truth))
     nudged = DEFINITIONS[name](
         truth, outputs, sample_weight=weights * (1 + 1e-7 * nudge)
@@ -90,7 +92,7 @@ def test_score_and_influence_equal_the_definition(name, seed, n_classes, n_rows)
 @pytest.mark.parametrize("name", FOR_CLASSES)
 def test_no_order_of_guesses_beats_chance_on_average(name):
     metric, truth = (
-        METRICS[name](Target("y", np.arange(2), np.arange(2))),
+        METRICS[name]._for_target(Target("y", np.arange(2), np.arange(2))),
         np.array([0, 0, 0, 0, 1, 1]),
     )
     means = []

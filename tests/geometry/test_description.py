@@ -139,10 +139,10 @@ def test_form_of_the_data_does_not_matter(rng, disguise):
 
 def test_bad_input(rng):
     X, y = rng.normal(size=(30, 3)), np.arange(30) % 3
-    with pytest.warns(SkrepWarning, match="No column varies in layer “b”"):
+    with pytest.warns(SkrepWarning, match="For layer “b”, no column varies"):
         table = describe_layers({"a": X, "b": 0 * X + 14.62}, y).table
     assert np.isnan(table["knn_accuracy"]).tolist() == [False, True]
-    with pytest.warns(SkrepWarning, match="in a twin of layer “a”"):
+    with pytest.warns(SkrepWarning, match="For a twin of layer “a”, no column varies"):
         describe_layers({"a": X}, random_layers=[{"a": 0 * X}, {"a": X}])
     for args, words in [
         (({"a": X, "b": X[:9]},), "Layer 'b' has 9 rows"),

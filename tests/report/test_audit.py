@@ -14,6 +14,7 @@ from skrep import (
     RidgeProbeClassifier,
     SkrepWarning,
     audit,
+    describe_layers,
     linear_cka,
     nn_error,
     probe_layers,
@@ -61,10 +62,12 @@ def test_numbers_are_those_of_the_parts_and_the_seed_repeats_them(rng):
     assert repr(
         audit([X], y, random_layers=twins, groups=groups, random_state=seed)
     ) == repr(result)
-    assert result.cka_twin.values[0, 0] == pytest.approx(linear_cka(X, twins[0]))
-    assert_allclose(
-        result.neighbors["random_error"], nn_error(twins[0], y, groups=groups).error
-    )
+    with_twins = np.mean([linear_cka(X, twin) for twin in twins])
+    assert result.cka_twin.values[0, 0] == pytest.approx(with_twins)
+    errors = [nn_error(twin, y, groups=groups).error for twin in twins]
+    assert_allclose(result.neighbors["random_error"], np.mean(errors, axis=0))
+    described = describe_layers([X], y["sign"], random_layers=twins, groups=groups)
+    assert_allclose(result.geometry["random"], described.table["random_rate_reduction"])
     Z = X - X.mean(axis=0)
     expected = rate_reduction(Z / np.linalg.norm(Z, axis=1)[:, None], y["sign"])
     assert_allclose(result.geometry["rate_reduction"], [expected])
@@ -85,10 +88,10 @@ def test_each_finding_and_caution_follows_the_numbers(rng):
     cautions = " ".join(result.cautions)
     for part in [
         "No input baseline",
-        "undefined for layer “flat”",
+        "undefined (NaN) for layer “flat”",
         "In layer “loud”, one direction",
         "near its chance level",
-        "“loud”: Column 0 holds",
+        "“loud”, column 0 holds",
     ]:
         assert part in cautions
     assert "no baseline" in audit(A, y, random_state=0).findings[0]

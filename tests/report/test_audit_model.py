@@ -136,7 +136,7 @@ def test_lists_of_words_give_the_groups_and_types(bert, rng):
     assert result.probes.baselines == {"look-up by word": {"y": 1}}
     assert not result.probes.table["learned"].any()
     assert "60 groups" in result.methods
-    assert "BertModel. In layers with positions, a row was the mean" in result.methods
+    assert "). In layers with positions, a row was the mean" in result.methods
     with pytest.raises(ValueError, match="Sentence 0 has"):
         audit_model(model, sentences, [[True], *tags[1:]], tokenizer=tokenizer)
     with pytest.raises(ValueError, match="a row for each input"):

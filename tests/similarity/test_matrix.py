@@ -184,7 +184,7 @@ def test_functions_and_their_options(nets):
     result = similarity_matrix(
         a, b, measure=first_columns, n_permutations=9, n_jobs=2, random_state=0
     )
-    assert len(calls) == 4 * (1 + 20 + 10)
+    assert len(calls) == 4 * (1 + 20 + 10) + 2
     assert result.values[0, 1] == pytest.approx(
         np.corrcoef(a["x"][:, 0], b["q"][:, 0])[0, 1]
     )

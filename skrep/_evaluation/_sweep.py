@@ -1,0 +1,133 @@
+"""Run one measurement on every source: each layer, each twin and each baseline."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from .._display._progress import progress
+from .._display._results import listing
+from .._inputs._layers import Layers, read_twins
+from .._math._types import Rows
+from ..exceptions import Caution, prefixed
+from ._jobs import run_jobs
+from ._leaks import sample_checksum
+
+T = TypeVar("T")
+
+IDENTICAL_TWINS = Caution(
+    "identical_twins",
+    "All twins give the same predictions, so the spread between twins is unknown. Give "
+    "each its own random_state.",
+)
+
+
+class Source(NamedTuple):
+    """What is measured."""
+
+    kind: str  # "layer", "twin", "inputs", "given", "baseline" or "types"
+    name: str = ""  # of the layer or of a user's baseline; empty for whole networks
+    twin: int = 0  # counted from 1
+
+    @property
+    def label(self) -> str:
+        """What an error calls it."""
+        if self.kind == "twin":
+            return f"Layer {self.name!r} of twin {self.twin}"
+        return f"{self.kind.title()} {self.name!r}" if self.name else self.kind
+
+    @property
+    def title(self) -> str:
+        """What a sentence calls a baseline that all layers share."""
+        titles = {"inputs": "the inputs", "given": "the given columns"}
+        return titles.get(self.kind, f"the baseline “{self.name}”")
+
+
+def network_then_twins(
+    layers: Layers, random_layers: Any, check: Callable[[Any, Source], Rows]
+) -> Iterator[tuple[Source, Rows]]:
+    """Yield each checked layer of the network, and then of one twin after another."""
+    for name in layers:
+        source = Source("layer", name)
+        yield source, check(layers[name], source)
+    twins = () if random_layers is None else read_twins(random_layers, list(layers))
+    for number, twin in enumerate(twins, 1):
+        for name in layers:
+            source = Source("twin", name, number)
+            yield source, check(twin[name], source)
+
+
+class Sweep(Generic[T]):
+    """The result of one measurement for each source.
+
+    Sources are drawn one at a time, as workers come free, so only those that are being
+    measured are in memory. A result may have ``cautions``.
+    """
+
+    def __init__(
+        self,
+        sources: Iterable[tuple[Source, Any]],
+        measure: Callable[[Any, Source], T],
+        *,
+        n_jobs: int | None = None,
+        verbose: bool = False,
+        label: str = "",
+        total: int | None = None,
+    ) -> None:
+        jobs = map(partial(_as_job, measure), progress(sources, verbose, label, total))
+        self.results: dict[Source, T] = {}
+        self._twins: dict[str, list[T]] = defaultdict(list)
+        self._checksums: dict[str, set[bytes]] = defaultdict(set)
+        for source, result, checksum in run_jobs(_measure_source, jobs, n_jobs):
+            self.results[source] = result
+            if source.kind == "twin":
+                self._twins[source.name].append(result)
+                self._checksums[source.name].add(checksum)
+        self.n_twins = max((source.twin for source in self.results), default=0)
+
+    def of_layer(self, name: str) -> T:
+        """Return the result for one of the network's own layers."""
+        return self.results[Source("layer", name)]
+
+    def of_twins(self, name: str) -> list[T]:
+        """Return the result for that layer in each twin."""
+        return self._twins[name]
+
+    @property
+    def twins_differ(self) -> bool:
+        """Whether there are at least two twins that are not the same."""
+        return any(len(own) > 1 for own in self._checksums.values())
+
+    def cautions(self) -> Iterator[Caution]:
+        """Yield each caution of the results once, saying which sources it is about."""
+        places = defaultdict(list)
+        for source, result in self.results.items():
+            for caution in getattr(result, "cautions", ()):
+                places[caution].append(source)
+        for caution in sorted(places):
+            yield prefixed(f"For {_describe(places[caution])},", caution)
+        if self.n_twins > 1 and not self.twins_differ:
+            yield IDENTICAL_TWINS
+
+
+def _as_job(measure: Any, item: tuple[Source, Any]) -> tuple[Any, ...]:
+    return measure, *item
+
+
+def _measure_source(
+    measure: Callable[[Any, Source], T], source: Source, rows: Any
+) -> tuple[Source, T, bytes]:
+    is_layer_of_twin = source.kind == "twin" and source.name
+    checksum = sample_checksum(rows) if is_layer_of_twin else b""
+    return source, measure(rows, source), checksum
+
+
+def _describe(sources: Sequence[Source]) -> str:
+    """Name some sources in a sentence."""
+    layers = [source.name for source in sources if source.kind == "layer"]
+    twins = [source.name for source in sources if source.kind == "twin"]
+    parts = [listing(layers)] if layers else []
+    if twins:
+        parts.append(f"a twin of {listing(list(dict.fromkeys(twins)))}")
+    parts += [own.title for own in sources if own.kind not in ("layer", "twin")]
+    return " and ".join(parts)

@@ -1,0 +1,9 @@
+"""The parts to build on: your own metric, measure, edit, report or caution."""
+
+from ._evaluation._metric import Metric
+from ._evaluation._report import Report
+from .causal._edits import Edit
+from .exceptions import Caution
+from .similarity._measure import Measure
+
+__all__ = ["Caution", "Edit", "Measure", "Metric", "Report"]

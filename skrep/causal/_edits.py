@@ -1,0 +1,271 @@
+"""Edits of a layer: each is fitted to training rows, and applied to a tensor."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from .._inputs._arrays import is_tensor
+from .._inputs._labels import as_array
+from .._inputs._options import check_shrinkage
+from .._inputs._targets import Target
+from .._math._leace import Erasure, fit_erasure
+from .._math._moments import Moments, Pair
+from .._math._rows import read
+from .._math._shuffle import subsample
+from .._math._types import Array, Rows
+from ..probing._eraser import erase_tensor
+
+# The directions of a user's edit are found from at most this many training rows.
+MAX_SURVEYED_ROWS = 2000
+
+
+class TrainingRows(NamedTuple):
+    """What one fold gives an edit to learn from."""
+
+    layer: Rows  # all rows, held-out ones too
+    rows: Array
+    concepts: Sequence[Target]
+    moments: Moments  # of the layer and the concept, on `rows`
+    rank: int  # the most directions that the controls can have
+    draws: Array  # a uniform number for each row, the same in every fold
+
+
+class Edit:
+    """A change to a layer, which is fitted to training rows and applied to a tensor.
+
+    Subclass it, write `apply`, and pass an instance as the ``method`` of
+    `intervention_test`. A copy is fitted in each fold. Its controls move each row just
+    as far, in random directions. `intervene` takes a fitted one.
+
+    Attributes
+    ----------
+    name : str
+        What a report calls it.
+
+    See Also
+    --------
+    intervention_test : Compares an edit with random ones.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from skrep import Edit, intervention_test
+    >>> class FlipFirstUnit(Edit):
+    ...     def apply(self, units, rows):
+    ...         units[..., 0] *= -1
+    ...         return units
+    >>> X = torch.randn(400, 8, generator=torch.Generator().manual_seed(0))
+    >>> intervention_test(
+    ...     torch.nn.Sequential(torch.nn.Tanh()), X, X[:, 0] > 0,
+    ...     method=FlipFirstUnit(), output=lambda out: out[:, 0] > 0, random_state=0,
+    ... ).table["used"]
+    array([ True])
+    """
+
+    name = "edit"
+
+    # The products of (layer, concept) that fitting needs, beyond those of the controls.
+    _pairs: ClassVar[tuple[Pair, ...]] = ()
+    # Whether it claims to leave the concept unreadable, which is then checked.
+    _erases: ClassVar[bool] = False
+    # Whether its directions are those in which the layer holds the concept.
+    _follows_concept: ClassVar[bool] = False
+
+    def fit(self, X: Array, concept: Array) -> "Edit":
+        """Learn from one fold's training rows; by default there is nothing to learn.
+
+        Parameters
+        ----------
+        X : ndarray of shape (n_samples, n_units)
+            The layer, at the position that is tested.
+        concept : ndarray of shape (n_samples,), or (n_samples, k) for several
+            The concept's labels or values.
+
+        Returns
+        -------
+        Edit
+            The fitted edit, which may be this one.
+        """
+        return self
+
+    def apply(self, units: Any, rows: Array) -> Any:
+        """Return the edited units of some rows.
+
+        Parameters
+        ----------
+        units : tensor of shape (n_rows, n_positions, n_units)
+            A copy of the layer, which may be changed in place.
+        rows : ndarray of shape (n_rows,)
+            The number of each row among the inputs.
+
+        Returns
+        -------
+        tensor of shape (n_rows, n_positions, n_units)
+            The new values.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define apply.")
+
+    def _check_concepts(self, concepts: Sequence[Target]) -> None:
+        """Refuse concepts that the edit cannot be fitted to."""
+
+    def _fit_fold(self, training: TrainingRows) -> "FittedEdit":
+        import torch
+
+        rows = training.rows
+        labels = [own.labels(own.values[rows]) for own in training.concepts]
+        concept = labels[0] if len(labels) == 1 else np.column_stack(labels)
+        edit = deepcopy(self).fit(read(training.layer[rows]), concept)
+        if not isinstance(edit, Edit):
+            raise TypeError(f"{type(self).__name__}.fit must return the fitted Edit.")
+
+        rows = rows[subsample(len(rows), MAX_SURVEYED_ROWS, np.random.default_rng(0))]
+        units = torch.from_numpy(read(training.layer[rows]))[:, None]
+        shifts = as_array(apply_checked(edit, units, rows) - units)[:, 0].astype(float)
+        leading = np.linalg.svd(shifts, full_matrices=False).Vh[: training.rank]
+        return UserEdit(edit, leading, leading)
+
+
+class FittedEdit(Protocol):
+    """An edit that one fold has fitted, or one of its controls."""
+
+    @property
+    def directions(self) -> Array:
+        """The directions in which it moves rows, of shape (rank, n_units)."""
+
+    def apply(self, units: Any, rows: Array) -> Any:
+        """Do what `Edit.apply` does."""
+
+    def along(self, directions: Array) -> "FittedEdit":
+        """Return the edit that moves rows by the same amounts in other directions."""
+
+
+def apply_checked(edit: Edit, units: Any, rows: Array) -> Any:
+    """Apply a user's edit to a copy of a tensor, and check what it returns."""
+    edited = edit.apply(units.clone(), rows)
+    if not is_tensor(edited) or edited.shape != units.shape:
+        raise ValueError(
+            f"{type(edit).__name__}.apply must return a tensor of the shape "
+            f"{tuple(units.shape)}, got {getattr(edited, 'shape', type(edited))}."
+        )
+    return edited.to(units.dtype)
+
+
+class UserEdit(NamedTuple):
+    """A user's edit, which is turned from its own directions into `directions`."""
+
+    edit: Edit
+    own_directions: Array  # orthonormal; those in which it moves training rows most
+    directions: Array
+
+    def apply(self, units: Any, rows: Array) -> Any:
+        edited = apply_checked(self.edit, units, rows)
+        if self.directions is self.own_directions:
+            return edited
+        shifts = edited.float() - units.float()
+        amounts = shifts @ shifts.new_tensor(self.own_directions).T
+        # What lies outside the leading directions is made up for by a longer step.
+        amounts[..., 0] += (amounts == 0).all(-1)
+        amounts *= shifts.norm(dim=-1, keepdim=True) / amounts.norm(
+            dim=-1, keepdim=True
+        )
+        return (units + amounts @ shifts.new_tensor(self.directions)).to(units.dtype)
+
+    def along(self, directions: Array) -> "UserEdit":
+        return self._replace(directions=directions)
+
+
+@dataclass(frozen=True)
+class Erase(Edit):
+    """The least change that leaves no covariance with the concept."""
+
+    shrinkage: float | str
+
+    name = "erase"
+    _pairs = ((0, 0),)
+    _erases = True
+    _follows_concept = True
+
+    def _fit_fold(self, training: TrainingRows) -> "FittedErase":
+        return FittedErase(fit_erasure(training.moments, self.shrinkage))
+
+
+class FittedErase(NamedTuple):
+    """An erasure, as an edit of tensors."""
+
+    erasure: Erasure
+
+    @property
+    def directions(self) -> Array:
+        return self.erasure.directions
+
+    def apply(self, units: Any, rows: Array) -> Any:
+        return erase_tensor(self.erasure, units)
+
+    def along(self, directions: Array) -> "FittedErase":
+        return FittedErase(self.erasure.along(directions))
+
+
+class Swap(Edit):
+    """The difference of class means that moves each row to another class."""
+
+    name = "swap"
+    _follows_concept = True
+
+    def _check_concepts(self, concepts: Sequence[Target]) -> None:
+        if len(concepts) > 1 or not concepts[0].n_classes:
+            raise ValueError(
+                "method='swap' needs one concept of classes. For a quantity or for "
+                "several concepts, use method='erase'."
+            )
+
+    def _fit_fold(self, training: TrainingRows) -> "FittedSwap":
+        """Draw each row's new class among the others that have training rows.
+
+        A row of a class that has none stays as it is.
+        """
+        codes = training.concepts[0].values
+        cross = training.moments.products[0, 1].T  # with ±1 for each class
+        if len(cross) == 1:  # two classes share a column
+            cross = np.vstack([-cross, cross])
+        counts = np.bincount(codes[training.rows], minlength=len(cross))
+        means = cross / (2 * np.maximum(counts, 1))[:, None]
+        seen = np.flatnonzero(counts)
+        steps = 1 + (training.draws * (len(seen) - 1)).astype(int)
+        others = seen[(seen.searchsorted(codes) + steps) % len(seen)]
+        return FittedSwap(codes, np.where(counts[codes] > 0, others, codes), means)
+
+
+class FittedSwap(NamedTuple):
+    """The map that adds to each row the difference of two classes' means."""
+
+    origins: Array  # (n_rows,); the class of each row of the study
+    destinations: Array  # (n_rows,)
+    directions: Array  # (n_classes, d); the class means, less their common part
+
+    def apply(self, units: Any, rows: Array) -> Any:
+        import torch
+
+        means = self.directions
+        shifts = means[self.destinations[rows]] - means[self.origins[rows]]
+        dtype = torch.promote_types(units.dtype, torch.float32)
+        moved = units + torch.tensor(shifts, dtype=dtype)[:, None].to(units.device)
+        return moved.to(units.dtype)
+
+    def along(self, directions: Array) -> "FittedSwap":
+        return self._replace(directions=directions)
+
+
+def find_edit(method: Any, shrinkage: Any) -> Edit:
+    """Return the edit that a ``method`` argument stands for."""
+    edits = {"erase": Erase(check_shrinkage(shrinkage)), "swap": Swap()}
+    if isinstance(method, Edit):
+        return method
+    if not (isinstance(method, str) and method in edits):
+        raise ValueError(
+            "method must be one of 'erase', 'swap', or an instance of Edit; got "
+            f"{method!r}."
+        )
+    return edits[method]
