@@ -8,11 +8,11 @@ from ._compat import create, publish
 from ._evaluation._class_metrics import RecallAtFPR
 from ._evaluation._evidence import Evidence, Sample
 from ._inputs._targets import Target
-from ._math._cka_stream import CKAStream
 from ._math._cpu._neighbors import NeighborIndex
 from ._math._moments import Moments
 from .probing._second_opinion import SecondOpinion
 from .probing._selectivity import SelectivityScorer
+from .similarity._cka_estimator import CKAStream
 
 PARTS = (
     CKAStream,

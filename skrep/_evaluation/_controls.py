@@ -1,4 +1,4 @@
-"""The targets of control tasks."""
+"""Shuffles that respect groups, and the targets of control tasks."""
 
 from collections.abc import Iterator
 from hashlib import shake_128
@@ -9,13 +9,42 @@ import numpy as np
 
 from .._inputs._labels import groups_of
 from .._inputs._targets import Target
-from .._math._shuffle import shuffled_rows
 from .._math._types import Array
 from ..exceptions import Caution
 
 # Below this share of held-out rows with a type seen in training, the type control
 # has too little to memorise to say much.
 MIN_SEEN_SHARE = 0.2
+
+
+def group_leaders(y: Array, groups: Array) -> Array | None:
+    """Return one row of each group if y is constant within every group, else None."""
+    leaders = np.unique(groups, return_index=True)[1]
+    return leaders if np.array_equal(y[leaders][groups], y) else None
+
+
+def shuffled_rows(
+    y: Array, groups: Array | None, n_shuffles: int, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield indices that shuffle y: as whole groups if each has a single value."""
+    leaders = None if groups is None else group_leaders(y, groups)
+    for _ in range(n_shuffles):
+        if leaders is None:
+            yield rng.permutation(len(y))
+        else:
+            yield rng.permutation(leaders)[groups]
+
+
+def swapped_groups(
+    groups: Array, n_shuffles: int, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield permutations that exchange groups of equal size, row for row in order."""
+    sizes = np.bincount(groups)
+    places = np.lexsort((groups, sizes[groups]))
+    for _ in range(n_shuffles):
+        rows = np.empty_like(places)
+        rows[places] = np.lexsort((rng.permutation(len(sizes))[groups], sizes[groups]))
+        yield rows
 
 
 def shuffled_targets(

@@ -8,12 +8,11 @@ import numpy as np
 
 from .._inputs._targets import Target
 from .._math._moments import centred_copy
-from .._math._rows import reduce_rows, row_blocks
-from .._math._shuffle import subsample
+from .._math._rows import reduce_rows, row_blocks, subsample
 from .._math._types import Array, Rows
 from ..exceptions import Caution
 from ._design import Design, Task
-from ._series import MIN_Z, is_serial, pair_correlation
+from ._folds import MIN_Z, is_serial, pair_correlation
 
 ORDERED_ROWS = Caution(
     "ordered_rows",

@@ -4,22 +4,8 @@ import numpy as np
 from scipy.spatial.distance import squareform
 from scipy.stats import rankdata
 
+from ._rows import unit_rows
 from ._types import Array
-
-
-def unit_rows(
-    X: Array, name: str, problem: str = "is all zeros", first_row: int = 0
-) -> Array:
-    """Return float64 rows of length 1, or an error that names a row without length."""
-    X = np.asarray(X, dtype=float)
-    peaks = np.abs(X).max(axis=1, keepdims=True)
-    if not peaks.all():
-        raise ValueError(
-            f"Row {first_row + peaks.argmin()} of {name} {problem}, so it has no "
-            "direction to compare."
-        )
-    X = X / peaks
-    return X / np.linalg.norm(X, axis=1, keepdims=True)
 
 
 def rbf_kernel(X: Array, bandwidth: float, name: str) -> Array:

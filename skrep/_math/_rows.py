@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ._cpu._float16 import widen_float16
 from ._types import Array, Rows
 
 T = TypeVar("T")
@@ -174,3 +173,37 @@ def split_into_cells(
         times = np.vstack([times[:, parent], repeat])
     used = np.flatnonzero(times.any(axis=0))
     return [np.flatnonzero(cell_of_row == cell) for cell in used], times[:, used]
+
+
+def subsample(n_rows: int, at_most: int, rng: np.random.Generator) -> Array:
+    """Return all rows, or a random `at_most` of them, ascending."""
+    if n_rows <= at_most:
+        return np.arange(n_rows)
+    return np.sort(rng.choice(n_rows, at_most, replace=False))
+
+
+def unit_rows(
+    X: Array, name: str, problem: str = "is all zeros", first_row: int = 0
+) -> Array:
+    """Return float64 rows of length 1, or an error that names a row without length."""
+    X = np.asarray(X, dtype=float)
+    peaks = np.abs(X).max(axis=1, keepdims=True)
+    if not peaks.all():
+        raise ValueError(
+            f"Row {first_row + peaks.argmin()} of {name} {problem}, so it has no "
+            "direction to compare."
+        )
+    X = X / peaks
+    return X / np.linalg.norm(X, axis=1, keepdims=True)
+
+
+def widen_float16(block: Array) -> Array:
+    """Return finite float16 values as float32."""
+    # NumPy's cast branches on every zero, which makes it five times as slow on ReLU
+    # layers. This moves the bits into place, and then corrects the exponent's bias.
+    bits = block.view(np.int16).astype(np.int32)
+    bits <<= 13
+    bits &= ~0x7000_0000
+    wide = bits.view(np.float32)
+    wide *= np.float32(2.0**112)
+    return wide

@@ -13,8 +13,7 @@ from .._inputs._options import check_shrinkage
 from .._inputs._targets import Target
 from .._math._leace import Erasure, fit_erasure
 from .._math._moments import Moments, Pair
-from .._math._rows import read
-from .._math._shuffle import subsample
+from .._math._rows import read, subsample
 from .._math._types import Array, Rows
 from ..probing._eraser import erase_tensor
 

@@ -11,8 +11,8 @@ from .._display._progress import counting
 from .._display._results import columns_of, listing
 from .._evaluation._outputs import METHODS
 from .._evaluation._predictions import Predictions
+from .._inputs._arrays import warn_of_row_order
 from .._inputs._options import check_int
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import check_targets
 from .._inputs._torch import evaluating, is_module, uncompiled
 from .._math._memory import check_memory

@@ -4,34 +4,35 @@ Rows run without padding, so that an output's last position is its last real tok
 pass holds rows of one length, each with its own edit.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._display._results import listing
 from .._evaluation._design import Design
 from .._evaluation._outputs import METHODS
 from .._evaluation._predictions import Predictions
-from .._inputs._arrays import check_finite
+from .._inputs._arrays import check_finite, is_tensor
 from .._inputs._labels import as_array
 from .._inputs._options import takes_second_argument
 from .._inputs._torch import evaluating, uncompiled
 from .._math._memory import check_memory
 from .._math._types import Array
 from ..exceptions import Caution
-from ..networks._batch import Batch
+from ..networks._batch import Batch, InputAxis
 from ..networks._feed import Feed
 from ..networks._limits import padding_cautions
-from ..networks._places import Runner
+from ..networks._places import Runner, main_tensor, map_tensors
 from ..networks._pooling import at_index
 from ..networks._positions import NAMED_POSITIONS, Index, index_of_rows
 from ..networks._reader import Batching, Reader, SiteValues
+from ..networks._site import Site
 from ..networks._writer import Change, Writer, on_units
 from ._answers import AnswerReader, as_predictions
 from ._edits import FittedEdit
-from ._pitfalls import corners_of_images, padded_outputs, unread_layers
 
 # Rows are sorted by length within this many batches at a time.
 BATCHES_AT_A_TIME = 16
@@ -282,3 +283,69 @@ def own_predictions(
     with evaluating(model):
         passes = Passes(model, feed, DEFAULT_BATCH_SIZE, layers, None, {"all": None})
         return passes.predict_all(output)
+
+
+def unread_layers(
+    runner: Runner, pair: Batch, returned: Any, writers: Mapping[str, Writer]
+) -> Iterator[Caution]:
+    """Yield a caution for layers that can be scrambled without changing `returned`."""
+    before = _tensors_in(returned)
+    scramble = Change(lambda values: 1 - values.roll(1, -1), [None])
+    unread = []
+    for name, writer in writers.items():
+        with writer.editing(pair, scramble):
+            after = _tensors_in(runner.run(pair))
+        if before and all(a.equal(b) for a, b in zip(before, after, strict=False)):
+            unread.append(name)
+    if unread:
+        yield (
+            Caution(
+                "unread_layer",
+                f"Overwriting {listing(unread)} changes nothing that the model "
+                "returns, so no edit there can have an effect. Of a module that "
+                "returns several tensors, only the first is edited; name the input of "
+                "the module that reads the other one.",
+            )
+        )
+
+
+def _tensors_in(returned: Any) -> list[Any]:
+    tensors: list[Any] = []
+
+    def keep(key: str, tensor: Any) -> Any:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(returned, keep)
+    return tensors
+
+
+def padded_outputs(
+    batch: Batch, fixed: Collection[InputAxis], returned: Any
+) -> Iterator[Caution]:
+    """Yield a caution if what `output` gets has positions that are padding."""
+    tensor = main_tensor(returned)
+    sizes = tensor.shape[1:] if is_tensor(tensor) else ()
+    if any(batch.size(a) in sizes and not batch.is_real(a).all() for a in fixed):
+        yield (
+            Caution(
+                "padded_output",
+                "The model takes only one length, so its rows keep their padding, and "
+                "position -1 of its output may be padding. Give output a second "
+                "argument, which gets the rows' numbers, and pick each row's own "
+                "position.",
+            )
+        )
+
+
+def corners_of_images(batch: Batch, sites: Sequence[Site]) -> Iterator[Caution]:
+    """Yield a caution for layers whose last position is only a corner of an image."""
+    is_image = all(tensor.ndim > 3 for tensor in batch.tensors.values())
+    if names := [site.name for site in sites if is_image and site.position_axes()]:
+        yield (
+            Caution(
+                "image_corner",
+                f"In {listing(names)}, positions='last' edits only one corner of the "
+                "image. To edit all of it, pass positions='all'.",
+            )
+        )

@@ -7,22 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._evaluation._controls import group_leaders
 from .._evaluation._design import Design, make_design
 from .._evaluation._evidence import Evidence, Interval, mean_evidence, tail_for
 from .._evaluation._metric import Metric
 from .._evaluation._predictions import Predictions
 from .._evaluation._scoring import metric_for
 from .._inputs._doubts import doubts_about_kind, doubts_about_placeholders
-from .._inputs._options import (
-    check_int,
-    check_real,
-    check_rng,
-    draw_seed,
-)
+from .._inputs._options import check_int, check_real, check_rng, draw_seed
 from .._inputs._targets import Target, check_targets, option_by_target
-from .._math._leace import erasure_memory
-from .._math._moments import moments_of_sets
-from .._math._shuffle import group_leaders
+from .._math._leace import concept_whitening, erasure_memory
+from .._math._linalg import matmul
+from .._math._moments import Moments, moments_of_sets
 from .._math._types import Array, Rows, Seed
 from ..exceptions import Caution
 from ..probing._fitter import check_probe
@@ -30,10 +26,13 @@ from ..probing._plan import check_probe_suits
 from ..probing._prober import Prober
 from ._carry_over import UNCHECKED, CarryOver, failure_caution
 from ._edits import Edit, TrainingRows, find_edit
-from ._random_directions import CONTROL_PAIRS, random_directions
 
 # Any erasure that is fitted to a sample leaves a trace in other rows.
 MAX_SHARE_LEFT = 1 / 3
+
+
+# The products of the views (X, concept, noise) that `random_directions` needs.
+CONTROL_PAIRS = ((0, 1), (1, 1), (0, 2), (1, 2))
 
 
 class ConceptScore(NamedTuple):
@@ -248,3 +247,40 @@ def _doubts(concepts: Sequence[Target], task: Any) -> Iterator[Caution]:
         yield from doubts_about_placeholders(target)
         if kinds[target.name] is None:
             yield from doubts_about_kind(target)
+
+
+class Controls(NamedTuple):
+    """Random directions to compare an edit's own with."""
+
+    directions: list[Array]  # each with the lengths and mutual angles of the edit's
+    # How much of the squared length of the edit's own directions is sampling noise.
+    noise_share: float
+
+
+def random_directions(
+    moments: Moments, directions: Array, n_controls: int, rng: np.random.Generator
+) -> Controls:
+    """Return directions in which a layer seems to hold concepts of pure noise.
+
+    They follow the layer's own variation, less what the concept explains. Directions
+    drawn evenly from all of space would miss most of what a model reads, and so any
+    real edit would look harmful beside them.
+    """
+    whitening = concept_whitening(moments)
+    explained = matmul(moments.products[0, 1], whitening)
+    in_noise = matmul(whitening.T, moments.products[1, 2])
+    draws = moments.products[0, 2] - matmul(explained, in_noise)
+    draws /= np.sqrt(moments.weight)  # as if of unit length, like the whitened concept
+    noise = np.square(draws).sum(axis=0).mean() * whitening.any(axis=0).sum()
+    total = np.square(explained).sum()
+    # Where the layer varies in too few other directions, any direction may be drawn.
+    size = np.sqrt(moments.squares[0].mean() / moments.weight)
+    draws += 1e-6 * size * rng.normal(size=draws.shape)
+
+    shape = np.linalg.qr(directions.T).R
+    found = []
+    for own in np.hsplit(draws, n_controls):
+        basis, triangle = np.linalg.qr(own[:, : len(shape)])
+        signs = np.where(triangle.diagonal() < 0, -1, 1)  # QR's own signs are not fair
+        found.append(((basis * signs) @ shape).T)
+    return Controls(found, float(noise / total) if noise < total else 1.0)

@@ -2,9 +2,8 @@
 
 from ._collapse import NeuralCollapse, neural_collapse
 from ._contrast import info_nce, plot_cosines
-from ._describe_layers import describe_layers
+from ._describe_layers import LayerDescription, describe_layers
 from ._embedding import MCR2Embedding
-from ._layer_description import LayerDescription
 from ._loss import rate_reduction_loss
 from ._points import MovedPoints, RateHistory, maximize_rate_reduction
 from ._rates import (

@@ -1,22 +1,59 @@
 """How near a representation is to neural collapse."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._display._results import Table
+from .._evaluation._controls import shuffled_rows
 from .._evaluation._report import Report
 from .._inputs._labels import check_groups
 from .._inputs._options import check_int, check_rng
 from .._inputs._targets import require_classes
 from .._math._coding import class_rows, gram_factor
-from .._math._collapse import Collapse, measure_collapse
-from .._math._moments import moments_of
-from .._math._shuffle import shuffled_rows
-from .._math._subspaces import class_basis
+from .._math._linalg import matmul
+from .._math._moments import centre, moments_of, moments_of_sets
+from .._math._rows import row_blocks
+from .._math._subspaces import class_basis, column_basis
 from .._math._types import Array, Rows, Seed
 from ._rates import check_labelled
+
+
+class Collapse(NamedTuple):
+    """The figures of `neural_collapse` that need only class means and spreads."""
+
+    within_class: float
+    etf_distance: float
+    within_share: float
+
+
+def measure_collapse(Z: Rows, codes: Array) -> Collapse:
+    """Return the figures for rows that vary, and codes that are all in use."""
+    members = class_rows(codes)
+    n_rows = len(codes)
+    n_classes = len(members)
+    total = moments_of([Z], [], dtype=float).spread(0)
+    by_class = list(moments_of_sets([Z], [], members, dtype=float))
+    within_share = float(sum(own.squares[0].sum() for own in by_class) / total)
+    means = np.array([own.means[0] for own in by_class])
+    means -= means[0].copy()  # exact under a large offset
+    means -= means.mean(axis=0)
+    if np.square(means).sum() <= 1e-24 * total / n_rows:
+        return Collapse(np.inf, np.nan, within_share)
+
+    directions = column_basis(means.T)
+    spreads = np.linalg.norm(matmul(means, directions), axis=0)
+    # The frame's Gram matrix has K − 1 equal eigenvalues, on the same vectors.
+    shape = np.pad(np.square(spreads / spreads[0]), (0, n_classes))[: n_classes - 1]
+    gaps = shape / np.linalg.norm(shape) - (n_classes - 1) ** -0.5
+    whitening = directions / spreads
+    along = sum(
+        np.square(matmul(centre(Z[block], own.means[0], float), whitening)).sum()
+        for rows, own in zip(members, by_class, strict=True)
+        for block in row_blocks(n_rows, Z.shape[1], rows)
+    )
+    return Collapse(float(along / n_rows), float(np.linalg.norm(gaps)), within_share)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

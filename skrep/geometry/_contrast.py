@@ -10,9 +10,8 @@ from .._display._style import name_ticks, room_for, subplots
 from .._inputs._arrays import check_pair
 from .._inputs._options import check_int, check_real
 from .._math._coding import class_rows
-from .._math._kernels import unit_rows
 from .._math._memory import float64_bytes
-from .._math._rows import row_blocks
+from .._math._rows import row_blocks, unit_rows
 from ._rates import check_labelled
 
 

@@ -19,7 +19,6 @@ from .._inputs._labels import check_weights, require_y
 from .._inputs._options import check_flag, check_int, check_real, check_rng
 from .._inputs._targets import check_classes, require_classes
 from .._math._coding import class_rows, rates, reduction_bound
-from .._math._kernels import unit_rows
 from .._math._mcr2 import (
     Ascent,
     EarlyStopping,
@@ -32,8 +31,7 @@ from .._math._mcr2 import (
 )
 from .._math._memory import check_memory, float64_bytes
 from .._math._moments import moments_of
-from .._math._rows import derive, map_rows
-from .._math._shuffle import subsample
+from .._math._rows import derive, map_rows, subsample, unit_rows
 from .._math._types import Array, Rows, Seed
 from ..exceptions import Caution, warn_of
 from ._points import RateHistory

@@ -13,9 +13,9 @@ from .._evaluation._report import Report
 from .._inputs._options import check_int, check_real
 from .._inputs._targets import require_classes
 from .._math._coding import Rates, reduction_bound
-from .._math._kernels import unit_rows
 from .._math._mcr2 import move_points
 from .._math._memory import check_memory, float64_bytes
+from .._math._rows import unit_rows
 from .._math._types import Array
 from ._rates import check_labelled
 

@@ -8,7 +8,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._evaluation._scorers import AccuracyMixin
+from .._evaluation._outputs import AccuracyMixin
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._labels import require_y
 from .._inputs._options import check_int

@@ -8,10 +8,9 @@ import numpy as np
 
 from .._display._progress import counting
 from .._evaluation._report import Report
-from .._inputs._arrays import check_matrix
+from .._inputs._arrays import check_matrix, warn_of_row_order
 from .._inputs._labels import check_groups
 from .._inputs._options import check_flag, check_int, check_option
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import TASKS, Target, check_targets, named_columns
 from .._math._cpu._neighbors import NeighborIndex, Neighbors, index_memory
 from .._math._neighbor_scores import chance_errors, neighbor_errors

@@ -9,11 +9,15 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._evaluation._scorers import represent
-from .._inputs._arrays import check_features, check_matrix, unchanged_on_error
+from .._evaluation._outputs import represent
+from .._inputs._arrays import (
+    check_features,
+    check_matrix,
+    unchanged_on_error,
+    warn_of_row_order,
+)
 from .._inputs._labels import as_array, check_weights, require_y
 from .._inputs._options import check_flag, check_int, check_option
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import TASKS, Target, check_classes, check_targets
 from .._math._cpu._neighbors import index_memory
 from .._math._neighbor_scores import as_matrix, chance_errors, neighbor_errors

@@ -11,13 +11,13 @@ from typing import Any
 
 from .._inputs._torch import evaluating, outermost_hugging_face, without_fast_path
 from ._call import Call, CallRunner
-from ._choose import INPUT_SUFFIX, choose_sites, is_state
-from ._closeness import COUPLING_SLACK, are_close
-from ._names import select_layers
+from ._choose import INPUT_SUFFIX, choose_sites, is_state, select_layers
 from ._places import (
+    COUPLING_SLACK,
     Place,
     Runner,
     add_hook,
+    are_close,
     experimenting,
     is_sequence_first,
     map_tensors,

@@ -11,9 +11,9 @@ from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._torch import evaluating, is_module, uncompiled
 from .._math._types import Array
 from ..exceptions import Caution, warn_of
+from ._choose import select_layers
 from ._feed import Feed
 from ._limits import padding_cautions
-from ._names import select_layers
 from ._pooling import POOLINGS, pool
 from ._reader import Reader
 from ._sklearn import hidden_layers, layer_names, network_inputs

@@ -1,4 +1,4 @@
-"""Points in a forward pass, and how to visit the tensors there."""
+"""Points in a forward pass, and how to visit and compare the tensors there."""
 
 from collections import Counter, defaultdict
 from collections.abc import (
@@ -24,6 +24,11 @@ from ._batch import Batch
 # Experiments on a model may start in the middle of a real pass, or of an intervention.
 # A hook acts only at the depth at which it was added, so neither disturbs the other.
 _depth = ContextVar("depth", default=0)
+
+
+# Batches of other sizes take other kernels, whose rounding a deep network amplifies.
+# Rows that really depend on each other differ by far more than this many tolerances.
+COUPLING_SLACK = 10
 
 
 @contextmanager
@@ -245,3 +250,20 @@ def is_sequence_first(module: Any) -> bool:
     return isinstance(module, kinds) and not all(
         getattr(part, "batch_first", True) for part in module.modules()
     )
+
+
+def are_close(found: Any, expected: Any, slack: float = 1) -> bool:
+    """Tell whether two tensors differ by no more than their precision explains."""
+    import torch
+
+    if found.shape != expected.shape:
+        return False
+    if not expected.is_floating_point():
+        return bool((found == expected).all())
+    eps = torch.finfo(expected.dtype).eps
+    if expected.dtype == torch.float32 and expected.is_cuda:
+        eps = torch.finfo(torch.float16).eps  # convolutions there default to TF32
+    # Half precision has too few digits to spare many of them.
+    tolerance = min(200 * eps * slack, max(4 * eps, 2e-3 * slack), 0.05)
+    found, expected = (t.cpu().double().nan_to_num(0, 0, 0) for t in (found, expected))
+    return bool((found - expected).norm() <= tolerance * expected.norm())

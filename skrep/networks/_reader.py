@@ -16,9 +16,8 @@ from .._math._types import Array
 from ..exceptions import Caution, warn_of
 from ._batch import Batch, InputAxis
 from ._choose import choose_sites
-from ._closeness import COUPLING_SLACK, are_close
 from ._limits import check_length
-from ._places import Place, Runner, unpack
+from ._places import COUPLING_SLACK, Place, Runner, are_close, unpack
 from ._site import PaddingUnknown, Site, along
 
 T = TypeVar("T")

@@ -1,10 +1,12 @@
-"""Layers and untrained twins of scikit-learn networks."""
+"""Layers and untrained twins of scikit-learn networks, and an MLP in torch."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from scipy.special import expit
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
@@ -13,11 +15,12 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._evaluation._scorers import last_step
+from .._evaluation._outputs import last_step
 from .._inputs._arrays import check_features, unwrap
 from .._inputs._options import draw_seed
 from .._math._relu_network import relu_layers
 from .._math._types import Array
+from .._optional import require
 from ._random_relu import RandomReLUFeatures
 
 ACTIVATIONS = {
@@ -35,6 +38,14 @@ ARCHITECTURE = {
     "n_layers_",
     "n_outputs_",
     "out_activation_",
+}
+
+
+MODULE_OF_ACTIVATION = {
+    "identity": "Identity",
+    "logistic": "Sigmoid",
+    "relu": "ReLU",
+    "tanh": "Tanh",
 }
 
 
@@ -112,3 +123,45 @@ def untrained_copy(model: Any, rng: np.random.Generator) -> Any:
         bias = rng.uniform(-bound, bound, old.shape[1])
         twin.intercepts_.append(bias.astype(old.dtype))
     return twin
+
+
+def mlp_in_torch(model: Any, X: Any) -> tuple[Any, Array]:
+    """Return the MLP that ends `model` as a torch module, and the rows that it takes.
+
+    The module has the MLP's layer names. It returns a NumPy array, like a classifier's
+    ``predict_proba`` or a regressor's ``predict``.
+    """
+    mlp, X = network_inputs(model, X)
+    if not isinstance(mlp, MLPClassifier | MLPRegressor):
+        raise ValueError(f"A {type(mlp).__name__} makes no predictions for output=.")
+    torch = require("torch", "torch")
+
+    parts = OrderedDict()
+    *hidden, last = zip(mlp.coefs_, mlp.intercepts_, strict=True)
+    for depth, (weights, bias) in enumerate(hidden, 1):
+        parts[f"linear_{depth}"] = _linear(weights, bias)
+        activation = getattr(torch.nn, MODULE_OF_ACTIVATION[mlp.activation])
+        parts[f"hidden_{depth}"] = activation()
+    parts["logits"] = _linear(*last)
+    module = torch.nn.Sequential(parts)
+    module.register_forward_hook(lambda _, args, logits: _as_the_mlp_gives(mlp, logits))
+    return module, X.toarray() if issparse(X) else X
+
+
+def _linear(weights: Array, bias: Array) -> Any:
+    import torch
+
+    linear = torch.nn.utils.skip_init(torch.nn.Linear, *weights.shape)
+    linear.weight.data = torch.tensor(weights.T.copy())
+    linear.bias.data = torch.tensor(bias)
+    return linear
+
+
+def _as_the_mlp_gives(mlp: Any, logits: Any) -> Array:
+    if mlp.out_activation_ == "softmax":
+        return logits.softmax(1).numpy(force=True)
+    if mlp.out_activation_ == "logistic":
+        chances = logits.sigmoid().numpy(force=True)
+        return np.hstack([1 - chances, chances]) if mlp.n_outputs_ == 1 else chances
+    values = logits.exp() if mlp.out_activation_ == "exp" else logits
+    return values.squeeze(1).numpy(force=True)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._inputs._arrays import is_tensor
 from ._batch import Batch, InputAxis, input_axes
-from ._closeness import COUPLING_SLACK, are_close
-from ._places import Place, Runner, unpack
+from ._places import COUPLING_SLACK, Place, Runner, are_close, unpack
 from ._site import Site, parse_layout
 from ._trace import Declared, Trace
 

@@ -19,10 +19,9 @@ from .._inputs._torch import (
 from .._math._types import Array
 from ..exceptions import Caution, warn_of
 from ._batch import Batch
-from ._closeness import are_close
 from ._limits import length_limit
 from ._pieces import SpannedText, Window, tokenise, windows_of
-from ._places import Runner
+from ._places import Runner, are_close
 from ._pooling import by_position
 from ._reader import Reader, SiteValues
 from ._store import Part, collect

@@ -10,11 +10,14 @@ from .._inputs._torch import is_hugging_face, uncompiled
 from ..exceptions import Caution, warn_of
 from ._feed import Feed
 from ._places import Runner
-from ._reset import reset_module
 
 # Marks a twin's batch norms until they have seen inputs.
 UNCALIBRATED = "_skrep_uncalibrated"
 CALIBRATION_ROWS = 64
+
+
+# As many as torch itself runs when it adds a spectral norm.
+N_POWER_ITERATIONS = 15
 
 
 def untrained_module(model: Any, seed: int) -> Any:
@@ -164,3 +167,64 @@ def _take_statistics(norm: Any, args: tuple[Any, ...]) -> None:
     norm.running_mean.copy_(by_channel.mean(1))
     norm.running_var.copy_(by_channel.var(1))
     vars(norm).pop(UNCALIBRATED, None)
+
+
+def reset_module(module: Any) -> None:
+    """Run the module's own initialisation, through any wrappers around its weights."""
+    from torch.nn.utils import parametrize
+
+    # A wrapped weight is computed anew each time. Caching it gives the module one
+    # tensor to draw into, from which the wrapper's own parameters are then found.
+    with parametrize.cached():
+        wrapped = {
+            name: getattr(module, name)
+            for name in getattr(module, "parametrizations", ())
+        }
+        resets = [
+            getattr(module, name, None)
+            for name in ("reset_parameters", "_reset_parameters")
+        ]
+        for reset in filter(callable, resets):
+            reset()
+    for name, drawn in wrapped.items():
+        if not drawn.isnan().any():
+            setattr(module, name, drawn)
+            _settle_spectral_norms(module.parametrizations[name])
+    for hook in module._forward_pre_hooks.values():
+        _reset_older_wrapper(module, hook)
+    if not any(resets) and getattr(module, "running_var", None) is not None:
+        _reset_frozen_batch_norm(module)
+
+
+def _settle_spectral_norms(wrappers: Any) -> None:
+    """Find the new weight's singular vectors, which a spectral norm keeps."""
+    for wrapper in wrappers:
+        if hasattr(wrapper, "_u"):
+            wrapper._u.normal_()
+            wrapper._v.normal_()
+            wrappers.train()
+            for _ in range(N_POWER_ITERATIONS):
+                wrappers()
+
+
+def _reset_older_wrapper(module: Any, hook: Any) -> None:
+    """Do the same for the weight_norm and spectral_norm that work by a hook."""
+    import torch
+
+    name = getattr(hook, "name", None)
+    if hasattr(module, f"{name}_g"):
+        drawn = getattr(module, str(name))
+        getattr(module, f"{name}_v").copy_(drawn)
+        getattr(module, f"{name}_g").copy_(torch.norm_except_dim(drawn, 2, hook.dim))
+    elif hasattr(module, f"{name}_u"):
+        getattr(module, f"{name}_orig").copy_(getattr(module, str(name)))
+        getattr(module, f"{name}_u").normal_()
+        for _ in range(N_POWER_ITERATIONS):
+            setattr(module, str(name), hook.compute_weight(module, True))
+
+
+def _reset_frozen_batch_norm(module: Any) -> None:
+    starts = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
+    for name, value in starts.items():
+        if (tensor := getattr(module, name, None)) is not None:
+            tensor.fill_(value)

@@ -1,8 +1,7 @@
 """Can a target be read out of a layer?"""
 
 from .._evaluation._class_metrics import recall_at_fpr
-from ._control_result import ControlTaskResult
-from ._control_task import ControlTaskProbe
+from ._control_task import ControlTaskProbe, ControlTaskResult
 from ._eraser import ConceptEraser
 from ._logistic import LogisticProbe, LogisticProbeCV
 from ._mass_mean import MassMeanProbe

@@ -1,6 +1,7 @@
 """A probe that is scored against control tasks."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +18,9 @@ from .._evaluation._controls import (
     type_targets,
 )
 from .._evaluation._evidence import selectivity
+from .._evaluation._report import Report
 from .._evaluation._scoring import find_metric
-from .._inputs._arrays import unchanged_on_error, unwrap
+from .._inputs._arrays import unchanged_on_error, unwrap, warn_of_row_order
 from .._inputs._labels import (
     check_groups,
     check_labels,
@@ -27,11 +29,9 @@ from .._inputs._labels import (
     require_y,
 )
 from .._inputs._options import check_int, check_option, check_rng, draw_seed
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import check_classes, union_of_classes
 from .._math._types import Array, Seed
 from ..exceptions import Caution, warn_of
-from ._control_result import ControlTaskResult
 from ._fitted_scores import (
     columns_of_y,
     features_for,
@@ -42,9 +42,50 @@ from ._fitted_scores import (
 from ._fitter import check_probe
 from ._linear import fitter_for
 from ._logistic import LogisticProbe
-from ._ridge import RidgeProbe, RidgeProbeClassifier
-from ._ridge_base import USE_A_CLASSIFIER
+from ._ridge import USE_A_CLASSIFIER, RidgeProbe, RidgeProbeClassifier
 from ._ridge_fitter import RidgeFitter
+
+
+@dataclass(frozen=True, repr=False)
+class ControlTaskResult(Report):
+    """The scores from `ControlTaskProbe.evaluate`, in the metric of its `scoring`.
+
+    Attributes
+    ----------
+    control : str
+        The control that was used, "shuffle" or "type".
+    task_score : float
+        The score on the real targets.
+    control_score : float
+        The mean score on the control targets.
+    chance : float
+        The best score on the real targets of a guess that does not see the layer.
+    selectivity : float
+        ``task_score - max(control_score, chance)``.
+    ceiling : float
+        About what perfect memory would score on the control: a perfect score on the
+        rows whose type was seen in training, and the control's chance on the rest.
+    control_train_score : float
+        The mean control score on the training rows: how much the probe memorises.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from skrep import ControlTaskProbe
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> probe = ControlTaskProbe(random_state=0).fit(X[:300], y[:300])
+    >>> result = probe.evaluate(X[300:], y[300:])
+    >>> result.control, result.chance, round(result.selectivity, 1)
+    ('shuffle', 0.0, 0.5)
+    """
+
+    control: str
+    task_score: float
+    control_score: float
+    chance: float
+    selectivity: float
+    ceiling: float
+    control_train_score: float
 
 
 class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):

@@ -9,10 +9,14 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._inputs._arrays import check_features, is_tensor, unchanged_on_error
+from .._inputs._arrays import (
+    check_features,
+    is_tensor,
+    unchanged_on_error,
+    warn_of_row_order,
+)
 from .._inputs._labels import require_y
 from .._inputs._options import check_shrinkage
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import Target, as_columns, check_targets
 from .._inputs._torch import widest_float
 from .._math._columns import TargetColumns

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import CLASSES, Versioned
-from .._evaluation._scorers import AccuracyMixin
+from .._evaluation._outputs import AccuracyMixin
 from .._inputs._arrays import check_features, unwrap
 from .._inputs._options import check_option, check_real
 from .._inputs._targets import Target, check_classes

@@ -19,7 +19,12 @@ from .._evaluation._design import Design
 from .._evaluation._folds import make_splits
 from .._evaluation._outputs import OutputKind
 from .._evaluation._predictions import Outputs, Request
-from .._inputs._arrays import check_features, check_n_rows, unchanged_on_error
+from .._inputs._arrays import (
+    check_features,
+    check_n_rows,
+    unchanged_on_error,
+    warn_of_row_order,
+)
 from .._inputs._labels import (
     as_array,
     check_groups,
@@ -27,7 +32,6 @@ from .._inputs._labels import (
     groups_of,
     require_y,
 )
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import Target, as_columns
 from .._math._columns import TargetColumns, pick_class
 from .._math._linalg import reciprocal

@@ -8,10 +8,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._evaluation._scorers import AccuracyMixin
-from .._inputs._arrays import check_features, unchanged_on_error
+from .._evaluation._outputs import AccuracyMixin
+from .._inputs._arrays import check_features, unchanged_on_error, warn_of_row_order
 from .._inputs._labels import check_weights, require_y
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import check_classes, require_classes
 from .._math._columns import pick_class
 from .._math._linalg import matmul

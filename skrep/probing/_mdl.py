@@ -12,10 +12,9 @@ from sklearn.utils import Tags
 from .._compat import Versioned
 from .._display._progress import progress
 from .._evaluation._outputs import outputs_of
-from .._inputs._arrays import check_features, unchanged_on_error
+from .._inputs._arrays import check_features, unchanged_on_error, warn_of_row_order
 from .._inputs._labels import as_array, check_weights, require_y
 from .._inputs._options import check_real, check_rng, draw_seed
-from .._inputs._row_order import warn_of_row_order
 from .._inputs._targets import Target, check_classes, require_classes
 from .._math._logistic import logistic_memory
 from .._math._memory import check_memory, float64_bytes

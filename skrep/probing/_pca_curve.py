@@ -19,9 +19,8 @@ from .._evaluation._leaks import LeakCheck
 from .._evaluation._predictions import Predictions
 from .._evaluation._report import Report
 from .._evaluation._scoring import metric_title
-from .._inputs._arrays import check_matrix
+from .._inputs._arrays import check_matrix, warn_of_row_order
 from .._inputs._options import check_int, check_rng
-from .._inputs._row_order import warn_of_row_order
 from .._math._linalg import matmul
 from .._math._linear import is_wide
 from .._math._memory import float64_bytes

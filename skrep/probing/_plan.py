@@ -17,7 +17,7 @@ from ..exceptions import Caution
 from ._control_task import ControlTaskProbe
 from ._fitter import check_probe
 from ._prober import Prober
-from ._ridge_base import USE_A_CLASSIFIER
+from ._ridge import USE_A_CLASSIFIER
 
 
 class Readings(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from ._linear import DEFAULT_ALPHAS, AlphaSearch
-from ._ridge_base import RidgeClassifier, RidgeRegressor
+from ._ridge import RidgeClassifier, RidgeRegressor
 
 
 class RidgeProbeCV(AlphaSearch, RidgeRegressor):

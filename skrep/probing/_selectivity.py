@@ -1,10 +1,10 @@
-"""A scorer that reports selectivity together with its parts."""
+"""Score probes that are already fitted, and their selectivity."""
 
 from typing import Any
 
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .._evaluation._scorers import last_step
+from .._evaluation._outputs import last_step
 from ._control_task import ControlTaskProbe
 
 

@@ -1,15 +1,12 @@
 """Many layers and all their baselines at once."""
 
-from ._audit import audit
+from ._audit import Audit, audit
 from ._audit_model import audit_model
-from ._audit_result import Audit
-from ._class_report import ClassReport
 from ._compare_reports import compare_reports
 from ._differences import ScoreDifferences
 from ._probe_layers import probe_layers
-from ._probe_report import ProbeReport
-from ._probe_transfer import probe_transfer
-from ._transfer_report import TransferReport
+from ._probe_report import ClassReport, ProbeReport
+from ._probe_transfer import TransferReport, probe_transfer
 
 __all__ = [
     "Audit",

@@ -18,8 +18,7 @@ from .._math._memory import memory_limit
 from .._math._types import Array, Seed
 from ..exceptions import Caution
 from ..networks import random_twin
-from ._audit import audit
-from ._audit_result import Audit
+from ._audit import Audit, audit
 from ._methods import describe_extraction, describe_model
 from ._subject import Subject, read_subject
 from ._use_test import UseTest

@@ -1,4 +1,4 @@
-"""Paired differences between probe scores."""
+"""Paired differences between probe scores, of two layers or two networks."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -17,7 +17,7 @@ from .._evaluation._sweep import Source
 from .._math._types import Array
 from ..causal._intervention_report import InterventionReport
 from ..probing._second_opinion import SecondOpinion
-from ..similarity._matrix_result import SimilarityMatrix
+from ..similarity._similarity_matrix import SimilarityMatrix
 from ._probe_report import ProbeReport
 
 # A baseline this close to a layer's score "does as well".

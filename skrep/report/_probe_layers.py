@@ -6,9 +6,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from .._evaluation._sweep import Sweep
+from .._inputs._arrays import RowOrder
 from .._inputs._layers import name_layers
 from .._inputs._options import check_flag, check_int, check_real, check_rng, draw_seed
-from .._inputs._row_order import RowOrder
 from .._math._types import Seed
 from ..exceptions import warn_of
 from ..probing._plan import plan_probes, read_targets

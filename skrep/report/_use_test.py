@@ -11,9 +11,9 @@ from .._math._types import Array
 from ..causal import InterventionReport, intervention_test
 from ..causal._passes import own_predictions
 from ..exceptions import Caution
-from ..networks._mlp_in_torch import mlp_in_torch
+from ..networks._sklearn import mlp_in_torch
 from ..probing._plan import read_targets
-from ._audit_result import Audit
+from ._audit import Audit
 from ._findings import about_use
 from ._methods import describe_interventions
 from ._subject import Subject

@@ -5,11 +5,10 @@ from ._cka import cka_scorer, linear_cka
 from ._cka_estimator import LinearCKA
 from ._cka_matrix import CKAMatrix, cka_matrix
 from ._compare import SimilarityDifference, compare_similarity
-from ._matrix_result import SimilarityMatrix
 from ._measure import make_measure
 from ._pairwise import mutual_knn, rbf_cka, rsa
 from ._permutation import PermutationResult, cka_permutation_test
-from ._similarity_matrix import similarity_matrix
+from ._similarity_matrix import SimilarityMatrix, similarity_matrix
 
 __all__ = [
     "CKAMatrix",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._evaluation._scorers import represent
+from .._evaluation._outputs import represent
 from .._inputs._arrays import check_pair
 from .._inputs._options import check_flag, check_int
 from .._inputs._targets import as_columns, check_targets

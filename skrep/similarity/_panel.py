@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._display._progress import progress
-from .._evaluation._jobs import run_jobs
 from .._evaluation._metric import N_PARTS
-from .._inputs._arrays import Cost, check_enough_rows, check_matrix
+from .._evaluation._sweep import run_jobs
+from .._inputs._arrays import Cost, RowOrder, check_enough_rows, check_matrix
 from .._inputs._layers import Layers
-from .._inputs._row_order import RowOrder
 from .._math._memory import check_memory
 from .._math._moments import Pair
 from .._math._permutation import ByOrder

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.special import gammaln
 
+from .._evaluation._controls import group_leaders, shuffled_rows, swapped_groups
 from .._evaluation._evidence import Evidence, jackknife_evidence
 from .._inputs._options import check_option
 from .._math._permutation import ByOrder
-from .._math._shuffle import group_leaders, shuffled_rows, swapped_groups
 from .._math._types import Array
 from ..exceptions import Caution
 from ._cca import (

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from skrep._math._cpu._tridiagonal import PathSolver
-from skrep._math._solvers import DirectSolver
+from skrep._math._solvers import DirectSolver, PathSolver
 
 
 @pytest.mark.parametrize("kind", [DirectSolver, PathSolver])

@@ -18,7 +18,7 @@ from skrep import (
     extract_words,
     probe_layers,
 )
-from skrep.networks._mlp_in_torch import mlp_in_torch
+from skrep.networks._sklearn import mlp_in_torch
 
 RATES = runpy.run_path(
     str(Path(__file__).parents[2] / "examples/benchmarks/verdicts.py")

@@ -17,8 +17,8 @@ from skrep import (
     linear_cka,
     similarity_matrix,
 )
+from skrep._evaluation._controls import swapped_groups
 from skrep._math import _alignment, _permutation
-from skrep._math._shuffle import swapped_groups
 from skrep.similarity import _study
 
 NAMES = [

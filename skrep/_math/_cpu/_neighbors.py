@@ -14,11 +14,10 @@ import numpy as np
 from scipy import sparse
 
 from .._device import is_on_device, to_device
-from .._kernels import unit_rows
 from .._linalg import matmul
 from .._memory import float64_bytes
 from .._moments import moments_of
-from .._rows import row_blocks
+from .._rows import row_blocks, unit_rows
 from .._types import Array
 from ._pruning import Pruner, products_of_pairs
 from ._tiles import (

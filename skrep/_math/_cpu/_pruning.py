@@ -10,8 +10,7 @@ from typing import Self
 import numpy as np
 
 from .._linalg import eigh, lower_gram, matmul
-from .._rows import BLOCKS_PER_CACHE, row_blocks
-from .._shuffle import subsample
+from .._rows import BLOCKS_PER_CACHE, row_blocks, subsample
 from .._types import Array
 
 # Finding the components takes about as long as searching this many times d² pairs.

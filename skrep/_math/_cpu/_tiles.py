@@ -14,9 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from .._device import beside, namespace, to_device, to_host
-from .._linalg import matmul
+from .._linalg import blas_matmul_into, matmul
 from .._types import Array
-from ._blas import blas_matmul_into
 from ._pruning import Pruner
 
 T = TypeVar("T")
