@@ -63,7 +63,18 @@ OLD_PATHS = {
 }
 
 # Public names that have moved to another package, by the one that still offers them.
-OLD_EXPORTS = {"skrep.probing": ["ErasureResult", "erasure_test"]}
+OLD_EXPORTS = {
+    "skrep.probing": ["ErasureResult", "erasure_test"],
+    "skrep.report": [
+        "ClassReport",
+        "ProbeReport",
+        "ScoreDifferences",
+        "TransferReport",
+        "compare_reports",
+        "probe_layers",
+        "probe_transfer",
+    ],
+}
 
 # The public classes, by name.
 CLASSES: dict[str, Any] = {}

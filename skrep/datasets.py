@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ._core._types import Array, Seed
 from ._inputs._options import check_int, check_real, check_rng
-from ._math._types import Array, Seed
 
 __all__ = ["make_damped_oscillations"]
 

@@ -5,14 +5,14 @@ not depend on where in the package its parts are defined.
 """
 
 from ._compat import create, publish
-from ._evaluation._class_metrics import RecallAtFPR
-from ._evaluation._evidence import Evidence, Sample
+from ._core._moments import Moments
+from ._core.search._index import NeighborIndex
 from ._inputs._targets import Target
-from ._math._cpu._neighbors import NeighborIndex
-from ._math._moments import Moments
-from .probing._second_opinion import SecondOpinion
+from ._study._evidence import Evidence, Sample
+from ._study.metrics._class_metrics import RecallAtFPR
 from .probing._selectivity import SelectivityScorer
-from .similarity._cka_estimator import CKAStream
+from .probing.studies._second_opinion import SecondOpinion
+from .similarity.cka._cka_estimator import CKAStream
 
 PARTS = (
     CKAStream,

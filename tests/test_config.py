@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import skrep
 from skrep import config_context, get_config, probe_layers, set_config
-from skrep._evaluation._sweep import run_jobs
-from skrep._math import _device, _linalg, _memory
+from skrep._core import _device, _linalg, _memory
+from skrep._study._sweep import run_jobs
 
 
 @pytest.fixture

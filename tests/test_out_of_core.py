@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import skrep
-from skrep._math import _rows
+from skrep._core import _rows
 
 N, D = 60_000, 256
 JOBS = {

@@ -19,10 +19,9 @@ LEVELS = [
     {"report"},
     {"causal"},
     {"probing", "similarity", "neighbors", "geometry", "networks"},
-    {"_evaluation"},
+    {"_study"},
     {"_inputs"},
-    {"_display"},
-    {"_math"},
+    {"_core"},
     {"exceptions"},
     {"_config"},
     {"_compat", "_optional", "_version"},
@@ -61,7 +60,7 @@ def test_imports_go_one_way(path):
             assert rank(rest[0]) < rank(own)
         if top == "sklearn":
             assert not any(part.startswith("_") for part in rest)
-        if own == "_math":
+        if own == "_core":
             assert top in {"skrep", "numpy", "scipy", *sys.stdlib_module_names}
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from .._math._memory import check_memory
-from .._math._rows import row_blocks
-from .._math._types import Array, Rows
+from .._core._memory import check_memory
+from .._core._rows import row_blocks
+from .._core._types import Array, Rows
 from ..exceptions import Caution, warn_of
 from ._dask import checked_rows
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._math._rows import Derived, RemoteRows
-from .._math._types import Array, Rows
+from .._core._rows import Derived, RemoteRows
+from .._core._types import Array, Rows
 from .._optional import require
 
 # The number of summaries that one task merges.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._math._types import Array
+from .._core._types import Array
 from ..exceptions import Caution
 from ._targets import Target
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from .._math._types import Array
+from .._core._types import Array
 from ._arrays import check_matrix, check_n_rows, is_dask, unwrap
 
 SEVERAL_LABELS = (

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._math._types import Seed
+from .._core._types import Seed
 
 
 def check_rng(random_state: Seed) -> np.random.Generator:

@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
-from .._math._columns import TargetColumns
-from .._math._types import Array
+from .._core._columns import TargetColumns
+from .._core._types import Array
 from ._arrays import check_matrix, check_n_rows, is_dask
 from ._labels import (
     as_array,

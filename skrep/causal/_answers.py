@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from scipy.special import softmax
 
-from .._evaluation._outputs import OutputKind, align_columns
-from .._evaluation._predictions import Outputs, Request
+from .._core._types import Array
 from .._inputs._labels import check_labels
 from .._inputs._targets import Target
-from .._math._types import Array
+from .._study._predictions import Outputs, Request
+from .._study.metrics._outputs import OutputKind, align_columns
 
 T = TypeVar("T")
 

@@ -9,17 +9,17 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .._evaluation._design import Design
-from .._evaluation._evidence import Evidence
-from .._evaluation._folds import splits_for
-from .._evaluation._predictions import Predictions
-from .._evaluation._scoring import metric_for
+from .._core._rows import derive
+from .._core._types import Array, Rows, Split
 from .._inputs._labels import groups_of
-from .._math._leace import Erasure
-from .._math._rows import derive
-from .._math._types import Array, Rows, Split
+from .._study._design import Design
+from .._study._evidence import Evidence
+from .._study._folds import splits_for
+from .._study._predictions import Predictions
+from .._study.metrics._scoring import metric_for
 from ..exceptions import Caution
-from ..probing._prober import Prober
+from ..probing._leace import Erasure
+from ..probing.studies._prober import Prober
 
 N_INNER_FOLDS = 5
 MIN_HELD_OUT_ROWS = 10

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from .._core._moments import Moments, Pair
+from .._core._rows import read, subsample
+from .._core._types import Array, Rows
 from .._inputs._arrays import is_tensor
 from .._inputs._labels import as_array
 from .._inputs._options import check_shrinkage
 from .._inputs._targets import Target
-from .._math._leace import Erasure, fit_erasure
-from .._math._moments import Moments, Pair
-from .._math._rows import read, subsample
-from .._math._types import Array, Rows
 from ..probing._eraser import erase_tensor
+from ..probing._leace import Erasure, fit_erasure
 
 # The directions of a user's edit are found from at most this many training rows.
 MAX_SURVEYED_ROWS = 2000

@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier, is_regressor
 
-from .._display._progress import progress
-from .._evaluation._outputs import METHODS, OutputKind, offered_outputs
-from .._evaluation._predictions import Outputs, Predictions, Request
-from .._evaluation._report import Report
+from .._core._progress import progress
+from .._core._rows import work_dtype
+from .._core._types import Array, Seed
 from .._inputs._arrays import check_matrix, warn_of_row_order
 from .._inputs._labels import as_array
 from .._inputs._targets import check_targets
 from .._inputs._torch import as_input, evaluating, is_module
-from .._math._rows import work_dtype
-from .._math._types import Array, Seed
+from .._study._predictions import Outputs, Predictions, Request
+from .._study.metrics._outputs import METHODS, OutputKind, offered_outputs
+from .._study.reports._report import Report
 from ..exceptions import Caution, warn_of
 from ._answers import AnswerReader
-from ._study import EditStudy, erasure_failed, model_evidence
+from ._edit_study import EditStudy, erasure_failed, model_evidence
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 from .._inputs._arrays import check_matrix, is_tensor
 from .._inputs._torch import is_module, uncompiled
 from ..exceptions import Caution, warn_of
-from ..networks._editor import Editor
-from ..networks._positions import check_positions
-from ..networks._site import Site
-from ..networks._writer import on_units
+from ..networks.sites._editor import Editor
+from ..networks.sites._positions import check_positions
+from ..networks.sites._site import Site
+from ..networks.sites._writer import on_units
 from ..probing._eraser import ConceptEraser
 from ._edits import Edit, apply_checked
 

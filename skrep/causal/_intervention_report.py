@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._display._plots import MAX_PANELS, Curve
-from .._display._results import Columns, number
-from .._display._style import (
+from .._core._types import Array
+from .._study.metrics._scoring import metric_title
+from .._study.reports._plots import MAX_PANELS, Curve
+from .._study.reports._report import Report
+from .._study.reports._style import (
     COLORS,
     GREY,
     finish,
@@ -17,9 +19,7 @@ from .._display._style import (
     panels,
     room_for,
 )
-from .._evaluation._report import Report
-from .._evaluation._scoring import metric_title
-from .._math._types import Array
+from .._study.reports._tables import Columns, number
 from ..exceptions import Caution
 
 EDIT_NAMES = {"erase": "erased", "swap": "swapped"}

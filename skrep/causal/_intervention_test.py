@@ -7,25 +7,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._progress import counting
-from .._display._results import columns_of, listing
-from .._evaluation._outputs import METHODS
-from .._evaluation._predictions import Predictions
+from .._core._memory import check_memory
+from .._core._progress import counting
+from .._core._types import Array, Seed
 from .._inputs._arrays import warn_of_row_order
 from .._inputs._options import check_int
 from .._inputs._targets import check_targets
 from .._inputs._torch import evaluating, is_module, uncompiled
-from .._math._memory import check_memory
-from .._math._types import Array, Seed
+from .._study._predictions import Predictions
+from .._study.metrics._outputs import METHODS
+from .._study.reports._tables import columns_of, listing
 from ..exceptions import warn_of
-from ..networks._feed import Feed
-from ..networks._positions import check_one_for_each_row, check_positions
-from ..networks._torch_twin import calibrate
+from ..networks.running._feed import Feed
+from ..networks.sites._positions import check_one_for_each_row, check_positions
+from ..networks.twins._torch_twin import calibrate
 from ._answers import AnswerReader
+from ._edit_study import (
+    ConceptScore,
+    EditStudy,
+    FoldEdits,
+    erasure_failed,
+    model_evidence,
+)
 from ._edits import Edit
 from ._intervention_report import InterventionReport
 from ._passes import BATCHES_AT_A_TIME, DEFAULT_BATCH_SIZE, Cell, Passes, Trial
-from ._study import ConceptScore, EditStudy, FoldEdits, erasure_failed, model_evidence
 
 
 class FittedCell(NamedTuple):

@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._display._results import listing
-from .._evaluation._design import Design
-from .._evaluation._outputs import METHODS
-from .._evaluation._predictions import Predictions
+from .._core._memory import check_memory
+from .._core._types import Array
 from .._inputs._arrays import check_finite, is_tensor
 from .._inputs._labels import as_array
 from .._inputs._options import takes_second_argument
 from .._inputs._torch import evaluating, uncompiled
-from .._math._memory import check_memory
-from .._math._types import Array
+from .._study._design import Design
+from .._study._predictions import Predictions
+from .._study.metrics._outputs import METHODS
+from .._study.reports._tables import listing
 from ..exceptions import Caution
-from ..networks._batch import Batch, InputAxis
-from ..networks._feed import Feed
-from ..networks._limits import padding_cautions
-from ..networks._places import Runner, main_tensor, map_tensors
-from ..networks._pooling import at_index
-from ..networks._positions import NAMED_POSITIONS, Index, index_of_rows
-from ..networks._reader import Batching, Reader, SiteValues
-from ..networks._site import Site
-from ..networks._writer import Change, Writer, on_units
+from ..networks.running._batch import Batch, InputAxis
+from ..networks.running._feed import Feed
+from ..networks.running._limits import padding_cautions
+from ..networks.running._places import Runner, main_tensor, map_tensors
+from ..networks.sites._pooling import at_index
+from ..networks.sites._positions import NAMED_POSITIONS, Index, index_of_rows
+from ..networks.sites._reader import Batching, Reader, SiteValues
+from ..networks.sites._site import Site
+from ..networks.sites._writer import Change, Writer, on_units
 from ._answers import AnswerReader, as_predictions
 from ._edits import FittedEdit
 

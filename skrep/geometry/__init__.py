@@ -5,6 +5,7 @@ from ._contrast import info_nce, plot_cosines
 from ._describe_layers import LayerDescription, describe_layers
 from ._embedding import MCR2Embedding
 from ._loss import rate_reduction_loss
+from ._nearest_subspace import NearestSubspaceClassifier, subspace_angles
 from ._points import MovedPoints, RateHistory, maximize_rate_reduction
 from ._rates import (
     coding_length,
@@ -13,7 +14,6 @@ from ._rates import (
     rate_reduction_bound,
     rate_reduction_scorer,
 )
-from ._subspaces import NearestSubspaceClassifier, subspace_angles
 
 __all__ = [
     "LayerDescription",

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._display._results import Table
-from .._evaluation._controls import shuffled_rows
-from .._evaluation._report import Report
+from .._core._linalg import matmul
+from .._core._moments import centre, moments_of, moments_of_sets
+from .._core._rows import row_blocks
+from .._core._subspaces import class_basis, column_basis
+from .._core._types import Array, Rows, Seed
 from .._inputs._labels import check_groups
 from .._inputs._options import check_int, check_rng
 from .._inputs._targets import require_classes
-from .._math._coding import class_rows, gram_factor
-from .._math._linalg import matmul
-from .._math._moments import centre, moments_of, moments_of_sets
-from .._math._rows import row_blocks
-from .._math._subspaces import class_basis, column_basis
-from .._math._types import Array, Rows, Seed
+from .._study._controls import shuffled_rows
+from .._study.reports._report import Report
+from .._study.reports._tables import Table
+from ._coding import class_rows, gram_factor
 from ._rates import check_labelled
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from .._display._style import name_ticks, room_for, subplots
+from .._core._memory import float64_bytes
+from .._core._rows import row_blocks, unit_rows
 from .._inputs._arrays import check_pair
 from .._inputs._options import check_int, check_real
-from .._math._coding import class_rows
-from .._math._memory import float64_bytes
-from .._math._rows import row_blocks, unit_rows
+from .._study.reports._style import name_ticks, room_for, subplots
+from ._coding import class_rows
 from ._rates import check_labelled
 
 

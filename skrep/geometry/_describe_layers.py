@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._plots import Curve, plot_curves
-from .._display._results import Columns, Table, columns_of, has_values, number
-from .._evaluation._controls import shuffled_rows
-from .._evaluation._report import Report
-from .._evaluation._sweep import Source, Sweep, network_then_twins
+from .._core._memory import check_memory
+from .._core._rows import subsample
+from .._core._types import Array, Seed
 from .._inputs._arrays import RowOrder, check_enough_rows, check_matrix
 from .._inputs._labels import check_groups, check_labels, groups_of
 from .._inputs._layers import name_layers
 from .._inputs._options import check_int, check_option, check_real, check_rng
 from .._inputs._targets import require_classes
-from .._math._memory import check_memory
-from .._math._rows import subsample
-from .._math._types import Array, Seed
+from .._study._controls import shuffled_rows
+from .._study._sweep import Source, Sweep, network_then_twins
+from .._study.reports._plots import Curve, plot_curves
+from .._study.reports._report import Report
+from .._study.reports._tables import Columns, Table, columns_of, has_values, number
 from ..exceptions import Caution, warn_of
 from ._description import LABEL_FREE, LABELLED, Describer, description_memory
 

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import entropy
 
-from .._evaluation._sweep import Source
-from .._math._coding import class_rows, rate_of_unit_rows
-from .._math._cpu._neighbors import NeighborIndex
-from .._math._linalg import reciprocal
-from .._math._memory import float64_bytes
-from .._math._moments import centred_copy
-from .._math._neighbor_scores import Neighborhoods
-from .._math._subspaces import singular_values
-from .._math._types import Array
+from .._core._linalg import reciprocal
+from .._core._memory import float64_bytes
+from .._core._moments import centred_copy
+from .._core._subspaces import singular_values
+from .._core._types import Array
+from .._core.search._index import NeighborIndex
+from .._core.search._neighbor_scores import Neighborhoods
+from .._study._sweep import Source
 from ..exceptions import Caution
+from ._coding import class_rows, rate_of_unit_rows
 from ._collapse import measure_collapse
 
 LABEL_FREE = ("effective_rank", "intrinsic_dimension", "coding_rate")

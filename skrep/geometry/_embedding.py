@@ -13,13 +13,18 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._display._progress import progress
+from .._core._memory import check_memory, float64_bytes
+from .._core._moments import moments_of
+from .._core._progress import progress
+from .._core._rows import derive, map_rows, subsample, unit_rows
+from .._core._types import Array, Rows, Seed
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._labels import check_weights, require_y
 from .._inputs._options import check_flag, check_int, check_real, check_rng
 from .._inputs._targets import check_classes, require_classes
-from .._math._coding import class_rows, rates, reduction_bound
-from .._math._mcr2 import (
+from ..exceptions import Caution, warn_of
+from ._coding import class_rows, rates, reduction_bound
+from ._mcr2 import (
     Ascent,
     EarlyStopping,
     Objective,
@@ -29,11 +34,6 @@ from .._math._mcr2 import (
     split_layers,
     train,
 )
-from .._math._memory import check_memory, float64_bytes
-from .._math._moments import moments_of
-from .._math._rows import derive, map_rows, subsample, unit_rows
-from .._math._types import Array, Rows, Seed
-from ..exceptions import Caution, warn_of
 from ._points import RateHistory
 
 MIN_BOUND_SHARE = 0.5

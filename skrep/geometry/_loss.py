@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from .._core._memory import check_memory, float64_bytes
 from .._inputs._arrays import check_n_rows, is_tensor
 from .._inputs._labels import as_array, check_labels
 from .._inputs._options import check_real
 from .._inputs._torch import widest_float
-from .._math._coding import BITS
-from .._math._memory import check_memory, float64_bytes
+from ._coding import BITS
 
 
 def rate_reduction_loss(Z: Any, y: Any = None, *, eps: float = 0.5) -> Any:

@@ -6,17 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._display._progress import progress
-from .._display._results import Table, rows_of
-from .._display._style import BLUE, GREEN, GREY, ORANGE, finish, subplots
-from .._evaluation._report import Report
+from .._core._memory import check_memory, float64_bytes
+from .._core._progress import progress
+from .._core._rows import unit_rows
+from .._core._types import Array
 from .._inputs._options import check_int, check_real
 from .._inputs._targets import require_classes
-from .._math._coding import Rates, reduction_bound
-from .._math._mcr2 import move_points
-from .._math._memory import check_memory, float64_bytes
-from .._math._rows import unit_rows
-from .._math._types import Array
+from .._study.reports._report import Report
+from .._study.reports._style import BLUE, GREEN, GREY, ORANGE, finish, subplots
+from .._study.reports._tables import Table, rows_of
+from ._coding import Rates, reduction_bound
+from ._mcr2 import move_points
 from ._rates import check_labelled
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from .._evaluation._outputs import represent
+from .._core._pca import axes_memory
+from .._core._rows import unit_rows
+from .._core._types import Array, Rows
 from .._inputs._arrays import check_matrix
 from .._inputs._labels import check_labels
 from .._inputs._options import check_int, check_real
-from .._math._coding import class_rows, rate, rates, reduction_bound
-from .._math._pca import axes_memory
-from .._math._rows import unit_rows
-from .._math._types import Array, Rows
+from .._study.metrics._outputs import represent
+from ._coding import class_rows, rate, rates, reduction_bound
 
 
 def check_labelled(Z: Any, y: Any) -> tuple[Rows, Array, Array]:

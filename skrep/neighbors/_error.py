@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .._display._progress import counting
-from .._evaluation._report import Report
+from .._core._progress import counting
+from .._core._types import Array
+from .._core.search._index import NeighborIndex, Neighbors, index_memory
+from .._core.search._neighbor_scores import chance_errors, neighbor_errors
 from .._inputs._arrays import check_matrix, warn_of_row_order
 from .._inputs._labels import check_groups
 from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._targets import TASKS, Target, check_targets, named_columns
-from .._math._cpu._neighbors import NeighborIndex, Neighbors, index_memory
-from .._math._neighbor_scores import chance_errors, neighbor_errors
-from .._math._types import Array
+from .._study.reports._report import Report
 from ..exceptions import Caution, warn_of
 
 # One column that holds most of the distance is suspect among at least this many.

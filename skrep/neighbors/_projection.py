@@ -9,17 +9,17 @@ from scipy.spatial.distance import pdist
 from scipy.stats import spearmanr
 from sklearn.cluster import HDBSCAN, KMeans
 
-from .._display._results import Table
-from .._evaluation._report import Report
+from .._core._moments import centred_copy
+from .._core._rows import subsample
+from .._core._types import Array, Seed
+from .._core.search._index import NeighborIndex, index_memory
+from .._core.search._neighbor_scores import Neighborhoods, shared_neighbors
 from .._inputs._arrays import check_enough_rows, check_matrix
 from .._inputs._labels import check_groups
 from .._inputs._options import check_int, check_rng, draw_seed
 from .._inputs._targets import check_targets
-from .._math._cpu._neighbors import NeighborIndex, index_memory
-from .._math._moments import centred_copy
-from .._math._neighbor_scores import Neighborhoods, shared_neighbors
-from .._math._rows import subsample
-from .._math._types import Array, Seed
+from .._study.reports._report import Report
+from .._study.reports._tables import Table
 from ._error import build_index, leave_one_out
 
 # Distances are compared among this many rows, which make half a million pairs.

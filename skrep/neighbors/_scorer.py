@@ -9,7 +9,9 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._evaluation._outputs import represent
+from .._core._types import Array
+from .._core.search._index import index_memory
+from .._core.search._neighbor_scores import as_matrix, chance_errors, neighbor_errors
 from .._inputs._arrays import (
     check_features,
     check_matrix,
@@ -19,9 +21,7 @@ from .._inputs._arrays import (
 from .._inputs._labels import as_array, check_weights, require_y
 from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._targets import TASKS, Target, check_classes, check_targets
-from .._math._cpu._neighbors import index_memory
-from .._math._neighbor_scores import as_matrix, chance_errors, neighbor_errors
-from .._math._types import Array
+from .._study.metrics._outputs import represent
 from ._error import NNErrorResult, build_index, leave_one_out
 
 

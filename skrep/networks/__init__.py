@@ -5,8 +5,8 @@ from ._features import LayerFeatures
 from ._folder import load_layers
 from ._list import LayerList, list_layers
 from ._random_relu import RandomReLUFeatures
-from ._twin import random_twin
-from ._words import extract_spans, extract_words
+from .text._words import extract_spans, extract_words
+from .twins._twin import random_twin
 
 __all__ = [
     "LayerFeatures",

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from .._display._progress import progress
+from .._core._progress import progress
+from .._core._types import Array
 from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._torch import evaluating, is_module, uncompiled
-from .._math._types import Array
 from ..exceptions import Caution, warn_of
-from ._choose import select_layers
-from ._feed import Feed
-from ._limits import padding_cautions
-from ._pooling import POOLINGS, pool
-from ._reader import Reader
 from ._sklearn import hidden_layers, layer_names, network_inputs
 from ._store import Part, collect
-from ._torch_twin import calibrate
+from .running._feed import Feed
+from .running._limits import padding_cautions
+from .sites._choose import select_layers
+from .sites._pooling import POOLINGS, pool
+from .sites._reader import Reader
+from .twins._torch_twin import calibrate
 
 
 def extract_layers(

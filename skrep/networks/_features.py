@@ -15,12 +15,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._compat import Versioned
+from .._core._types import Array
 from .._inputs._arrays import unchanged_on_error, unwrap
 from .._inputs._torch import is_module
-from .._math._types import Array
 from ._extract import extract_layers
-from ._feed import spread_rows
-from ._torch_twin import CALIBRATION_ROWS, uncalibrated_norms
+from .running._feed import spread_rows
+from .twins._torch_twin import CALIBRATION_ROWS, uncalibrated_norms
 
 
 class LayerFeatures(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._math._types import Array
+from .._core._types import Array
 
 INDEX = "layers.json"
 FORMAT = "skrep-layers"

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .._display._plots import plot_estimates
-from .._display._results import Table
-from .._evaluation._report import Report
+from .._core._types import Array
 from .._inputs._torch import evaluating, is_module, uncompiled
-from .._math._types import Array
-from ._choose import choose_sites
-from ._feed import Feed
+from .._study.reports._plots import plot_estimates
+from .._study.reports._report import Report
+from .._study.reports._tables import Table
 from ._sklearn import hidden_layers, layer_names, network_inputs
+from .running._feed import Feed
+from .sites._choose import choose_sites
 
 
 @dataclass(frozen=True, repr=False, eq=False)

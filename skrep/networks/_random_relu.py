@@ -14,10 +14,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
+from .._core._relu_network import draw_relu_weights, relu_layers
+from .._core._types import Array, Seed
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._options import check_int, check_real, check_rng
-from .._math._relu_network import draw_relu_weights, relu_layers
-from .._math._types import Array, Seed
 
 
 class RandomReLUFeatures(

@@ -15,12 +15,12 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._evaluation._outputs import last_step
+from .._core._relu_network import relu_layers
+from .._core._types import Array
 from .._inputs._arrays import check_features, unwrap
 from .._inputs._options import draw_seed
-from .._math._relu_network import relu_layers
-from .._math._types import Array
 from .._optional import require
+from .._study.metrics._outputs import last_step
 from ._random_relu import RandomReLUFeatures
 
 ACTIVATIONS = {

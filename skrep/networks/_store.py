@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from .._math._memory import check_memory
-from .._math._types import Array
+from .._core._memory import check_memory
+from .._core._types import Array
 from ._folder import INDEX, files_to_replace, write_index
 
 # Some rows of the result, and each layer's values for them. The rows are None where

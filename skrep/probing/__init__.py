@@ -1,17 +1,23 @@
 """Can a target be read out of a layer?"""
 
-from .._evaluation._class_metrics import recall_at_fpr
+from .._study.metrics._class_metrics import recall_at_fpr
 from ._control_task import ControlTaskProbe, ControlTaskResult
 from ._eraser import ConceptEraser
-from ._logistic import LogisticProbe, LogisticProbeCV
 from ._mass_mean import MassMeanProbe
 from ._mdl import MDLProbe
-from ._pca_curve import PCACurve, pca_probe_curve
-from ._ridge import RidgeProbe, RidgeProbeClassifier
-from ._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
 from ._selectivity import selectivity_scorer
+from .logistic._logistic import LogisticProbe, LogisticProbeCV
+from .ridge._ridge import RidgeProbe, RidgeProbeClassifier
+from .ridge._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
+from .studies._compare_reports import compare_reports
+from .studies._differences import ScoreDifferences
+from .studies._pca_curve import PCACurve, pca_probe_curve
+from .studies._probe_layers import probe_layers
+from .studies._probe_report import ClassReport, ProbeReport
+from .studies._probe_transfer import TransferReport, probe_transfer
 
 __all__ = [
+    "ClassReport",
     "ConceptEraser",
     "ControlTaskProbe",
     "ControlTaskResult",
@@ -20,11 +26,17 @@ __all__ = [
     "MDLProbe",
     "MassMeanProbe",
     "PCACurve",
+    "ProbeReport",
     "RidgeProbe",
     "RidgeProbeCV",
     "RidgeProbeClassifier",
     "RidgeProbeClassifierCV",
+    "ScoreDifferences",
+    "TransferReport",
+    "compare_reports",
     "pca_probe_curve",
+    "probe_layers",
+    "probe_transfer",
     "recall_at_fpr",
     "selectivity_scorer",
 ]

@@ -10,16 +10,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._compat import Versioned
-from .._evaluation._controls import (
-    few_types_seen,
-    shuffled_targets,
-    target_distribution,
-    type_key,
-    type_targets,
-)
-from .._evaluation._evidence import selectivity
-from .._evaluation._report import Report
-from .._evaluation._scoring import find_metric
+from .._core._types import Array, Seed
 from .._inputs._arrays import unchanged_on_error, unwrap, warn_of_row_order
 from .._inputs._labels import (
     check_groups,
@@ -30,7 +21,16 @@ from .._inputs._labels import (
 )
 from .._inputs._options import check_int, check_option, check_rng, draw_seed
 from .._inputs._targets import check_classes, union_of_classes
-from .._math._types import Array, Seed
+from .._study._controls import (
+    few_types_seen,
+    shuffled_targets,
+    target_distribution,
+    type_key,
+    type_targets,
+)
+from .._study._evidence import selectivity
+from .._study.metrics._scoring import find_metric
+from .._study.reports._report import Report
 from ..exceptions import Caution, warn_of
 from ._fitted_scores import (
     columns_of_y,
@@ -40,10 +40,10 @@ from ._fitted_scores import (
     metric_of_probe,
 )
 from ._fitter import check_probe
-from ._linear import fitter_for
-from ._logistic import LogisticProbe
-from ._ridge import USE_A_CLASSIFIER, RidgeProbe, RidgeProbeClassifier
-from ._ridge_fitter import RidgeFitter
+from ._linear_probe import fitter_for
+from .logistic._logistic import LogisticProbe
+from .ridge._ridge import USE_A_CLASSIFIER, RidgeProbe, RidgeProbeClassifier
+from .ridge._ridge_fitter import RidgeFitter
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,6 +9,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
+from .._core._columns import TargetColumns
+from .._core._memory import check_memory
+from .._core._moments import Moments, merge_moments, moments_of
+from .._core._rows import derive, work_dtype
+from .._core._types import Array
 from .._inputs._arrays import (
     check_features,
     is_tensor,
@@ -19,8 +24,7 @@ from .._inputs._labels import require_y
 from .._inputs._options import check_shrinkage
 from .._inputs._targets import Target, as_columns, check_targets
 from .._inputs._torch import widest_float
-from .._math._columns import TargetColumns
-from .._math._leace import (
+from ._leace import (
     ERASURE_PAIRS,
     Erasure,
     erasure_memory,
@@ -28,10 +32,6 @@ from .._math._leace import (
     shrinkage_of,
     widen_concept,
 )
-from .._math._memory import check_memory
-from .._math._moments import Moments, merge_moments, moments_of
-from .._math._rows import derive, work_dtype
-from .._math._types import Array
 
 
 class ConceptEraser(OneToOneFeatureMixin, TransformerMixin, Versioned, BaseEstimator):

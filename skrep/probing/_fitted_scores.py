@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 
-from .._evaluation._metric import Metric, mean_of_defined
-from .._evaluation._outputs import offered_outputs, outputs_of
-from .._evaluation._scoring import ScorerMetric, find_metric, metric_for
+from .._core._types import Array
 from .._inputs._arrays import check_n_rows, unwrap
 from .._inputs._targets import Target
-from .._math._types import Array
+from .._study.metrics._metric import Metric, mean_of_defined
+from .._study.metrics._outputs import offered_outputs, outputs_of
+from .._study.metrics._scoring import ScorerMetric, find_metric, metric_for
 from ._fitter import widen
-from ._linear import is_built_in
+from ._linear_probe import is_built_in
 
 
 def metric_of_probe(

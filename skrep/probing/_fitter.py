@@ -10,17 +10,17 @@ from sklearn import config_context
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from .._evaluation._design import Design
-from .._evaluation._outputs import (
+from .._core._memory import float64_bytes
+from .._core._types import Array, Rows
+from .._inputs._targets import Target
+from .._study._design import Design
+from .._study._predictions import Model, Outputs, Request
+from .._study.metrics._outputs import (
     OutputKind,
     labels_for_estimators,
     offered_outputs,
     outputs_of,
 )
-from .._evaluation._predictions import Model, Outputs, Request
-from .._inputs._targets import Target
-from .._math._memory import float64_bytes
-from .._math._types import Array, Rows
 from ..exceptions import Caution
 
 

@@ -15,10 +15,10 @@ from sklearn.base import clone
 from sklearn.utils import compute_sample_weight
 from sklearn.utils.validation import validate_data
 
-from .._evaluation._design import Design
-from .._evaluation._folds import make_splits
-from .._evaluation._outputs import OutputKind
-from .._evaluation._predictions import Outputs, Request
+from .._core._columns import TargetColumns, pick_class
+from .._core._linalg import reciprocal
+from .._core._memory import float64_bytes
+from .._core._types import Array, Rows, Split
 from .._inputs._arrays import (
     check_features,
     check_n_rows,
@@ -33,15 +33,15 @@ from .._inputs._labels import (
     require_y,
 )
 from .._inputs._targets import Target, as_columns
-from .._math._columns import TargetColumns, pick_class
-from .._math._linalg import reciprocal
-from .._math._linear import LinearFit, Penalty, apply_map
-from .._math._logistic import probabilities_of
-from .._math._memory import float64_bytes
-from .._math._types import Array, Rows, Split
+from .._study._design import Design
+from .._study._folds import make_splits
+from .._study._predictions import Outputs, Request
+from .._study.metrics._outputs import OutputKind
 from ..exceptions import Caution, prefixed, warn_of
 from ._fitter import FoldModel
-from ._linear import AlphaSearch, LinearProbe
+from ._linear_map import LinearFit, Penalty, apply_map
+from ._linear_probe import AlphaSearch, LinearProbe
+from .logistic._logistic_solver import probabilities_of
 
 AT_EDGE = Caution(
     "alpha_at_edge",

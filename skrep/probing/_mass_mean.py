@@ -8,16 +8,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._evaluation._outputs import AccuracyMixin
+from .._core._columns import pick_class
+from .._core._linalg import matmul
+from .._core._memory import check_memory, float64_bytes
+from .._core._moments import centre, moments_of_sets
+from .._core._rows import map_rows
+from .._core._types import Array
 from .._inputs._arrays import check_features, unchanged_on_error, warn_of_row_order
 from .._inputs._labels import check_weights, require_y
 from .._inputs._targets import check_classes, require_classes
-from .._math._columns import pick_class
-from .._math._linalg import matmul
-from .._math._memory import check_memory, float64_bytes
-from .._math._moments import centre, moments_of_sets
-from .._math._rows import map_rows
-from .._math._types import Array
+from .._study.metrics._outputs import AccuracyMixin
 
 
 class MassMeanProbe(AccuracyMixin, Versioned, BaseEstimator):

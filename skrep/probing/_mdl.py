@@ -10,20 +10,20 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from .._compat import Versioned
-from .._display._progress import progress
-from .._evaluation._outputs import outputs_of
+from .._core._memory import check_memory, float64_bytes
+from .._core._progress import progress
+from .._core._rows import row_blocks
+from .._core._types import Array, Seed
 from .._inputs._arrays import check_features, unchanged_on_error, warn_of_row_order
 from .._inputs._labels import as_array, check_weights, require_y
 from .._inputs._options import check_real, check_rng, draw_seed
 from .._inputs._targets import Target, check_classes, require_classes
-from .._math._logistic import logistic_memory
-from .._math._memory import check_memory, float64_bytes
-from .._math._rows import row_blocks
-from .._math._types import Array, Seed
+from .._study.metrics._outputs import outputs_of
 from ..exceptions import Caution, warn_of
 from ._fitter import check_probe, seeded_clone
-from ._linear import fitter_for, is_built_in
-from ._logistic import N_LOGISTIC_FOLDS, LogisticProbeCV
+from ._linear_probe import fitter_for, is_built_in
+from .logistic._logistic import N_LOGISTIC_FOLDS, LogisticProbeCV
+from .logistic._logistic_solver import logistic_memory
 
 FRACTIONS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 

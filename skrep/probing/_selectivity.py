@@ -4,7 +4,7 @@ from typing import Any
 
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from .._evaluation._outputs import last_step
+from .._study.metrics._outputs import last_step
 from ._control_task import ControlTaskProbe
 
 

@@ -10,25 +10,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._config import config_context
-from .._display._plots import MAX_PANELS
-from .._display._results import Table
-from .._evaluation._report import Report
+from .._core._relu_network import stand_in_layers
+from .._core._rows import subsample
+from .._core._types import Array, Seed
 from .._inputs._labels import check_groups
 from .._inputs._layers import name_layers
 from .._inputs._options import as_seed, check_int, draw_seed
-from .._math._relu_network import stand_in_layers
-from .._math._rows import subsample
-from .._math._types import Array, Seed
+from .._study.reports._plots import MAX_PANELS
+from .._study.reports._report import Report
+from .._study.reports._tables import Table
 from ..causal import InterventionReport
 from ..exceptions import Caution, abridged, warn_of
 from ..probing import PCACurve
-from ..probing._plan import read_targets
+from ..probing.studies._plan import read_targets
+from ..probing.studies._probe_layers import probe_layers
+from ..probing.studies._probe_report import ProbeReport
 from ..similarity import CKAMatrix, SimilarityMatrix
 from ._findings import findings
 from ._methods import describe_methods, describe_settings
 from ._page import page_body, whole_page
-from ._probe_layers import probe_layers
-from ._probe_report import ProbeReport
 from ._survey import Subsample, Survey
 
 

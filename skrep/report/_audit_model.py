@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from .._config import config_context
-from .._display._progress import counting
+from .._core._memory import memory_limit
+from .._core._progress import counting
+from .._core._types import Array, Seed
 from .._inputs._options import as_seed, check_int
 from .._inputs._torch import is_module
-from .._math._memory import memory_limit
-from .._math._types import Array, Seed
 from ..exceptions import Caution
 from ..networks import random_twin
 from ._audit import Audit, audit

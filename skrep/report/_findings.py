@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from .._display._results import has_small_units, has_values, number, split_by
-from .._evaluation._evidence import tail_for
-from .._evaluation._scoring import metric_title
-from .._evaluation._sweep import Source
-from .._math._types import Array
+from .._core._types import Array
+from .._study._evidence import tail_for
+from .._study._sweep import Source
+from .._study.metrics._scoring import metric_title
+from .._study.reports._tables import has_small_units, has_values, number, split_by
 from ..causal._intervention_report import InterventionReport
-from ..probing._second_opinion import SecondOpinion
+from ..probing.studies._probe_report import ProbeReport
+from ..probing.studies._second_opinion import SecondOpinion
 from ..similarity._similarity_matrix import SimilarityMatrix
-from ._probe_report import ProbeReport
 
 # A baseline this close to a layer's score "does as well".
 SAME_SCORE = 0.01

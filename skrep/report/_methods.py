@@ -11,13 +11,13 @@ import scipy
 import sklearn
 from numpy.typing import ArrayLike
 
-from .._display._results import join_names
-from .._evaluation._scoring import metric_title
+from .._core._types import Array
 from .._inputs._torch import is_module, outermost_hugging_face
-from .._math._types import Array
+from .._study.metrics._scoring import metric_title
+from .._study.reports._tables import join_names
 from .._version import __version__
 from ..causal import InterventionReport
-from ._probe_report import ProbeReport
+from ..probing.studies._probe_report import ProbeReport
 
 DEFAULT_PROBE = "ridge (logistic for log-loss), alpha chosen within each training fold"
 

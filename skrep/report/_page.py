@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .._display._plots import MAX_PANELS, Curve, plot_curves
-from .._display._results import Columns, Table, split_by
-from .._display._style import finish, literal, subplots
-from .._math._types import Array
+from .._core._types import Array
+from .._study.reports._plots import MAX_PANELS, Curve, plot_curves
+from .._study.reports._style import finish, literal, subplots
+from .._study.reports._tables import Columns, Table, split_by
 from ..causal import InterventionReport
 from ..exceptions import abridged
 

@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._results import columns_of, has_values, split_by
-from .._evaluation._design import make_design
-from .._evaluation._folds import splits_for
-from .._evaluation._metric import Metric, mean_of_defined
-from .._evaluation._sweep import Source, Sweep, network_then_twins
+from .._core._memory import check_memory
+from .._core._pca import principal_axes
+from .._core._rows import subsample
+from .._core._types import Array, Rows, Split
 from .._inputs._arrays import check_matrix, is_dask
 from .._inputs._labels import groups_of
 from .._inputs._layers import Layers, name_layers, read_twins
 from .._inputs._targets import Target
-from .._math._memory import check_memory
-from .._math._pca import principal_axes
-from .._math._rows import subsample
-from .._math._types import Array, Rows, Split
+from .._study._design import make_design
+from .._study._folds import splits_for
+from .._study._sweep import Source, Sweep, network_then_twins
+from .._study.metrics._metric import Metric, mean_of_defined
+from .._study.reports._tables import columns_of, has_values, split_by
 from ..exceptions import Caution
 from ..geometry import describe_layers
 from ..geometry._rates import rate_reduction_bound

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from .._display._results import listing, split_by
+from .._core._types import Array
 from .._inputs._targets import Target
 from .._inputs._torch import is_module
-from .._math._types import Array
+from .._study.reports._tables import listing, split_by
 from ..causal import InterventionReport, intervention_test
 from ..causal._passes import own_predictions
 from ..exceptions import Caution
 from ..networks._sklearn import mlp_in_torch
-from ..probing._plan import read_targets
+from ..probing.studies._plan import read_targets
 from ._audit import Audit
 from ._findings import about_use
 from ._methods import describe_interventions

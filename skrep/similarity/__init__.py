@@ -1,14 +1,14 @@
 """Did two layers learn the same thing?"""
 
 from ._cca import mean_cca, procrustes_distance, pwcca, svcca
-from ._cka import cka_scorer, linear_cka
-from ._cka_estimator import LinearCKA
-from ._cka_matrix import CKAMatrix, cka_matrix
 from ._compare import SimilarityDifference, compare_similarity
 from ._measure import make_measure
 from ._pairwise import mutual_knn, rbf_cka, rsa
-from ._permutation import PermutationResult, cka_permutation_test
 from ._similarity_matrix import SimilarityMatrix, similarity_matrix
+from .cka._cka import cka_scorer, linear_cka
+from .cka._cka_estimator import LinearCKA
+from .cka._cka_matrix import CKAMatrix, cka_matrix
+from .cka._permutation_test import PermutationResult, cka_permutation_test
 
 __all__ = [
     "CKAMatrix",

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
+from .._core._linalg import matmul
+from .._core._memory import float64_bytes
+from .._core._moments import centred_copy
+from .._core._subspaces import column_basis, narrowed, singular_values
+from .._core._types import Array, Rows
 from .._inputs._options import check_real
-from .._math._linalg import matmul
-from .._math._memory import float64_bytes
-from .._math._moments import centred_copy
-from .._math._subspaces import column_basis, narrowed, singular_values
-from .._math._types import Array, Rows
 from ..exceptions import Caution
 from ._measure import BuiltInMeasure, measure_pair
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._evaluation._evidence import tail_for
-from .._evaluation._report import Report
+from .._core._types import Array, Seed
 from .._inputs._labels import check_groups
 from .._inputs._options import check_real, check_rng
-from .._math._types import Array, Seed
+from .._study._evidence import tail_for
+from .._study.reports._report import Report
 from ..exceptions import Caution, warn_of
 from ._measure import Measure
 from ._panel import Workers, read_grid
-from ._study import evidence_of_cells, find_measure, null_matrices, open_panel
+from ._resampling import evidence_of_cells, find_measure, null_matrices, open_panel
 
 N_SHUFFLES = 20
 

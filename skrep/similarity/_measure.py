@@ -8,13 +8,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._core._memory import float64_bytes
+from .._core._rows import read
+from .._core._types import Array, Rows
 from .._inputs._arrays import check_pair
 from .._inputs._options import check_flag
-from .._math._memory import float64_bytes
-from .._math._permutation import ByOrder
-from .._math._rows import read
-from .._math._types import Array, Rows
 from ..exceptions import Caution, warn_of
+from ._gram_products import ByOrder
 
 
 class Measure:

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from .._core._memory import float64_bytes
+from .._core._moments import centred_copy
+from .._core._types import Array, Rows
+from .._core.search._index import NeighborIndex, index_memory
+from .._core.search._neighbor_scores import Neighborhoods, shared_neighbors
 from .._inputs._options import check_flag, check_int, check_real
-from .._math._cpu._neighbors import NeighborIndex, index_memory
-from .._math._hsic import double_centre, min_rows
-from .._math._kernels import condense, correlation_ranks, debias_kernel, rbf_kernel
-from .._math._memory import float64_bytes
-from .._math._moments import centred_copy
-from .._math._neighbor_scores import Neighborhoods, shared_neighbors
-from .._math._permutation import ByOrder, condensed_products
-from .._math._types import Array, Rows
 from ..exceptions import Caution
-from ._carriers import carrier_cautions
+from ._gram_products import ByOrder, condensed_products
+from ._kernels import condense, correlation_ranks, debias_kernel, rbf_kernel
 from ._measure import BuiltInMeasure, measure_pair
+from .cka._carriers import carrier_cautions
+from .cka._hsic import double_centre, min_rows
 
 
 class PairMeasure(BuiltInMeasure):

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._display._progress import progress
-from .._evaluation._metric import N_PARTS
-from .._evaluation._sweep import run_jobs
+from .._core._memory import check_memory
+from .._core._moments import Pair
+from .._core._progress import progress
+from .._core._types import Array, Rows
 from .._inputs._arrays import Cost, RowOrder, check_enough_rows, check_matrix
 from .._inputs._layers import Layers
-from .._math._memory import check_memory
-from .._math._moments import Pair
-from .._math._permutation import ByOrder
-from .._math._types import Array, Rows
+from .._study._sweep import run_jobs
+from .._study.metrics._metric import N_PARTS
 from ..exceptions import Caution
+from ._gram_products import ByOrder
 from ._measure import Measure
 
 

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._display._plots import Scale, plot_map
-from .._display._results import Table, number, rows_of
-from .._display._style import literal
-from .._evaluation._evidence import tail_for
-from .._evaluation._report import Report
-from .._evaluation._sweep import Source, Sweep
+from .._core._types import Array, Seed
 from .._inputs._labels import check_groups
 from .._inputs._layers import Layers, has_named_layers, name_layers, read_twins
 from .._inputs._options import check_int, check_option, check_real, check_rng
-from .._math._permutation import corrected_pvalues
-from .._math._types import Array, Seed
+from .._study._evidence import tail_for
+from .._study._sweep import Source, Sweep
+from .._study.reports._plots import Scale, plot_map
+from .._study.reports._report import Report
+from .._study.reports._style import literal
+from .._study.reports._tables import Table, number, rows_of
 from ..exceptions import Caution, warn_of
+from ._gram_products import corrected_pvalues
 from ._measure import Measure
 from ._panel import Workers, read_grid
-from ._study import evidence_of_cells, find_measure, null_matrices, open_panel
+from ._resampling import evidence_of_cells, find_measure, null_matrices, open_panel
 
 
 @dataclass(frozen=True, repr=False, eq=False)

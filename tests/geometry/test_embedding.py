@@ -15,7 +15,7 @@ from skrep import (
     rate_reduction,
     rate_reduction_scorer,
 )
-from skrep._math import _mcr2
+from skrep.geometry import _mcr2
 
 WINE = load_wine(return_X_y=True)
 

@@ -15,7 +15,8 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 
 from skrep import NNErrorScorer, SkrepWarning, get_config, mutual_knn, nn_error
-from skrep._math._cpu import _neighbors, _pruning, _tiles
+from skrep._core.search import _index as _neighbors
+from skrep._core.search import _pruning, _tiles
 
 
 def shares(distances, k):

@@ -327,8 +327,8 @@ def test_the_pass_stops_after_the_last_layer_and_valid_batches_stay_whole(name):
 
 
 def test_a_site_can_be_written_through():
-    from skrep.networks._batch import Batch
-    from skrep.networks._choose import choose_sites
+    from skrep.networks.running._batch import Batch
+    from skrep.networks.sites._choose import choose_sites
 
     model, batch = tiny("gpt2", **TEXT), Batch({"input_ids": torch.randint(30, (3, 5))})
     runner, (early, late), *_ = choose_sites(model, batch, ["hidden_1", "hidden_2"])

@@ -20,7 +20,7 @@ from skrep import (
     SkrepWarning,
     probe_layers,
 )
-from skrep._math import _lbfgs
+from skrep.probing.logistic import _lbfgs
 
 
 def problem(rng, n, d, n_classes, noise=6):

@@ -22,7 +22,7 @@ from skrep import (
     cka_scorer,
     linear_cka,
 )
-from skrep._math import _alignment
+from skrep.similarity.cka import _alignment
 
 
 def centred(X):

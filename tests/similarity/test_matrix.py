@@ -17,9 +17,10 @@ from skrep import (
     linear_cka,
     similarity_matrix,
 )
-from skrep._evaluation._controls import swapped_groups
-from skrep._math import _alignment, _permutation
+from skrep._study._controls import swapped_groups
+from skrep.similarity import _gram_products as _permutation
 from skrep.similarity import _study
+from skrep.similarity.cka import _alignment
 
 NAMES = [
     "linear_cka",

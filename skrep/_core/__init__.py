@@ -1,0 +1,1 @@
+"""What several topics share: rows, moments, linear algebra, the device and memory."""

@@ -1,0 +1,1 @@
+"""Exact nearest neighbours, and what they say about targets and each other."""

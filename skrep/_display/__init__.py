@@ -1,1 +1,0 @@
-"""Tables, plots, progress bars, and the base classes of results."""

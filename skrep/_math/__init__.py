@@ -1,1 +1,0 @@
-"""Mathematics on validated arrays, with NumPy and SciPy only."""

@@ -1,1 +1,0 @@
-"""Kernels that are tuned by hand for the CPU."""

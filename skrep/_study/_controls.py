@@ -1,0 +1,125 @@
+"""Shuffles that respect groups, and the targets of control tasks."""
+
+from collections.abc import Iterator
+from hashlib import shake_128
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .._core._types import Array
+from .._inputs._labels import groups_of
+from .._inputs._targets import Target
+from ..exceptions import Caution
+
+# Below this share of held-out rows with a type seen in training, the type control
+# has too little to memorise to say much.
+MIN_SEEN_SHARE = 0.2
+
+
+def group_leaders(y: Array, groups: Array) -> Array | None:
+    """Return one row of each group if y is constant within every group, else None."""
+    leaders = np.unique(groups, return_index=True)[1]
+    return leaders if np.array_equal(y[leaders][groups], y) else None
+
+
+def shuffled_rows(
+    y: Array, groups: Array | None, n_shuffles: int, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield indices that shuffle y: as whole groups if each has a single value."""
+    leaders = None if groups is None else group_leaders(y, groups)
+    for _ in range(n_shuffles):
+        if leaders is None:
+            yield rng.permutation(len(y))
+        else:
+            yield rng.permutation(leaders)[groups]
+
+
+def swapped_groups(
+    groups: Array, n_shuffles: int, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield permutations that exchange groups of equal size, row for row in order."""
+    sizes = np.bincount(groups)
+    places = np.lexsort((groups, sizes[groups]))
+    for _ in range(n_shuffles):
+        rows = np.empty_like(places)
+        rows[places] = np.lexsort((rng.permutation(len(sizes))[groups], sizes[groups]))
+        yield rows
+
+
+def shuffled_targets(
+    y: Array, groups: Array | None, n_controls: int, seed: Any
+) -> list[Array]:
+    """Permute the rows of y; where each group has one target, move whole groups."""
+    rng = np.random.default_rng(seed)
+    return [y[rows] for rows in shuffled_rows(y, groups, n_controls, rng)]
+
+
+def type_key(value: Any) -> str:
+    """Return text for a type that is the same for 3, 3.0 and ``np.int8(3)``."""
+    is_whole = isinstance(value, Real) and float(value).is_integer()
+    return str(int(value) if is_whole else value)
+
+
+def target_distribution(y: Array, weights: Array | None = None) -> tuple[Array, Array]:
+    """Return the distinct rows of y, sorted, and their cumulative shares."""
+    values, codes = np.unique(y, axis=0 if y.ndim > 1 else None, return_inverse=True)
+    totals = np.cumsum(np.bincount(codes.ravel(), weights))
+    return values, totals / totals[-1]
+
+
+def type_targets(
+    distribution: tuple[Array, Array],
+    types: tuple[Array, Array],
+    n_controls: int,
+    seed: int,
+) -> list[Array]:
+    """Give each type one target drawn from `distribution`, for each control.
+
+    A draw depends only on the seed and the type's text, so it is the same in every
+    fold and process, and for types first met at test time.
+    """
+    values, shares = distribution
+    names, codes = types
+    digests = b"".join(
+        shake_128(f"{seed}:{type_key(name)}".encode(errors="backslashreplace")).digest(
+            4 * n_controls
+        )
+        for name in names.tolist()
+    )
+    draws = np.frombuffer(digests, dtype="<u4").reshape(-1, n_controls) / 2**32
+    return [values[np.searchsorted(shares, u, side="right")][codes] for u in draws.T]
+
+
+def control_targets(
+    target: Target,
+    groups: Array | None,
+    types: tuple[Array, Array] | None,
+    n_controls: int,
+    seed: int,
+) -> list[Array]:
+    """Return a target's controls: by type if there are types, and else shuffled."""
+    if not n_controls:
+        return []
+    rows = target.known_rows
+    values = target.values[rows]
+    if types is not None:
+        return type_targets(target_distribution(values), types, n_controls, seed)
+    controls = []
+    for shuffled in shuffled_targets(values, groups_of(groups, rows), n_controls, seed):
+        controls.append(target.values.copy())
+        controls[-1][rows] = shuffled
+    return controls
+
+
+def few_types_seen(share: float) -> Iterator[Caution]:
+    """Yield a caution if the type control has little to memorise."""
+    if share < MIN_SEEN_SHARE:
+        yield (
+            Caution(
+                "few_types_seen",
+                f"Only {share:.0%} of held-out rows have a type that was seen in "
+                "training, so the type control stays near chance whatever the probe's "
+                "capacity.",
+            )
+        )

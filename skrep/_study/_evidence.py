@@ -1,0 +1,259 @@
+"""Scores that keep what their intervals and paired differences are computed from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from .._core._types import Array
+
+# Two scores that differ by less than this share of their unit differ by rounding.
+RESOLUTION = 1e-6
+
+# Keeps the bound of a very uncertain score from overflowing.
+MAX_LOG_FACTOR = 10
+
+
+class Interval(NamedTuple):
+    """An estimate between its lower and upper bounds."""
+
+    value: float
+    low: float
+    high: float
+
+    def columns(self, name: str) -> dict[str, float]:
+        """Return the three numbers as cells of a table."""
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The held-out rows behind a score. Scores on equal samples can be paired."""
+
+    n_rows: int
+    n_groups: int | None
+    n_folds: int
+    # The number of equal units that would carry the score as evenly as these do.
+    n_effective: float
+    # One over the most that a single draw of the target can move the score.
+    n_draws: float
+    # The ratio of the score's variance to the sum of the squared influences.
+    variance_factor: float
+    # These three are the metric's own.
+    lowest: float
+    highest: float
+    cost_of_a_miss: float
+    # A checksum of the true values, folds and groups.
+    fingerprint: int
+    # The size of the metric's scores.
+    unit: float = 1.0
+
+    @property
+    def resolution(self) -> float:
+        """The least difference between two scores that is more than rounding."""
+        return RESOLUTION * self.unit
+
+    @property
+    def one_miss(self) -> float:
+        """What one more draw that goes wrong would take from the score.
+
+        A probe that never fails here, or two that never differ, may on new rows.
+        """
+        return self.cost_of_a_miss / self.n_draws
+
+    def critical_value(self, tail: float) -> float:
+        """Return how many standard errors an error passes with probability `tail`."""
+        return float(stdtrit(max(self.n_effective - 1, 1), 1 - tail))
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """A cross-validated score, with each independent unit's influence on it.
+
+    Every method takes `tail`, the probability that one given bound is wrong.
+    """
+
+    score: float
+    influence: Array  # (n_units,)
+    sample: Sample
+    # How far small folds may have pulled the score down. The upper bound allows for it.
+    bias: float = 0.0
+
+    def interval(self, tail: float) -> Interval:
+        """Return the score with bounds that keep to the metric's range.
+
+        A score's variance shrinks towards the end of its range, so bounds that lie
+        evenly around it would be too close on the side away from that end.
+        """
+        lowest = self.sample.lowest
+        highest = self.sample.highest
+        resolution = self.sample.resolution
+        if len(self.influence) < 2:
+            return Interval(self.score, lowest, highest)
+        critical = self.sample.critical_value(tail)
+        variance = self._variance(self.influence)
+        if np.isinf(highest):
+            margin = critical * np.sqrt(variance + self.sample.one_miss**2)
+            low = self.score - margin
+            high = self.score + margin
+        elif np.isfinite(lowest):
+            span = highest - lowest
+            share = (self.score - lowest) / span
+            bounds = _wilson(share, variance / span**2, self.sample.n_draws, critical)
+            low = lowest + span * bounds[0]
+            high = lowest + span * bounds[1] + self.bias
+        else:
+            # The shortfall from a perfect score is uncertain by a factor.
+            shortfall = max(highest - self.score, resolution)
+            factor = np.exp(
+                min(critical * np.sqrt(variance) / shortfall, MAX_LOG_FACTOR)
+            )
+            low = self.score - np.hypot(
+                shortfall * (factor - 1), critical * self.sample.one_miss
+            )
+            high = highest - (shortfall - self.bias) / factor
+        low = max(min(low, self.score - resolution), lowest)
+        high = min(max(high, self.score + resolution), highest)
+        return Interval(self.score, float(low), float(high))
+
+    def interval_over_training(self, refits: Sequence[float], tail: float) -> Interval:
+        """Return `interval`, widened for the luck of the training rows.
+
+        `refits` are the scores of probes that each lacked one part of those rows.
+        """
+        score, low, high = self.interval(tail)
+        margin = np.inf
+        if len(refits) > 1:
+            jackknife_error = np.std(refits) * np.sqrt(len(refits) - 1)
+            margin = stdtrit(len(refits) - 1, 1 - tail) * jackknife_error
+        low = max(score - np.hypot(score - low, margin), self.sample.lowest)
+        high = min(score + np.hypot(high - score, margin), self.sample.highest)
+        return Interval(score, float(low), float(high))
+
+    def lead_over(self, others: Sequence["Evidence"], tail: float) -> Interval:
+        """Return the paired difference from one score, or from the mean of twins.
+
+        Several others are taken for draws of a random network, and the bounds then
+        also allow for how far one more draw may lie from their mean.
+        """
+        scores = np.array([other.score for other in others])
+        margin = self._margin(self.influence - mean_evidence(others).influence, tail)
+        above, below = _reach_of_another(scores, self.sample, tail)
+        lead = float(self.score - scores.mean())
+        low = lead - np.hypot(margin, above)
+        high = lead + np.hypot(margin, below)
+        return Interval(lead, float(low), float(high))
+
+    def loss_against(
+        self, controls: Sequence["Evidence"], noise_share: float, tail: float
+    ) -> Interval:
+        """Return how far this score lies below the mean of some random controls.
+
+        The bounds allow for the luck of the controls. They also allow for this score's
+        own luck, in so far as its edit is itself random, which `noise_share` gives.
+        """
+        mean = mean_evidence(controls)
+        margin = self._margin(mean.influence - self.influence, tail)
+        if len(controls) > 1:
+            spread = np.std([control.score for control in controls], ddof=1)
+            spread *= np.sqrt(noise_share + 1 / len(controls))
+            margin = np.hypot(margin, stdtrit(len(controls) - 1, 1 - tail) * spread)
+        loss = mean.score - self.score
+        span = self.sample.highest - self.sample.lowest
+        low = max(loss - margin, -span)
+        high = min(loss + margin, span)
+        return Interval(loss, float(low), float(high))
+
+    def _variance(self, influence: Array) -> float:
+        return self.sample.variance_factor * float(np.square(influence).sum())
+
+    def _margin(self, influence: Array, tail: float) -> float:
+        if len(influence) < 2:
+            return np.inf
+        error = np.sqrt(self._variance(influence) + self.sample.one_miss**2)
+        return max(self.sample.critical_value(tail) * error, self.sample.resolution)
+
+
+def jackknife_evidence(
+    value: float,
+    without_parts: Array,
+    sizes: Array,
+    limits: tuple[float, float],
+    n_groups: int | None,
+) -> Evidence:
+    """Return the evidence for a value, given the value without each part in turn."""
+    shares = sizes / sizes.sum()
+    influence = (without_parts.mean() - without_parts) * np.sqrt(1 - 1 / len(sizes))
+    sample = Sample(
+        n_rows=int(sizes.sum()),
+        n_groups=n_groups,
+        n_folds=1,
+        n_effective=float(1 / np.square(shares).sum()),
+        n_draws=1 / RESOLUTION**2,  # no single draw is a hit or a miss
+        variance_factor=1.0,
+        lowest=limits[0],
+        highest=limits[1],
+        cost_of_a_miss=0.0,
+        fingerprint=0,
+        unit=1.0 if np.isfinite(limits).all() else float(abs(value)),
+    )
+    return Evidence(float(value), influence, sample)
+
+
+def mean_evidence(parts: Sequence[Evidence]) -> Evidence:
+    """Return the mean of several scores on one sample."""
+    score = float(np.mean([part.score for part in parts]))
+    influence = np.mean([part.influence for part in parts], axis=0)
+    bias = float(np.mean([part.bias for part in parts]))
+    return Evidence(score, influence, parts[0].sample, bias)
+
+
+def _reach_of_another(
+    scores: Array, sample: Sample, tail: float
+) -> tuple[float, float]:
+    """Return how far above and below the mean of some twins one more may score.
+
+    Twins differ by a factor in their shortfall from a perfect score. Bounds that were
+    even would often pass that perfect score, and then no layer could beat them.
+    """
+    if len(scores) < 2:
+        return 0.0, 0.0
+    critical = stdtrit(len(scores) - 1, 1 - tail) * np.sqrt(1 + 1 / len(scores))
+    if np.isinf(sample.highest):
+        return critical * scores.std(ddof=1), critical * scores.std(ddof=1)
+    shortfalls = np.maximum(sample.highest - scores, sample.resolution)
+    factor = np.exp(min(critical * np.log(shortfalls).std(ddof=1), MAX_LOG_FACTOR))
+    above = shortfalls.mean() * (1 - 1 / factor)
+    below = min(shortfalls.mean() * (factor - 1), scores.mean() - sample.lowest)
+    return above, below
+
+
+def _wilson(
+    share: float, variance: float, n_draws: float, critical: float
+) -> tuple[float, float]:
+    """Return Wilson's bounds for as many coin flips as would have this variance.
+
+    Half a draw is added to the spread and the variance. It counts only near 0 and 1,
+    where the variance vanishes and the number of flips becomes `n_draws`.
+    """
+    spread = max(share * (1 - share), 0)
+    n_flips = (spread + 0.5 / n_draws) / (variance + 0.5 / n_draws**2)
+    pull = critical**2 / n_flips
+    middle = (share + pull / 2) / (1 + pull)
+    margin = np.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
+    return middle - margin, middle + margin
+
+
+def tail_for(confidence: float, n_claims: int = 1) -> float:
+    """Return the tail at which several one-sided claims all hold with `confidence`.
+
+    This is Bonferroni's correction. It is never laxer than a two-sided interval.
+    """
+    return (1 - confidence) / max(n_claims, 2)
+
+
+def selectivity(score: float, control_score: float, chance: float) -> float:
+    """Return the score less the greater of its control's score and its chance level."""
+    return float(score - np.maximum(control_score, chance))

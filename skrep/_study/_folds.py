@@ -1,0 +1,147 @@
+"""Turn a ``cv`` argument into rows, and notice folds that cut a time series."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import (
+    GroupKFold,
+    KFold,
+    StratifiedGroupKFold,
+    StratifiedKFold,
+    check_cv,
+)
+
+from .._core._types import Array, Split
+from .._inputs._options import check_int
+from .._inputs._targets import Target
+
+MIN_SERIAL_CORRELATION = 0.2
+# A tendency has to be this many standard errors from what independent rows show.
+MIN_Z = 3
+
+# A series is cut into runs of this many times its memory, but into no fewer runs.
+RUN_OVER_MEMORY = 4
+MIN_RUNS = 12
+
+
+def make_splits(
+    cv: Any, y: Array, groups: Array | None, *, stratify: bool, seed: int = 0
+) -> list[Split]:
+    """Return the folds of `cv`; an int gives shuffled folds that keep groups whole."""
+    if cv is None or isinstance(cv, Integral):
+        n_splits = 5 if cv is None else check_int(cv, "cv", 2)
+        stratify = stratify and np.unique(y, return_counts=True)[1].max() >= n_splits
+        if groups is None:
+            splitter = StratifiedKFold if stratify else KFold
+        elif (n_groups := groups.max() + 1) < n_splits:
+            raise ValueError(
+                f"cv={n_splits} needs at least {n_splits} groups, got {n_groups}."
+            )
+        else:
+            splitter = StratifiedGroupKFold if stratify else GroupKFold
+        cv = splitter(n_splits, shuffle=True, random_state=seed)
+    rows = np.arange(len(y))
+    try:
+        splits = [
+            (rows[train], rows[test])
+            for train, test in check_cv(cv).split(np.empty((len(y), 0)), y, groups)
+        ]
+    except IndexError as error:
+        raise ValueError(
+            f"cv must give indices of the {len(y)} rows: {error}"
+        ) from error
+    if not splits or not all(len(train) and len(test) for train, test in splits):
+        raise ValueError("cv must give folds, each with training and held-out rows.")
+    return splits
+
+
+def splits_for(
+    targets: Sequence[Target], cv: Any, groups: Array | None, seed: int
+) -> list[Split]:
+    """Return the folds of `cv`; those of an int are stratified by the first classes."""
+    lead = next((target for target in targets if target.n_classes), targets[0])
+    if lead.is_known is None:
+        return make_splits(
+            cv, lead.values, groups, stratify=lead.n_classes > 0, seed=seed
+        )
+    # The rows that lack the target are one more class, so each fold gets its share.
+    strata = np.where(lead.is_known, lead.values + 1 if lead.n_classes else 1, 0)
+    n_splits = int(cv) if isinstance(cv, Integral) else getattr(cv, "n_splits", 5)
+    if np.count_nonzero(strata == 0) < max(n_splits, 2):  # too few to share out
+        strata[strata == 0] = np.bincount(strata[lead.is_known]).argmax()
+    return make_splits(cv, strata, groups, stratify=True, seed=seed)
+
+
+def inner_splits(n_rows: int, groups: Array | None, n_splits: int) -> list[Split]:
+    """Cut training rows into up to `n_splits` folds that choose alpha."""
+    rows = np.empty((n_rows, 0))
+    if groups is None:
+        if n_rows < 2:
+            return []
+        return list(
+            KFold(min(n_splits, n_rows), shuffle=True, random_state=0).split(rows)
+        )
+    n_groups = groups.max() + 1
+    if n_groups < 2:
+        raise ValueError(
+            "Choosing alpha needs at least 2 groups among the training rows, got 1. "
+            "Use a probe with a fixed alpha."
+        )
+    # Groups of equal size are dealt out in turn. If classes cycled over them, each
+    # fold would hold out a whole class, so their order is shuffled first.
+    shuffled = np.random.default_rng(0).permutation(n_groups)[groups]
+    return list(GroupKFold(min(n_splits, n_groups)).split(rows, groups=shuffled))
+
+
+def pair_correlation(target: Target, first: Array, second: Array) -> float:
+    """Return how alike a target is within pairs of rows: 0 by chance, and at most 1."""
+    if target.is_known is not None:
+        are_known = target.is_known[first] & target.is_known[second]
+        first, second = first[are_known], second[are_known]
+    both = target.values[np.concatenate([first, second])]
+    if not len(both) or not np.ptp(both):
+        return 0.0
+    a, b = target.values[first], target.values[second]
+    if target.classes is None:
+        return float(1 - np.square(a - b).mean() / (2 * both.var()))
+    by_chance = np.square(np.bincount(both) / len(both)).sum()
+    return float(((a == b).mean() - by_chance) / (1 - by_chance))
+
+
+def is_serial(correlation: float, n_pairs: int) -> bool:
+    """Tell whether a correlation between successive rows is clear and of some size."""
+    return correlation > max(MIN_SERIAL_CORRELATION, MIN_Z / np.sqrt(n_pairs))
+
+
+def run_length(targets: Sequence[Target], splits: Sequence[Split]) -> int:
+    """Return how many successive rows an interval should count as one unit.
+
+    Folds that hold out stretches of a series do not leak, but the errors within a
+    stretch rise and fall together.
+    """
+    n_rows = len(targets[0].values)
+    n_scored = sum(len(test) for _, test in splits)
+    rows = np.concatenate([test[:-1][np.diff(test) == 1] for _, test in splits])
+    if len(rows) < 0.75 * n_scored:
+        return 1
+    correlations = [
+        pair_correlation(target, rows, rows + 1)
+        for target in targets
+        if not _is_sorted(target)
+    ]
+    strongest = min(max(correlations, default=0.0), 0.999)
+    if not is_serial(strongest, len(rows)):
+        return 1
+    memory = (1 + strongest) / (1 - strongest)
+    longest = min(n_rows, n_scored) // MIN_RUNS
+    return max(min(int(RUN_OVER_MEMORY * memory), longest), 1)
+
+
+def _is_sorted(target: Target) -> bool:
+    """Tell whether rows may be independent, and only put in the order of the target."""
+    steps = np.diff(target.values[target.known_rows])
+    if target.classes is None:
+        return bool((steps >= 0).all() or (steps <= 0).all())
+    return bool(np.count_nonzero(steps) < 2 * target.n_classes)

@@ -1,0 +1,202 @@
+"""Notice rows that are not independent, and that the folds pull apart."""
+
+from functools import partial
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from .._core._moments import centred_copy
+from .._core._rows import reduce_rows, row_blocks, subsample
+from .._core._types import Array, Rows
+from .._inputs._targets import Target
+from ..exceptions import Caution
+from ._design import Design, Task
+from ._folds import MIN_Z, is_serial, pair_correlation
+
+ORDERED_ROWS = Caution(
+    "ordered_rows",
+    "Neighbouring rows are alike, as are their targets, and the folds put them on both "
+    "sides, so scores may be far too high. Ordered rows, such as a time series, need "
+    "folds that keep runs whole: pass each long run as one of groups=, or use "
+    "cv=TimeSeriesSplit(). If the rows are independent and merely sorted, shuffle "
+    "them.",
+)
+COPIED_ROWS = Caution(
+    "copies",
+    "Copies of a row lie on both sides of a fold with the same target, so scores may "
+    "be too high. Drop the copies or give them one value of groups=. If rows repeat by "
+    "nature, as words do, probe_layers takes types=.",
+)
+
+# Order matters if the folds part this share of the scored rows from a neighbour.
+MIN_PARTED_SHARE = 0.2
+MAX_PAIRS = 400
+MAX_COLUMNS = 256
+
+# Copies matter if this share of the scored rows has one among the training rows.
+MIN_COPIED_SHARE = 0.05
+# Rows that take no more than this many values are categories, not copies.
+FEW_DISTINCT_ROWS = 20
+# Rows of fewer columns than this may be equal by coincidence.
+FEW_COLUMNS = 8
+N_SCREENED_COLUMNS = 16
+N_CHECKSUM_ROWS = 16
+
+
+class LeakCheck:
+    """What can be known of leaks from a design alone, ready to be tried on layers."""
+
+    def __init__(self, design: Design) -> None:
+        self.splits = design.splits
+        self.triples = _neighbours_and_rivals(design)
+        # A copy brings its target along, so targets that never repeat rule copies out.
+        self.repeating = [
+            task.target
+            for task in design.tasks
+            if design.types is None and _repeats(task.target)
+        ]
+
+    def cautions(self, layer: Rows, width: int) -> set[Caution]:
+        """Return the leaks in a layer's first `width` columns, as cautions."""
+        found = set()
+        if self.triples is not None and _neighbours_are_closer(
+            layer, width, self.triples
+        ):
+            found.add(ORDERED_ROWS)
+        if self.repeating and self._has_copies(layer, width):
+            found.add(COPIED_ROWS)
+        return found
+
+    def _has_copies(self, layer: Rows, width: int) -> bool:
+        # A few columns are enough to clear most layers.
+        for n_columns in (N_SCREENED_COLUMNS, width):
+            ids = _row_ids(layer, _spread_columns(width, n_columns))
+            if self._share_with_a_copy(ids) < MIN_COPIED_SHARE:
+                return False
+        if ids.max() < FEW_DISTINCT_ROWS or _may_coincide(layer, width, ids):
+            return False
+        order = np.argsort(ids, kind="stable")
+        is_copy = np.diff(ids[order]) == 0
+        originals, copies = order[:-1][is_copy], order[1:][is_copy]
+        return any(
+            pair_correlation(target, originals, copies) > 0.5
+            for target in self.repeating
+        )
+
+    def _share_with_a_copy(self, ids: Array) -> float:
+        if ids.max() == len(ids) - 1:
+            return 0.0
+        n_copied = sum(
+            np.isin(ids[test], ids[train]).sum() for train, test in self.splits
+        )
+        return n_copied / sum(len(test) for _, test in self.splits)
+
+
+def _repeats(target: Target) -> bool:
+    values = target.values[target.known_rows]
+    return len(np.unique(values)) < (1 - MIN_COPIED_SHARE / 2) * len(values)
+
+
+def _neighbours_and_rivals(design: Design) -> Array | None:
+    """Return rows, the rows after them, and their rivals, as (3, n); None if needless.
+
+    A row's rival comes next in the order of the target. Independent rows are no closer
+    to the next row than to their rival, even if they are sorted by that target.
+    """
+    all_parted = {}
+    strongest = None
+    for task in design.tasks:
+        if id(task.splits) not in all_parted:
+            all_parted[id(task.splits)] = _parted_neighbours(task, design.groups)
+        pairs = all_parted[id(task.splits)]
+        n_pairs = pairs.shape[1]
+        if n_pairs >= MIN_PARTED_SHARE * task.sample.n_rows:
+            correlation = pair_correlation(task.target, *pairs)
+            is_clear = is_serial(correlation, n_pairs)
+            if is_clear and (strongest is None or correlation > strongest[0]):
+                strongest = (correlation, task.target, pairs)
+    if strongest is None:
+        return None
+
+    _, target, pairs = strongest
+    rng = np.random.default_rng(0)
+    known = rng.permutation(np.arange(design.n_rows)[target.known_rows])
+    order = known[np.argsort(target.values[known], kind="stable")]
+    rivals = np.full(design.n_rows, -1)
+    rivals[order[:-1]] = order[1:]
+    triples = np.vstack([pairs, rivals[pairs[0]]])
+    triples = triples[:, triples[2] >= 0]
+    return triples[:, subsample(triples.shape[1], MAX_PAIRS, rng)]
+
+
+def _parted_neighbours(task: Task, groups: Array | None) -> Array:
+    """Return a target's successive rows that a fold puts on two sides, as (2, n)."""
+    n_rows = len(task.target.values)
+    rows = np.arange(n_rows)[task.target.known_rows]
+    is_parted = np.zeros(len(rows) - 1, dtype=bool)
+    for train, test in task.splits:
+        side = np.zeros(n_rows, dtype=np.int8)
+        side[train] = 1
+        side[test] = -1
+        side = side[task.target.known_rows]
+        is_parted |= side[:-1] * side[1:] < 0
+    if groups is not None:  # folds that part a group have their own caution
+        is_parted &= np.diff(groups[rows]) != 0
+    return np.array([rows[:-1][is_parted], rows[1:][is_parted]])
+
+
+def _neighbours_are_closer(layer: Rows, width: int, triples: Array) -> bool:
+    needed, places = np.unique(triples.ravel(), return_inverse=True)
+    take = partial(_take, columns=_spread_columns(width, MAX_COLUMNS))
+    (sample,) = reduce_rows([layer], [(take, needed)], np.vstack)
+    own, following, rival = centred_copy(sample, standardize=True)[
+        places.reshape(3, -1)
+    ]
+    to_next = np.square(own - following).sum(axis=1)
+    to_rival = np.square(own - rival).sum(axis=1)
+    lead = np.sign(to_rival - to_next).mean()
+    return bool(lead > MIN_Z / np.sqrt(len(own)))
+
+
+def _spread_columns(width: int, at_most: int) -> slice:
+    return slice(0, width, -(-width // at_most))
+
+
+def _take(X: Rows, *, rows: Array, columns: slice) -> Array:
+    blocks = row_blocks(X.shape[0], X.shape[1], rows)
+    return np.vstack([np.asarray(X[block])[:, columns].copy() for block in blocks])
+
+
+def _row_ids(layer: Rows, columns: slice) -> Array:
+    """Return a number from 0 for each row, shared by rows with equal `columns`."""
+    job = partial(_checksums, columns=columns)
+    (checksums,) = reduce_rows([layer], [(job, None)], np.concatenate)
+    return np.unique(checksums, return_inverse=True)[1]
+
+
+def _checksums(X: Rows, *, rows: Array | None, columns: slice) -> Array:
+    parts = []
+    for block in row_blocks(X.shape[0], X.shape[1], rows):
+        values = np.ascontiguousarray(np.asarray(X[block])[:, columns])
+        as_bytes: Any = (
+            values.view(np.dtype((np.void, values[0].nbytes))).ravel().tolist()
+        )
+        parts.append(np.fromiter(map(crc32, as_bytes), dtype=np.uint32))
+    return np.concatenate(parts)
+
+
+def sample_checksum(layer: Rows) -> bytes:
+    """Return what tells a layer from any other, going by a few rows at even steps."""
+    rows = np.unique(np.linspace(0, layer.shape[0] - 1, N_CHECKSUM_ROWS).astype(int))
+    job = partial(_checksums, columns=slice(None))
+    return reduce_rows([layer], [(job, rows)], np.concatenate)[0].tobytes()
+
+
+def _may_coincide(layer: Rows, width: int, ids: Array) -> bool:
+    """Tell whether a layer is so narrow and so coarse that equal rows are natural."""
+    if width >= FEW_COLUMNS:
+        return False
+    # In finely measured rows, a single column tells nearly all distinct rows apart.
+    by_first_column = _row_ids(layer, slice(1))
+    return width == 1 or by_first_column.max() < 0.95 * ids.max()

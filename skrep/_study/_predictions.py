@@ -1,0 +1,243 @@
+"""Collect the outputs of fitted models on held-out rows, and score them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from .._core._memory import float64_bytes
+from .._core._rows import read, reduce_rows, row_blocks
+from .._core._types import Array, Rows, Split
+from ._design import Design, Task, tests_to_score
+from ._evidence import Evidence
+from .metrics._metric import mean_of_defined
+from .metrics._outputs import OutputKind
+
+
+class Request(NamedTuple):
+    """One kind of output, for a target or for one of its controls."""
+
+    target: str
+    column: int  # of `Task.answers`: 0 for the target itself, and then its controls
+    kind: OutputKind
+
+
+Outputs: TypeAlias = dict[Request, Array]
+
+
+class Model(Protocol):
+    """What was fitted to the training rows of one fold."""
+
+    def predict(self, block: Array, requests: Sequence[Request]) -> Outputs:
+        """Return the outputs for some rows, for those requests that it can answer."""
+
+
+class ClassCounts(NamedTuple):
+    """Counts by class. All but `n_rows` count a row each time that it is held out."""
+
+    n_rows: Array
+    true: Array
+    predicted: Array
+    hits: Array
+
+    @property
+    def precision(self) -> Array:
+        """The share of each class's predictions that are right."""
+        return _ratio(self.hits, self.predicted)
+
+    @property
+    def recall(self) -> Array:
+        """The share of each class's rows that are found."""
+        return _ratio(self.hits, self.true)
+
+    @property
+    def f1(self) -> Array:
+        """The harmonic mean of precision and recall."""
+        return _ratio(2 * self.hits, self.true + self.predicted)
+
+
+def _ratio(counts: Array, totals: Array) -> Array:
+    return np.divide(counts, totals, out=np.full(len(counts), np.nan), where=totals > 0)
+
+
+class Predictions:
+    """The held-out outputs of tasks that share their folds."""
+
+    def __init__(
+        self,
+        design: Design,
+        offered: Collection[str],
+        source: str = "the probe",
+        *,
+        with_labels: bool = False,
+    ) -> None:
+        self.design = design
+        self.splits = design.tasks[0].splits
+        self.offered = offered
+        self.source = source
+        requests = [
+            self.request(task, column)
+            for task in design.tasks
+            for column in range(task.answers.shape[1])
+        ]
+        requests += [self.request(task.second) for task in design.tasks if task.second]
+        if with_labels:
+            requests += [Request(task.name, 0, "predictions") for task in design.tasks]
+        self.requests = list(dict.fromkeys(requests))
+        self.by_fold: list[Outputs] = [{} for _ in self.splits]
+
+    def request(self, task: Task, column: int = 0) -> Request:
+        """Return the output that scores a target, or one of its controls."""
+        kind = task.metric._choose_output(self.offered, self.source)
+        return Request(task.name, column, kind)
+
+    def memory(self) -> float:
+        """Return the bytes that all the outputs will take."""
+        classes = {task.name: task.target.n_classes for task in self.design.tasks}
+        width = sum(
+            1 if request.kind == "predictions" else classes[request.target]
+            for request in self.requests
+        )
+        return float64_bytes(width * sum(len(test) for _, test in self.splits))
+
+    def add(self, models: Mapping[int, Model], layer: Rows) -> None:
+        """Run some folds' models on their held-out rows, in one pass over the layer."""
+        add_predictions([(self, models)], layer)
+
+    def put(self, fold: int, places: Array, outputs: Outputs) -> None:
+        """Keep the outputs for some held-out rows, by their places in the fold."""
+        n_rows = len(self.splits[fold][1])
+        for request, values in outputs.items():
+            if request not in self.by_fold[fold]:
+                shape = (n_rows, *values.shape[1:])
+                self.by_fold[fold][request] = np.empty(shape, values.dtype)
+            self.by_fold[fold][request][places] = values
+
+    def fold_of(self, split: Split) -> int | None:
+        """Return the number of one of the design's folds, or None if it is left out."""
+        return next((i for i, own in enumerate(self.splits) if own is split), None)
+
+    def outputs(self, request: Request) -> list[Array]:
+        """Return the outputs of each fold."""
+        return [outputs[request] for outputs in self.by_fold]
+
+    def evidence(self, task: Task) -> Evidence:
+        """Return a target's score, with each unit's influence on it."""
+        tests = tests_to_score(task.metric, task.splits)
+        measured = [
+            task.metric._influences(task.target.values[test], outputs, task.units[test])
+            for test, outputs in zip(tests, self._outputs_to_score(task), strict=True)
+        ]
+        _check_range(task, [score for score, _ in measured])
+        mean = float(np.mean([score for score, _ in measured]))
+        influences = []
+        for test, (score, influence) in zip(tests, measured, strict=True):
+            # Differences between folds count too: with one group in each fold, they
+            # are all there is.
+            shares = task.metric._shares(task.target.values[test])
+            influences.append(influence + (score - mean) * shares)
+        units = task.units[np.concatenate(tests)]
+        by_unit = np.bincount(units, np.concatenate(influences)) / len(tests)
+
+        # A unit pulls the score towards itself, which hides a part of its influence.
+        is_scored = task.unit_shares > 0
+        visible = np.maximum(1 - task.unit_shares[is_scored], np.finfo(float).eps)
+        influence = by_unit[is_scored] / np.sqrt(visible)
+        bias = 0.0
+        if task.metric.suffers_in_small_folds and len(tests) > 1:
+            bias = max(self._pooled_score(task) - mean, 0.0)
+        return Evidence(mean, influence, task.sample, bias)
+
+    def fold_scores(self, task: Task) -> list[float]:
+        """Return a target's score in each fold by itself."""
+        outputs = self.outputs(self.request(task))
+        return [
+            task.metric.score(task.target.values[test], own, np.ones(len(test)))
+            for (_, test), own in zip(self.splits, outputs, strict=True)
+        ]
+
+    def _pooled_score(self, task: Task) -> float:
+        outputs = self.outputs(self.request(task))
+        truth = task.target.values[np.concatenate([test for _, test in self.splits])]
+        return task.metric.score(truth, np.concatenate(outputs), np.ones(len(truth)))
+
+    def control_score(self, task: Task) -> float:
+        """Return the mean score of a target's controls, or NaN if it has none."""
+        tests = tests_to_score(task.metric, task.splits)
+        return mean_of_defined(
+            task.metric._try(task.answers[test, column], outputs, np.ones(len(test)))
+            for column in range(1, task.answers.shape[1])
+            for test, outputs in zip(
+                tests, self._outputs_to_score(task, column), strict=True
+            )
+        )
+
+    def class_counts(self, task: Task) -> ClassCounts:
+        """Count the held-out rows and predictions of each class."""
+        tests = np.concatenate([test for _, test in self.splits])
+        truth = task.target.values[tests]
+        guesses = np.concatenate(self.outputs(Request(task.name, 0, "predictions")))
+        count = partial(np.bincount, minlength=task.target.n_classes)
+        return ClassCounts(
+            n_rows=count(task.target.values[np.unique(tests)]),
+            true=count(truth),
+            predicted=count(guesses),
+            hits=count(truth[guesses == truth]),
+        )
+
+    def _outputs_to_score(self, task: Task, column: int = 0) -> list[Array]:
+        """Return the outputs for each of a task's `tests_to_score`."""
+        is_scored = {id(split) for split in task.splits}
+        by_fold = zip(
+            self.splits, self.outputs(self.request(task, column)), strict=True
+        )
+        outputs = [own for split, own in by_fold if id(split) in is_scored]
+        return [np.concatenate(outputs)] if task.metric.pools_folds else outputs
+
+
+def _check_range(task: Task, scores: Sequence[float]) -> None:
+    """Refuse scores that would make a wrong interval: NaN, or beyond their limits."""
+    metric = task.metric
+    slack = task.sample.resolution
+    for score in scores:
+        if not metric.lowest - slack <= score <= metric.highest + slack:
+            raise ValueError(
+                f"scoring={metric.name!r} gave {score} for target {task.name!r}; "
+                f"expected a number from {metric.lowest} to {metric.highest}. A "
+                "subclass of Metric can state other limits."
+            )
+
+
+def add_predictions(
+    work: Sequence[tuple[Predictions, Mapping[int, Model]]], layer: Rows
+) -> None:
+    """Do `Predictions.add` for several sets of predictions, all in one pass."""
+    folds = []
+    jobs = []
+    for predictions, models in work:
+        n_columns = predictions.design.columns.shape[1]
+        run = partial(_predict_rows, requests=predictions.requests, n_columns=n_columns)
+        for fold, model in models.items():
+            folds.append((predictions, fold))
+            jobs.append((partial(run, model=model), predictions.splits[fold][1]))
+    for (predictions, fold), outputs in zip(
+        folds, reduce_rows([layer], jobs, _join), strict=True
+    ):
+        # The rows were read in ascending order, which need not be the fold's own.
+        test = predictions.splits[fold][1]
+        if (np.diff(test) < 0).any():
+            places = np.sort(test).searchsorted(test)
+            outputs = {key: values[places] for key, values in outputs.items()}
+        predictions.by_fold[fold] |= outputs
+
+
+def _predict_rows(
+    X: Rows, *, rows: Array, model: Model, requests: Sequence[Request], n_columns: int
+) -> Outputs:
+    blocks = row_blocks(X.shape[0], X.shape[1] + n_columns, rows)
+    return _join([model.predict(read(X[block]), requests) for block in blocks])
+
+
+def _join(parts: Sequence[Outputs]) -> Outputs:
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

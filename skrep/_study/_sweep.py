@@ -1,0 +1,162 @@
+"""Run one measurement on every source: each layer, each twin and each baseline."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from sklearn.utils.parallel import Parallel, delayed
+
+from .._config import call_with_config, get_config
+from .._core._progress import progress
+from .._core._rows import find_remote
+from .._core._types import Rows
+from .._inputs._layers import Layers, read_twins
+from ..exceptions import Caution, prefixed
+from ._leaks import sample_checksum
+from .reports._tables import listing
+
+T = TypeVar("T")
+
+IDENTICAL_TWINS = Caution(
+    "identical_twins",
+    "All twins give the same predictions, so the spread between twins is unknown. Give "
+    "each its own random_state.",
+)
+
+
+class Source(NamedTuple):
+    """What is measured."""
+
+    kind: str  # "layer", "twin", "inputs", "given", "baseline" or "types"
+    name: str = ""  # of the layer or of a user's baseline; empty for whole networks
+    twin: int = 0  # counted from 1
+
+    @property
+    def label(self) -> str:
+        """What an error calls it."""
+        if self.kind == "twin":
+            return f"Layer {self.name!r} of twin {self.twin}"
+        return f"{self.kind.title()} {self.name!r}" if self.name else self.kind
+
+    @property
+    def title(self) -> str:
+        """What a sentence calls a baseline that all layers share."""
+        titles = {"inputs": "the inputs", "given": "the given columns"}
+        return titles.get(self.kind, f"the baseline “{self.name}”")
+
+
+def network_then_twins(
+    layers: Layers, random_layers: Any, check: Callable[[Any, Source], Rows]
+) -> Iterator[tuple[Source, Rows]]:
+    """Yield each checked layer of the network, and then of one twin after another."""
+    for name in layers:
+        source = Source("layer", name)
+        yield source, check(layers[name], source)
+    twins = () if random_layers is None else read_twins(random_layers, list(layers))
+    for number, twin in enumerate(twins, 1):
+        for name in layers:
+            source = Source("twin", name, number)
+            yield source, check(twin[name], source)
+
+
+class Sweep(Generic[T]):
+    """The result of one measurement for each source.
+
+    Sources are drawn one at a time, as workers come free, so only those that are being
+    measured are in memory. A result may have ``cautions``.
+    """
+
+    def __init__(
+        self,
+        sources: Iterable[tuple[Source, Any]],
+        measure: Callable[[Any, Source], T],
+        *,
+        n_jobs: int | None = None,
+        verbose: bool = False,
+        label: str = "",
+        total: int | None = None,
+    ) -> None:
+        jobs = map(partial(_as_job, measure), progress(sources, verbose, label, total))
+        self.results: dict[Source, T] = {}
+        self._twins: dict[str, list[T]] = defaultdict(list)
+        self._checksums: dict[str, set[bytes]] = defaultdict(set)
+        for source, result, checksum in run_jobs(_measure_source, jobs, n_jobs):
+            self.results[source] = result
+            if source.kind == "twin":
+                self._twins[source.name].append(result)
+                self._checksums[source.name].add(checksum)
+        self.n_twins = max((source.twin for source in self.results), default=0)
+
+    def of_layer(self, name: str) -> T:
+        """Return the result for one of the network's own layers."""
+        return self.results[Source("layer", name)]
+
+    def of_twins(self, name: str) -> list[T]:
+        """Return the result for that layer in each twin."""
+        return self._twins[name]
+
+    @property
+    def twins_differ(self) -> bool:
+        """Whether there are at least two twins that are not the same."""
+        return any(len(own) > 1 for own in self._checksums.values())
+
+    def cautions(self) -> Iterator[Caution]:
+        """Yield each caution of the results once, saying which sources it is about."""
+        places = defaultdict(list)
+        for source, result in self.results.items():
+            for caution in getattr(result, "cautions", ()):
+                places[caution].append(source)
+        for caution in sorted(places):
+            yield prefixed(f"For {_describe(places[caution])},", caution)
+        if self.n_twins > 1 and not self.twins_differ:
+            yield IDENTICAL_TWINS
+
+
+def _as_job(measure: Any, item: tuple[Source, Any]) -> tuple[Any, ...]:
+    return measure, *item
+
+
+def _measure_source(
+    measure: Callable[[Any, Source], T], source: Source, rows: Any
+) -> tuple[Source, T, bytes]:
+    is_layer_of_twin = source.kind == "twin" and source.name
+    checksum = sample_checksum(rows) if is_layer_of_twin else b""
+    return source, measure(rows, source), checksum
+
+
+def _describe(sources: Sequence[Source]) -> str:
+    """Name some sources in a sentence."""
+    layers = [source.name for source in sources if source.kind == "layer"]
+    twins = [source.name for source in sources if source.kind == "twin"]
+    parts = [listing(layers)] if layers else []
+    if twins:
+        parts.append(f"a twin of {listing(list(dict.fromkeys(twins)))}")
+    parts += [own.title for own in sources if own.kind not in ("layer", "twin")]
+    return " and ".join(parts)
+
+
+def run_jobs(
+    function: Callable[..., T],
+    arguments: Iterable[tuple[Any, ...]],
+    n_jobs: int | None,
+    require: str | None = None,
+) -> list[T]:
+    """Return each ``function(*a)``, drawing arguments only as workers come free."""
+    arguments = iter(arguments)
+    first = list(islice(arguments, 1))
+    # Rows on a cluster are worked on there; another process would pull them in.
+    n_jobs = 1 if first and find_remote(*first[0]) is not None else n_jobs
+    arguments = chain(iter(first), arguments)
+    del first
+    config = get_config()
+
+    def with_config() -> Iterator[Any]:
+        # joblib draws arguments in a thread of its own, and drawing may check a layer.
+        while (item := call_with_config(config, next, arguments, None)) is not None:
+            yield delayed(call_with_config)(config, function, *item)
+            del item  # or two layers are alive while the next is loaded
+
+    parallel = Parallel(n_jobs, pre_dispatch="n_jobs", batch_size=1, require=require)
+    return parallel(with_config())

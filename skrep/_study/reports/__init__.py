@@ -1,0 +1,1 @@
+"""The result of a study, and how it prints and plots."""

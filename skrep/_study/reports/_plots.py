@@ -1,0 +1,286 @@
+"""The three kinds of plot that reports share: curves by layer, maps, and estimates."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core._types import Array
+from ._style import (
+    BLUE,
+    COLORS,
+    GREEN,
+    GREY,
+    MAX_TICKS,
+    ORANGE,
+    PURPLE,
+    RED,
+    SKY,
+    finish,
+    literal,
+    name_ticks,
+    panels,
+    room_for,
+    subplots,
+)
+from ._tables import Columns, bounds_of
+
+# More curves than this are drawn as the rows of one map.
+MAX_PANELS = 24
+# In a map with more rows or columns than this, marks would hide the colours.
+MAX_MARKED = 40
+
+# The line and the colour of each baseline that has a value for each layer.
+CURVE_STYLES = {
+    "untrained": ("s--", ORANGE),
+    "shuffle control": ("^:", PURPLE),
+    "type control": ("^:", PURPLE),
+    "shuffled": (":", GREY),
+    "untrained, shuffled": (":", ORANGE),
+}
+# The same for the baselines that all layers share.
+LEVEL_STYLES = {
+    "inputs": ("-.", GREEN),
+    "given": ("--", GREEN),
+    "look-up by type": ("-.", RED),
+    "chance": (":", GREY),
+}
+# Columns of verdicts: a hollow dot marks a False, and a symbol marks a True.
+HOLLOW_UNLESS = ("readable", "used")
+SYMBOLS = {"learned": "*"}
+
+
+class Curve(NamedTuple):
+    """One column of a table that has a row for each layer, beside its baselines."""
+
+    title: str
+    label: str  # of the axis
+    table: Columns
+    value: str
+    beside: Columns  # by their names in the legend
+
+
+MAX_ANNOTATED = 8
+
+
+class Scale(NamedTuple):
+    """What a heat map's colours stand for. Brackets in the label explain `below`."""
+
+    label: str
+    lowest: float = 0.0
+    highest: float = 1.0
+    is_distance: bool = False  # then low values get the bright colours
+
+
+def plot_map(
+    values: Any,
+    below: Any,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    scale: Scale,
+    ax: Any,
+) -> Any:
+    """Draw a heat map; a small one prints its values, with `below` in brackets."""
+    if ax is None:
+        ax = subplots(size=(5.2 + room_for(rows), 4.2 + room_for(columns)))[0]
+    colors = "cividis_r" if scale.is_distance else "cividis"
+    image = ax.imshow(
+        values,
+        vmin=scale.lowest,
+        vmax=scale.highest,
+        cmap=colors,
+        aspect="auto",
+        interpolation="nearest",
+    )
+    is_annotated = max(values.shape) <= MAX_ANNOTATED
+    label = scale.label if is_annotated else scale.label.split(" (")[0]
+    ax.figure.colorbar(image, ax=ax, label=label)
+    name_ticks(ax.xaxis, columns)
+    name_ticks(ax.yaxis, rows)
+    for (i, j), value in np.ndenumerate(values) if is_annotated else ():
+        if np.isnan(value):
+            continue
+        text = f"{value:z.2f}" + ("" if below is None else f"\n({below[i, j]:z.2f})")
+        share = (value - scale.lowest) / (scale.highest - scale.lowest)
+        is_dark = share > 0.45 if scale.is_distance else share < 0.55
+        color = "white" if is_dark else "black"
+        ax.text(j, i, text, ha="center", va="center", color=color, fontsize="small")
+    return ax
+
+
+def plot_curves(curves: Sequence[Curve], ax: Any) -> Any:
+    """Draw curves by layer, on one Axes or on one for each."""
+    has_own_axes = ax is not None and np.size(ax) == len(curves)
+    if len(curves) > MAX_PANELS and not has_own_axes:
+        return _plot_as_rows(curves, ax)
+    if "column" in curves[0].table:
+        return _plot_as_maps(curves, ax)
+
+    names = curves[0].table["layer"].astype(str).tolist()
+    axes = panels(len(curves), ax, (5.6, 3.6 + room_for(names)))
+    is_shared = len(axes) < len(curves)
+    legend: dict[str, Any] = {}
+    for i, curve in enumerate(curves):
+        panel = axes[0 if is_shared else i]
+        color = COLORS[i % len(COLORS)] if is_shared else None
+        lines = _draw_values(panel, curve, color or BLUE)
+        lines += _draw_baselines(panel, curve, color)
+        if is_shared:
+            lines[0].set_label(f"{literal(curve.title)} ({literal(curve.label)})")
+        else:
+            panel.set_title(literal(curve.title, 48))
+        legend |= {line.get_label(): line for line in lines}
+        finish(panel, "layer", curve.value if is_shared else literal(curve.label, 48))
+        name_ticks(panel.xaxis, curve.table["layer"].astype(str).tolist())
+    if ax is None:
+        axes[0].figure.legend(
+            legend.values(), legend, loc="outside upper center", ncols=3, frameon=False
+        )
+    else:
+        axes[0].legend(legend.values(), legend, fontsize="small")
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _marker_size(curve: Curve) -> float:
+    return 5 if len(curve.table["layer"]) < 20 else 3
+
+
+def _draw_values(ax: Any, curve: Curve, color: str) -> list[Any]:
+    """Draw the network's own values, and mark their verdicts."""
+    table = curve.table
+    values = table[curve.value]
+    x = np.arange(len(values))
+    size = _marker_size(curve)
+    lines = ax.plot(
+        x, values, "o-", color=color, ms=size, zorder=3, label="this network"
+    )
+    if bounds := bounds_of(table, curve.value):
+        ax.vlines(x, table[bounds[0]], table[bounds[1]], color=color, zorder=3)
+
+    def mark(where: Array, label: str, **style: Any) -> None:
+        if where.any():
+            style |= {"ls": "", "color": color, "zorder": 4, "label": label}
+            lines.extend(ax.plot(x[where], values[where], **style))
+
+    for name in HOLLOW_UNLESS:
+        if name in table:
+            mark(~table[name], f"not {name}", marker="o", ms=size, mfc="w")
+    for name, where in _symbols(table):
+        mark(where, name.replace("_", " "), marker=SYMBOLS[name], ms=2.4 * size)
+    return lines
+
+
+def _symbols(table: Columns) -> Iterator[tuple[str, Array]]:
+    """Yield each verdict with a symbol, and the rows in which it is the strongest."""
+    is_marked: Any = False
+    for name in SYMBOLS:
+        if name in table:
+            yield name, table[name] & np.logical_not(is_marked)
+            is_marked = is_marked | table[name]
+
+
+def _draw_baselines(ax: Any, curve: Curve, color: str | None) -> list[Any]:
+    lines = []
+    for i, (name, values) in enumerate(curve.beside.items()):
+        if np.isnan(values).all():
+            continue
+        if name in CURVE_STYLES or np.ptp(values) > 0:
+            line, own_color = CURVE_STYLES.get(name) or LEVEL_STYLES[name]
+            style = {"ms": 1.6 * _marker_size(curve), "mfc": "none", "label": name}
+            lines += ax.plot(values, line, color=color or own_color, **style)
+        else:
+            dashes, own_color = LEVEL_STYLES.get(name, ((0, (i + 1, 2)), SKY))
+            style = {"ls": dashes, "color": color or own_color, "label": literal(name)}
+            lines.append(ax.axhline(values[0], **style))
+    return lines
+
+
+def _plot_as_maps(curves: Sequence[Curve], ax: Any) -> Any:
+    """Draw a map for each curve, whose layers are named by a row and a column."""
+    if ax is not None and np.size(ax) != len(curves):
+        raise ValueError(
+            f"ax must be {len(curves)} Axes, one a map; got {np.size(ax)}."
+        )
+    axes = panels(len(curves), ax, (5.6, 4.4))
+    for panel, curve in zip(axes, curves, strict=True):
+        table = curve.table
+        _plot_cells(
+            table, curve.value, table["row"], table["column"], curve.label, panel
+        )
+        panel.set_title(literal(curve.title, 48))
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _plot_as_rows(curves: Sequence[Curve], ax: Any) -> Any:
+    """Draw many curves as one map, with a row for each."""
+    first = curves[0]
+    table = {
+        name: np.concatenate([curve.table[name] for curve in curves])
+        for name in first.table
+    }
+    titles = [curve.title for curve in curves for _ in curve.table["layer"]]
+    labels = {curve.label for curve in curves} - {""}
+    label = labels.pop() if len(labels) == 1 else first.value
+    ax = _plot_cells(table, first.value, np.array(titles), table["layer"], label, ax)
+    ax.set(xlabel="layer")
+    return ax
+
+
+def _plot_cells(
+    table: Columns, value: str, rows: Array, columns: Array, label: str, ax: Any
+) -> Any:
+    """Draw a column as a map with its verdicts, given each value's row and column."""
+    row_names, i = _in_order_of_coming(rows)
+    column_names, j = _in_order_of_coming(columns)
+    values = np.full((len(row_names), len(column_names)), np.nan)
+    values[i, j] = table[value]
+    # A score may be far below chance, and would use up the colours.
+    lowest = np.fmin.reduce(table[value])
+    highest = np.fmax.reduce(table[value])
+    if (
+        "score" in table
+        and (chance := np.fmin.reduce(table.get("chance", [np.nan]))) < highest
+    ):
+        lowest = chance
+    scale = Scale(
+        literal(label, 48), lowest, highest if highest > lowest else lowest + 1
+    )
+    ax = plot_map(values, None, row_names, column_names, scale, ax)
+    if max(values.shape) > MAX_MARKED:
+        return ax
+    marks = [(name, table[name], "o") for name in HOLLOW_UNLESS if name in table]
+    marks += [(name, where, SYMBOLS[name]) for name, where in _symbols(table)]
+    # The marks stand in a corner of their cells, clear of the numbers and each other.
+    for number, (name, where, marker) in enumerate(marks):
+        x = j[where] + (0.3 if number else -0.3)
+        style = {"ls": "", "marker": marker, "mfc": "w", "mec": "k", "mew": 0.5}
+        ax.plot(x, i[where] - 0.3, label=name.replace("_", " "), **style)
+    if marks:
+        ax.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, fontsize="small"
+        )
+    return ax
+
+
+def _in_order_of_coming(labels: Array) -> tuple[list[str], Array]:
+    """Return the distinct labels as they first come, and each label's place."""
+    places: dict[str, int] = {}
+    codes = [places.setdefault(str(label), len(places)) for label in labels.tolist()]
+    return list(places), np.array(codes)
+
+
+def plot_estimates(labels: Sequence[str], table: Columns, value: str, ax: Any) -> Any:
+    """Draw each value with its interval and its chance level, one below the other."""
+    if ax is None:
+        ax = subplots(size=(6.4, 1.4 + 0.3 * min(len(labels), MAX_TICKS)))[0]
+    y = np.arange(len(labels))
+    ax.plot(table[value], y, "o", color=BLUE, ms=5)
+    if bounds := bounds_of(table, value):
+        ax.hlines(y, table[bounds[0]], table[bounds[1]], color=BLUE)
+    if "chance" in table:
+        ax.plot(table["chance"], y, "|", color=GREY, label="chance")
+        ax.legend(fontsize="small")
+    ax.set(ylim=(len(labels) - 0.5, -0.5))
+    finish(ax, literal(value), "")
+    name_ticks(ax.yaxis, labels)
+    return ax

@@ -1,0 +1,283 @@
+"""The one kind of result: a table, with its evidence, cautions and settings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from textwrap import fill
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..._compat import Versioned
+from ...exceptions import Caution, abridged
+from ..metrics._scoring import metric_title
+from ._plots import Curve, plot_curves, plot_estimates
+from ._tables import (
+    Columns,
+    Table,
+    bounds_of,
+    columns_of,
+    has_values,
+    printable,
+    rows_of,
+    split_by,
+)
+
+# A result that would print more lines or cells than this prints a summary.
+MAX_LINES = 120
+MAX_CELLS = 1500
+# A summary has at most this many rows of medians, and this many of the highest rows.
+MAX_MEDIANS = 12
+N_HIGHEST = 8
+
+
+class Report(Versioned):
+    """The result of a study. It prints as a table, in a notebook too.
+
+    Every result of skrep is a Report, and a study of your own can return one. Its first
+    column of floats is the main value, and columns such as ``score_low`` and
+    ``score_high`` are an interval. A plot also draws ``chance``, ``untrained``,
+    ``inputs`` and ``shuffled``. Hundreds of layers or targets give a summary.
+
+    Parameters
+    ----------
+    table : mapping of str to array-like of shape (n_rows,)
+        The columns. Those named ``layer`` and ``target`` say what a row is about. With
+        ``row`` and ``column``, the plot is a map.
+    cautions : list of Caution, default=()
+        What limits the numbers.
+    evidence : mapping, default=None
+        What intervals and paired differences are computed from.
+    settings : mapping of str to object, default=None
+        How the study was made.
+
+    See Also
+    --------
+    probe_layers : Returns a Report with further methods.
+
+    Examples
+    --------
+    >>> from skrep import Report
+    >>> Report({"layer": ["early", "late"], "score": [0.6, 0.9], "chance": [0.5, 0.5]})
+    Report
+    layer  score  chance
+    early  0.600   0.500
+    late   0.900   0.500
+    """
+
+    # The column for each of whose values there is a table, and a panel in the plot.
+    _split_by: ClassVar[str] = "target"
+    # The columns that are drawn beside the main value, and their names in the legend.
+    _beside: ClassVar[dict[str, str]] = {
+        name: name for name in ("untrained", "shuffled", "inputs", "chance")
+    }
+
+    def __init__(
+        self,
+        table: Mapping[str, Any],
+        *,
+        cautions: Iterable[Caution] = (),
+        evidence: Mapping[Any, Any] | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        columns = {str(name): np.asarray(column) for name, column in table.items()}
+        shapes = {column.shape for column in columns.values()}
+        if len(shapes) != 1 or len(min(shapes)) != 1 or min(shapes) == (0,):
+            raise ValueError(
+                f"table must hold 1-D columns of one length, got the shapes {shapes}."
+            )
+        vars(self).update(
+            table=columns,
+            cautions=tuple(cautions),
+            evidence=dict(evidence or {}),
+            settings=dict(settings or {}),
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        """Return the parts of a report that a subclass does not store."""
+        if name == "cautions":
+            return ()
+        if name == "evidence":
+            return {}
+        if name == "settings":
+            return {
+                k: v for k, v in self._single_values().items() if k not in self.table
+            }
+        if name == "table":
+            return columns_of([self._single_values()])
+        if name == "chance" and "chance" in self.table:
+            return self.table["chance"]
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+
+    def to_frame(self) -> Any:
+        """Return the table as a DataFrame; needs pandas.
+
+        Returns
+        -------
+        DataFrame
+            The columns of ``table``.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self.table)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Plot the main value with its interval and baselines; needs the plot extra.
+
+        It is drawn by layer, with a panel for each target. A star marks a layer that is
+        ``learned``, and a hollow dot one that is not ``readable``. Layers that are
+        named by pairs give a map, and so do more than 24 targets.
+
+        Parameters
+        ----------
+        ax : Axes or sequence of Axes, default=None
+            One Axes for all panels, or one for each. None makes a new figure.
+
+        Returns
+        -------
+        Axes or ndarray of Axes
+            The Axes drawn on; an array if there are several.
+        """
+        return self._draw(ax)
+
+    def __repr__(self) -> str:
+        tables, notes = self._printed()
+        lines = (fill(printable(note), 88, subsequent_indent="  ") for note in notes)
+        return "\n\n".join([*(own.text() for own in tables), "\n".join(lines)]).rstrip()
+
+    def _repr_html_(self) -> str:
+        tables, notes = self._printed()
+        paragraphs = "".join(f"<p>{escape(note)}</p>" for note in notes)
+        return f"<div>{''.join(own.html() for own in tables)}{paragraphs}</div>"
+
+    # Subclasses change what is shown through the methods from here on.
+
+    @property
+    def _value(self) -> str:
+        """The name of the main column."""
+        for name, column in self.table.items():
+            if column.dtype.kind == "f":
+                return name
+        raise ValueError("The table has no column of floats to draw.")
+
+    def _headers(self, table: Columns) -> Mapping[str, str]:
+        """Return the header of each column that is printed."""
+        hidden = {self._split_by, "metric"}
+        hidden.update(*(bounds_of(table, name) or () for name in table))
+        if "layer" in table:
+            hidden.update(["row", "column"])
+        return {name: name for name in table if name not in hidden}
+
+    def _title(self, name: str, table: Columns) -> str:
+        """Return the heading of the table of one target."""
+        if "metric" in table and table["metric"][0]:
+            return f"{name} ({metric_title(table['metric'][0])})"
+        return name or type(self).__name__
+
+    def _notes(self) -> Sequence[str]:
+        """Return the sentences that follow the tables, before the cautions."""
+        return ()
+
+    def _tables(self) -> list[Table]:
+        if list(self.table) == list(self._single_values()):
+            rows = [(name, _single(own[0])) for name, own in self.table.items()]
+            return [Table(type(self).__name__, ["name", "value"], rows)]
+        if "layer" not in self.table:
+            headers = {"target": "target", **self._headers(self.table)}
+            return [Table.of(type(self).__name__, self.table, headers)]
+        return [
+            Table.of(self._title(name, own), own, self._headers(own))
+            for name, own in self._parts().items()
+        ]
+
+    def _curves(self) -> list[Curve]:
+        curves = []
+        for name, own in self._parts().items():
+            label = metric_title(own["metric"][0]) if "metric" in own else self._value
+            beside = {
+                text: own[key] for key, text in self._beside.items() if key in own
+            }
+            curves.append(Curve(name, label, own, self._value, beside))
+        return curves
+
+    def _draw(self, ax: Any) -> Any:
+        table = self.table
+        if "layer" in table or "column" in table:
+            return plot_curves(self._curves(), ax)
+        names = [own for own in table.values() if own.dtype.kind != "f"]
+        if len(table[self._value]) == 1 and "target" not in table:
+            floats = {
+                name: own[0] for name, own in table.items() if own.dtype.kind == "f"
+            }
+            values = {"value": np.array(list(floats.values()))}
+            return plot_estimates(list(floats), values, "value", ax)
+        labels = names[0] if names else np.arange(len(table[self._value]))
+        return plot_estimates(labels.astype(str).tolist(), table, self._value, ax)
+
+    def _single_values(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if np.isscalar(value) or value is None
+        }
+
+    def _parts(self) -> Mapping[str, Columns]:
+        if self._split_by not in self.table:
+            return {"": self.table}
+        return {str(k): own for k, own in split_by(self.table, self._split_by).items()}
+
+    def _printed(self) -> tuple[list[Table], list[str]]:
+        tables = self._tables()
+        notes = [
+            *self._notes(),
+            *(f"Caution: {own}" for own in abridged(self.cautions)),
+        ]
+        n_lines = sum(len(own.rows) + 3 for own in tables)
+        n_cells = sum(len(own.rows) * len(own.header) for own in tables)
+        is_long = n_lines > MAX_LINES or n_cells > MAX_CELLS
+        if is_long and any(own.dtype.kind == "f" for own in self.table.values()):
+            return self._summary(), ["Every row is in .table and .to_frame().", *notes]
+        return tables, notes
+
+    def _summary(self) -> list[Table]:
+        """Return the medians of the columns that are printed, and the highest rows."""
+        table = self.table
+        keys = [key for key in ("layer", self._split_by) if key in table]
+        headers = {key: key for key in keys} | dict(self._headers(table))
+        counts = {key: len(set(table[key].tolist())) for key in keys}
+        size = " × ".join(
+            f"{count:,} {key}s" for key, count in counts.items() if count > 1
+        )
+        size = size or f"{len(table[self._value]):,} rows"
+
+        # Medians over different metrics would mean nothing.
+        few = [key for key in keys if 1 < counts[key] <= MAX_MEDIANS]
+        by = few[0] if few else None
+        if len(set(table.get("metric", np.empty(0)).tolist()) - {""}) > 1:
+            by = "metric"
+        parts = split_by(table, by) if by else {"all": table}
+        medians = columns_of(
+            [{"of": str(name), **_medians(own, headers)} for name, own in parts.items()]
+        )
+        order = np.argsort(-table[self._value], kind="stable")
+        highest = rows_of(table, order[:N_HIGHEST])
+        return [
+            Table.of(
+                f"{size}: medians and counts", medians, {"of": by or "", **headers}
+            ),
+            Table.of(f"The rows with the highest {self._value}", highest, headers),
+        ]
+
+
+def _medians(table: Columns, names: Iterable[str]) -> dict[str, Any]:
+    """Return the median of each column of numbers, and a count of each flag."""
+    row: dict[str, Any] = {}
+    for name in names:
+        if has_values(table, name) and table[name].dtype.kind == "f":
+            row[name] = float(np.nanmedian(table[name]))
+        elif name in table and table[name].dtype.kind == "b":
+            row[name] = f"{table[name].sum():,} of {len(table[name]):,}"
+    return row
+
+
+def _single(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

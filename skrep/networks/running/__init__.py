@@ -1,0 +1,1 @@
+"""Feed a torch model, and watch its forward pass."""

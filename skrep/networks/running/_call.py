@@ -1,0 +1,155 @@
+"""Read a call that a user makes to a model, so that experiments can repeat it."""
+
+from collections.abc import Mapping
+from inspect import signature
+from typing import Any
+
+from ..._inputs._arrays import is_tensor
+from ..._inputs._torch import is_hugging_face
+from ._batch import Batch, input_axes
+from ._places import Runner, has_two_orders, map_tensors
+
+# Arguments of Hugging Face models that only make sense beside a cache.
+POSITION_ARGUMENTS = ("position_ids", "cache_position")
+RECURRENT_STATES = ("state", "mems")
+
+# Masks between pairs of positions, which have no rows even if they are as long.
+PAIR_MASKS = ("mask", "attn_mask", "src_mask", "tgt_mask", "memory_mask")
+
+# Stands for the length of a recurrent state, which does not say how much it has read.
+UNKNOWN_LENGTH = 2**40
+
+# Experiments shorten an input, so they need a few tokens.
+MIN_TOKENS = 4
+
+
+class Call:
+    """The arguments of one forward pass, with those that have rows as a batch."""
+
+    def __init__(
+        self, module: Any, args: Any, kwargs: Any, positions_first: bool
+    ) -> None:
+        names = [
+            parameter.name
+            for parameter in signature(module.forward).parameters.values()
+            if parameter.kind != parameter.VAR_POSITIONAL
+        ]
+        keys = [*names, *(f"argument {i}" for i in range(len(args)))][: len(args)]
+        self.positional = keys
+        self.arguments = dict(zip(keys, args, strict=True)) | dict(kwargs)
+        self.positions_first = positions_first
+        # The keys of the token ids and their mask, for a Hugging Face text model.
+        self.ids: str | None = None
+        self.mask = "attention_mask"
+        self.has_cache = False
+        self.is_continued = False  # whether that cache holds earlier tokens
+        n_logits = self.arguments.get("logits_to_keep")
+        self.keeps_last_logits = isinstance(n_logits, int) and n_logits > 0
+        self.knows_padding = True
+        self.n_before: Any = 0
+        if is_hugging_face(module):
+            self._set_cache_aside()
+
+        tensors = {}
+        for key, tensor in self._named_tensors().items():
+            if positions_first and has_two_orders(key, tensor):
+                tensor = tensor.transpose(0, 1)
+            if tensor.ndim and not (key in PAIR_MASKS and _is_square(tensor)):
+                tensors[key] = tensor.detach()
+        if not tensors:
+            raise TypeError("The model was called without a tensor that has rows.")
+        n_rows = len(tensors[self.ids or next(iter(tensors))])
+        self.batch = Batch({k: t for k, t in tensors.items() if len(t) == n_rows})
+
+    def _set_cache_aside(self) -> None:
+        """Describe the new tokens alone, and count those that came before."""
+        import torch
+
+        n_cached = 0
+        for key, value in self.arguments.items():
+            if hasattr(value, "get_seq_length"):
+                self.has_cache = True
+                n_cached = int(value.get_seq_length())
+            elif key in RECURRENT_STATES and value is not None:
+                self.has_cache = True
+                n_cached = UNKNOWN_LENGTH
+            elif key not in POSITION_ARGUMENTS:
+                continue
+            self.arguments[key] = None
+        self.is_continued = n_cached > 0
+        self.n_before = n_cached
+
+        for key in ("decoder_input_ids", "input_ids", "inputs_embeds"):
+            if self.ids is None and is_tensor(self.arguments.get(key)):
+                self.ids = key
+        if self.ids is None:
+            return
+        if self.ids == "decoder_input_ids":
+            self.mask = "decoder_attention_mask"
+        ids = self.arguments[self.ids]
+        mask: Any = self.arguments.get(self.mask)
+        if not (is_tensor(mask) and mask.ndim == 2):
+            self.knows_padding = mask is None
+            mask = ids.new_ones(ids.shape[:2], dtype=torch.long)
+        elif self.is_continued and mask.shape[1] > ids.shape[1]:
+            self.n_before = (mask[:, : -ids.shape[1]] != 0).sum(1)
+            mask = mask[:, -ids.shape[1] :]
+        self.arguments[self.mask] = mask
+
+    def _named_tensors(self) -> dict[str, Any]:
+        tensors: dict[str, Any] = {}
+
+        def keep(key: str, tensor: Any) -> Any:
+            tensors[_unused(key, tensors)] = tensor
+            return tensor
+
+        map_tensors(self.arguments, keep)
+        return tensors
+
+    def with_tensors(self, new: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the call's args and kwargs, with some of their tensors replaced."""
+        used: dict[str, Any] = {}
+
+        def swap(key: str, tensor: Any) -> Any:
+            key = _unused(key, used)
+            used[key] = new.get(key, tensor)
+            return used[key]
+
+        kwargs = map_tensors(self.arguments, swap)
+        args = [kwargs.pop(key) for key in self.positional]
+        return args, kwargs
+
+    def sample(self) -> Batch:
+        """Return the batch, with too few tokens repeated."""
+        for axis in input_axes(self.batch):
+            is_text = self.ids is not None and axis.mask == self.mask
+            if is_text and self.batch.size(axis) < MIN_TOKENS:
+                return self.batch.changed(
+                    axis, lambda tensor, own: tensor.repeat_interleave(MIN_TOKENS, own)
+                )
+        return self.batch
+
+
+class CallRunner(Runner):
+    """Repeats a user's call to one part of a model, for other rows."""
+
+    def __init__(self, model: Any, part: str, call: Call) -> None:
+        super().__init__(model, part)
+        self.call = call
+        self.takes_positions_first = call.positions_first
+
+    def takes(self, key: str) -> bool:
+        """Tell whether an input is passed on, as all of the user's own are."""
+        return True
+
+    def _call(self, tensors: Mapping[str, Any]) -> Any:
+        args, kwargs = self.call.with_tensors(tensors)
+        return self.entry(*args, **kwargs)
+
+
+def _is_square(tensor: Any) -> bool:
+    return tensor.ndim == 2 and tensor.shape[0] == tensor.shape[1]
+
+
+def _unused(key: str, taken: Mapping[str, Any]) -> str:
+    return f"{key} {len(taken)}" if key in taken else key

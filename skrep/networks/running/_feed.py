@@ -1,0 +1,143 @@
+"""Cut a torch model's inputs into batches whose rows keep their order."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..._inputs._arrays import as_numbers, check_n_rows, is_tensor
+from ..._inputs._torch import as_input
+from ._batch import Batch
+
+
+class Feed:
+    """An array, a tensor, a dict of them or a DataLoader, as batches for one model."""
+
+    def __init__(self, model: Any, inputs: Any, batch_size: int) -> None:
+        import torch
+
+        self.model = model
+        self.batch_size = batch_size
+        self.takes_ids = any(
+            isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
+            for part in model.modules()
+        )
+        self.loader = (
+            inputs if isinstance(inputs, torch.utils.data.DataLoader) else None
+        )
+        if self.loader is not None:
+            batches = _loader_batches(self.loader)
+            self.order = [row for batch in batches for row in batch]
+            self.n_rows, self.n_batches = len(self.order), len(batches)
+        else:
+            named = isinstance(inputs, Mapping)
+            columns = inputs.items() if named else [("", inputs)]
+            self.columns = {
+                key: _column(v, f"inputs[{key!r}]" if named else "inputs")
+                for key, v in columns
+            }
+            self.n_rows = len(next(iter(self.columns.values()), []))
+            self.n_batches = -(-self.n_rows // batch_size)
+            for key, column in self.columns.items():
+                check_n_rows(len(column), self.n_rows, f"inputs[{key!r}]")
+        if not self.n_rows:
+            raise ValueError("inputs has no rows; expected at least one.")
+
+    def __iter__(self) -> Iterator[tuple[int, Batch]]:
+        """Yield each batch after the number of its first row."""
+        starts = range(0, self.n_rows, self.batch_size)
+        stop = 0
+        own = (self._take(slice(start, start + self.batch_size)) for start in starts)
+        for batch in own if self.loader is None else self.loader:
+            checked = self._as_batch(batch)
+            stop += checked.n_rows
+            if stop > self.n_rows:
+                break
+            yield stop - checked.n_rows, checked
+        if stop != self.n_rows:
+            raise ValueError(
+                f"The DataLoader's batches do not hold one row for each of its "
+                f"{self.n_rows} samples; check its collate_fn."
+            )
+
+    def sample(self, size: int) -> Batch:
+        """Return one batch of up to `size` rows at even steps, however batched."""
+        rows = spread_rows(self.n_rows, size).tolist()
+        if self.loader is None:
+            return self._as_batch(self._take(rows))
+        samples = [self.loader.dataset[self.order[row]] for row in rows]
+        return self._as_batch(self.loader.collate_fn(samples))
+
+    def _take(self, rows: Any) -> Any:
+        batch = {key: column[rows] for key, column in self.columns.items()}
+        return batch.get("", batch)
+
+    def _as_batch(self, batch: Any) -> Batch:
+        if isinstance(batch, list | tuple):
+            batch = batch[0]  # a loader's (inputs, labels)
+        named = isinstance(batch, Mapping)
+        tensors = {
+            key: as_input(value, self.model, as_float=not (named or self.takes_ids))
+            for key, value in (batch.items() if named else [("", batch)])
+            if key not in ("label", "labels")
+        }
+        for key, tensor in tensors.items():
+            if (
+                tensor.is_floating_point()
+                and "mask" not in key
+                and not tensor.isfinite().all()
+            ):
+                raise ValueError(
+                    "inputs contains NaN or infinity; expected finite numbers."
+                )
+        return Batch(tensors)
+
+
+def spread_rows(n_rows: int, size: int) -> Any:
+    """Return up to `size` row numbers at even steps."""
+    return np.arange(min(size, n_rows)) * n_rows // min(size, n_rows)
+
+
+def _column(values: Any, name: str) -> Any:
+    if is_tensor(values):
+        return values
+    way_out = (
+        "Tokenise text, pad sequences, fill missing values, put a Dataset in a "
+        "DataLoader, and pass several arguments as a dict."
+    )
+    try:
+        array = as_numbers(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is not one array. {way_out}") from error
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise TypeError(f"{name} is not an array of numbers. {way_out}")
+    return array
+
+
+def _loader_batches(loader: Any) -> list[list[int]]:
+    """Return the samples of each batch, unless the rows might not match the labels."""
+    import torch
+
+    data = torch.utils.data
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
+        problem = "does not say which samples are in each batch"
+    elif isinstance(
+        sampler,
+        data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler,
+    ):
+        problem = "shuffles"
+    else:
+        batches = [list(batch) for batch in loader.batch_sampler]
+        order = [row for batch in batches for row in batch]
+        drops_last = getattr(loader.batch_sampler, "drop_last", False)
+        if (np.diff(order) <= 0).any() or not getattr(loader, "in_order", True):
+            problem = "shuffles"
+        elif drops_last and len(order) < len(sampler):
+            problem = "drops its last rows"
+        else:
+            return batches
+    raise ValueError(
+        f"The DataLoader {problem}, so its rows may not line up with labels or twins. "
+        "Use an indexed dataset with a batch_size, shuffle=False and drop_last=False."
+    )

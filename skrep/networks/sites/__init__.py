@@ -1,0 +1,1 @@
+"""Find the places and axes of layers, and read or write them."""

@@ -1,0 +1,276 @@
+"""Find the axes of a model's layers by experiment.
+
+The row axis is the one that changes with the number of inputs. Position axes are those
+that change with the size of an input.
+"""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+from ..._inputs._arrays import is_tensor
+from ..running._batch import Batch, InputAxis, input_axes
+from ..running._places import COUPLING_SLACK, Place, Runner, are_close, unpack
+from ..running._trace import Declared, Trace
+from ._site import Site, parse_layout
+
+Shapes: TypeAlias = dict[Place, tuple[int, ...]]
+
+
+class RowAxis(NamedTuple):
+    """Where a model's own tensor has its rows."""
+
+    axis: int
+    # Whether that axis holds all the positions of one row, and then those of the next.
+    is_folded: bool
+
+    def shape_of_row(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of one row, from that of a tensor for two inputs."""
+        own = [shape[self.axis] // 2] if self.is_folded else []
+        return (*shape[: self.axis], *own, *shape[self.axis + 1 :])
+
+
+class SizeChanges(NamedTuple):
+    """Which axes of a layer follow the inputs' sizes. The last two are as in `Site`."""
+
+    varying: set[int]
+    masked_by: dict[int, InputAxis]
+    one_to_one: set[int]
+
+
+class AxisSurvey:
+    """What a few small forward passes show about some places in a model."""
+
+    def __init__(self, runner: Runner, pair: Batch, places: Collection[Place]) -> None:
+        self.runner = runner
+        self.pair = pair  # two rows, padded on the right
+        self.places = places
+        self.packed: set[Place] = set()
+        self.values = self.read(pair)
+        self.shapes = {
+            place: tuple(value.shape) for place, value in self.values.items()
+        }
+        self.of_three = self.read(pair.take([0, 1, 0]))
+        again = self.read(pair)
+        self.random = {
+            place
+            for place, value in self.values.items()
+            if not are_close(again[place], value, COUPLING_SLACK)
+        }
+
+        # A model that squeezes its tensors loses the row axis of a lone input.
+        of_one = self._shapes_until_failure(pair.take([0]))
+        self.takes_one_row = all(
+            len(of_one.get(place, ())) == len(shape)
+            for place, shape in self.shapes.items()
+        )
+
+        # For each input axis, the shapes when it is shorter, as far as the model ran.
+        self.shorter: dict[InputAxis, tuple[int, Shapes]] = {}
+        # The masked axes whose size the model does not let change.
+        self.fixed: list[InputAxis] = []
+        # For each of those, the places that depend on it.
+        self.dependent: dict[InputAxis, set[Place]] = {}
+        has_positions = any(len(shape) > 2 for shape in self.shapes.values())
+        for axis in input_axes(pair):
+            if has_positions or axis.mask is not None or self._has_folded_rows():
+                self._vary(axis)
+
+    def read(self, batch: Batch, places: Collection[Place] = ()) -> dict[Place, Any]:
+        """Return a copy of the tensor at each of its own places, or of others."""
+        values = {}
+
+        def keep(place: Place, value: Any) -> None:
+            if value is not None:
+                values[place] = unpack(value)[0].clone()
+                if not is_tensor(value):
+                    self.packed.add(place)
+
+        self.runner.visit(batch, places or self.places, keep)
+        return values
+
+    def _has_folded_rows(self) -> bool:
+        return any(2 not in shape[:1] for shape in self.shapes.values())
+
+    def _vary(self, axis: InputAxis) -> None:
+        """Shorten one axis. Lengthening it could run past a table of positions."""
+        full = self.pair.size(axis)
+        best: tuple[int, Shapes] = (full, {})
+        # An odd size shows up a model that pads to a multiple inside.
+        for size in dict.fromkeys([(full // 2) | 1, full // 2, full - 1]):
+            if 0 < size < full and len(best[1]) < len(self.shapes):
+                shapes = self._shapes_until_failure(self.pair.cropped(axis, size))
+                best = max(best, (size, shapes), key=lambda found: len(found[1]))
+        self.shorter[axis] = best
+        if axis.mask is not None and len(best[1]) < len(self.shapes):
+            self.fixed.append(axis)
+            flipped = self.read(self.pair.changed(axis, lambda t, own: t.flip(own)))
+            self.dependent[axis] = {
+                place
+                for place, value in self.values.items()
+                if not are_close(flipped[place], value)
+            }
+
+    def _shapes_until_failure(self, batch: Batch) -> Shapes:
+        shapes = {}
+
+        def keep(place: Place, value: Any) -> None:
+            if place in self.shapes:
+                shapes[place] = tuple(unpack(value)[0].shape)
+
+        with suppress(Exception):  # a refusal is the experiment's answer
+            self.runner.visit(batch, self.places, keep)
+        return shapes
+
+    def site(self, name: str, place: Place, trace: Trace, layout: Any) -> Site | None:
+        """Return the site at a place, or None if it has no row for each input."""
+        if place not in self.values:
+            return None
+        shape = self.shapes[place]
+        roles = None if layout is None else _roles_for(layout, name, len(shape))
+        row_axis = self._row_axis(place)
+        if row_axis is None:
+            return None
+        if roles is not None and roles.index("batch") != row_axis:
+            raise ValueError(
+                f"layout={layout!r} does not fit layer {name!r}: it is axis {row_axis} "
+                "that changes with the number of inputs."
+            )
+        rows = RowAxis(row_axis, is_folded=shape[row_axis] != 2)
+        changes = self._changes_with_size(place, rows)
+        positions: tuple[int, ...] | None
+        if roles is None:
+            positions = self._found_positions(place, rows, changes, trace)
+        else:
+            positions = _named_positions(roles, rows)
+        return Site(
+            name,
+            place,
+            rows.axis,
+            rows.is_folded,
+            rows.shape_of_row(shape),
+            positions,
+            changes.masked_by | self._fixed_masks(place, positions, changes),
+            frozenset(changes.one_to_one),
+        )
+
+    def _changes_with_size(self, place: Place, rows: RowAxis) -> SizeChanges:
+        """Compare a place's shape with its shapes for shorter inputs."""
+        shape = self.shapes[place]
+        changes = SizeChanges(set(), {}, set())
+        for input_axis, (size, shapes) in self.shorter.items():
+            if len(shapes.get(place, ())) != len(shape):
+                continue
+            before = rows.shape_of_row(shape)
+            after = rows.shape_of_row(shapes[place])
+            for axis, sizes in enumerate(zip(before, after, strict=True), 1):
+                if sizes[0] == sizes[1]:
+                    continue
+                changes.varying.add(axis)
+                if input_axis.mask is not None:
+                    changes.masked_by[axis] = input_axis
+                if sizes == (self.pair.size(input_axis), size):
+                    changes.one_to_one.add(axis)
+        return changes
+
+    def _found_positions(
+        self, place: Place, rows: RowAxis, changes: SizeChanges, trace: Trace
+    ) -> tuple[int, ...] | None:
+        """Return the position axes that the experiments and the modules show."""
+        shape = self.shapes[place]
+        row_shape = rows.shape_of_row(shape)
+        if place in self.packed:
+            return (1,)
+        if len(row_shape) <= 1:
+            return tuple(changes.masked_by)  # a number for each token
+        unit = _declared_unit(shape, rows.axis, trace.declared.get(place, []))
+        if unit is None and place in trace.expected:
+            unit = _declared_unit(shape, rows.axis, [trace.expected[place]])
+        if unit is not None and (rows.is_folded or unit < rows.axis):
+            unit += 1  # its number once the rows come first
+        return _positions(row_shape, changes.varying, unit)
+
+    def _fixed_masks(
+        self, place: Place, positions: Sequence[int] | None, changes: SizeChanges
+    ) -> dict[int, InputAxis]:
+        """Give the mask of an input of fixed size to the one position axis left."""
+        left = [axis for axis in positions or () if axis not in changes.varying]
+        masked_by = {}
+        for input_axis, dependent in self.dependent.items():
+            if place in dependent and len(left) == 1:
+                masked_by[left[0]] = input_axis
+        return masked_by
+
+    def _row_axis(self, place: Place) -> int | None:
+        """Return the one axis that grows by half from two inputs to three."""
+        two = self.values[place]
+        three = self.of_three.get(place)
+        if three is None or three.ndim != two.ndim:
+            return None
+        grown = [
+            axis for axis in range(two.ndim) if two.shape[axis] != three.shape[axis]
+        ]
+        if len(grown) != 1 or 3 * two.shape[grown[0]] != 2 * three.shape[grown[0]]:
+            return None
+        (axis,) = grown
+        if two.shape[axis] == 2:
+            return axis
+        # The first and third inputs are equal, so their parts of a folded axis must be.
+        first, _, third = three.chunk(3, axis)
+        is_row_by_row = are_close(third, first, COUPLING_SLACK) and are_close(
+            three.narrow(axis, 0, two.shape[axis]), two, COUPLING_SLACK
+        )
+        return axis if is_row_by_row else None
+
+
+def _roles_for(layout: Any, name: str, n_axes: int) -> tuple[str, ...]:
+    """Return the roles that a user's layout gives to a layer's axes."""
+    roles = parse_layout(layout)
+    if len(roles) != n_axes:
+        raise ValueError(
+            f"layout={layout!r} names {len(roles)} axes, but layer {name!r} has "
+            f"{n_axes}. For layers that differ, pass a mapping from layer to layout."
+        )
+    return roles
+
+
+def _named_positions(roles: Sequence[str], rows: RowAxis) -> tuple[int, ...]:
+    """Return the position axes of a layout, numbered with the rows first."""
+    own = list(roles)
+    if rows.is_folded:
+        own[rows.axis] = "position"
+    else:
+        del own[rows.axis]
+    return tuple(axis for axis, role in enumerate(own, 1) if role == "position")
+
+
+def _declared_unit(
+    shape: Sequence[int], row_axis: int, declared: Sequence[Declared]
+) -> int | None:
+    """Return the axis of the model's tensor that its modules call units, or None."""
+    alike = [own for own in declared if own.ndim == len(shape)]
+    if alike:
+        # The last module counts whose units are still where it put them.
+        axes = [own.axis % len(shape) for own in alike if shape[own.axis] == own.width]
+        return axes[-1] if axes and axes[-1] != row_axis else None
+    widths = {own.width for own in declared}
+    matches = [a for a, size in enumerate(shape) if a != row_axis and size in widths]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _positions(
+    row_shape: Sequence[int], varying: Collection[int], unit: int | None
+) -> tuple[int, ...] | None:
+    """Return the position axes, given those that vary and the declared unit axis."""
+    axes = range(1, len(row_shape) + 1)
+    steady = [axis for axis in axes if axis not in varying]
+    wide = [axis for axis in steady if row_shape[axis - 1] > 1]
+    if varying and steady and len(wide) <= 1:
+        return tuple(sorted(varying))
+    if unit is not None and (unit in steady or not steady):
+        return tuple(axis for axis in axes if axis != unit)
+    if varying and steady:  # such as heads and their units
+        return tuple(sorted(varying))
+    if not varying and len(wide) <= 1 and len(row_shape) > 2:
+        return tuple(axis for axis in axes if axis not in wide)
+    return None

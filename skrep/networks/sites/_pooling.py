@@ -1,0 +1,163 @@
+"""Reduce a site's values to one row for each input, leaving padding out."""
+
+from typing import Any
+
+import numpy as np
+
+from ..._core._types import Array
+from ..._inputs._arrays import unwrap
+from ..._inputs._options import takes_second_argument
+from ..running._batch import Batch
+from ._positions import Index, is_chosen
+from ._reader import SiteValues
+from ._site import Site
+
+POOLINGS = (None, "mean", "first", "last", "flatten", "tokens")
+
+
+def pool(reading: SiteValues, batch: Batch, how: Any) -> Any:
+    """Return a pooled copy, which later in-place operations cannot reach.
+
+    "tokens" gives a list, with the real positions of each input.
+    """
+    if how in ("mean", "first", "last", "tokens"):
+        values, is_real = by_position(reading)
+        if how == "tokens":
+            if is_real is None:
+                return list(unwrap(values.clone()))
+            return [unwrap(row[own]) for row, own in zip(values, is_real, strict=True)]
+        return unwrap(_over_positions(values, is_real, how))
+    values, is_real = _padded_as_given(reading, batch)
+    if not callable(how):
+        return unwrap(values if how is None else values.flatten(1))
+    if is_real is None and values.ndim == 2 and reading.moved:
+        # A layer without positions has no mask, so the function gets the input's.
+        is_real = batch.is_real(next(iter(reading.moved)))[reading.rows.tolist()]
+    pooled = how(values, is_real) if takes_second_argument(how, "mask") else how(values)
+    if len(pooled) != len(values):
+        raise ValueError(f"pooling gave {len(pooled)} rows for {len(values)} inputs.")
+    return unwrap(pooled)
+
+
+def _widened(tensor: Any) -> Any:
+    import torch
+
+    tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor[:, None] if tensor.ndim == 1 else tensor
+
+
+def by_position(reading: SiteValues) -> tuple[Any, Any]:
+    """Return values as (row, position, unit), and which positions are real, or None."""
+    tensor = _widened(reading.tensor)
+    positions = reading.site.position_axes()
+    front = tuple(range(1, len(positions) + 1))
+    n_positions = int(np.prod([tensor.shape[axis] for axis in positions]))
+    values = tensor.movedim(positions, front).reshape(len(tensor), n_positions, -1)
+    return values, real_positions(reading.site, tensor, reading.mask)
+
+
+def real_positions(site: Site, tensor: Any, mask: Any) -> Any:
+    """Turn a mask that broadcasts against a tensor into (row, position); keep None."""
+    if mask is None:
+        return None
+    positions = site.position_axes()
+    sizes = [tensor.shape[axis] for axis in positions]
+    mask = mask.movedim(positions, tuple(range(1, len(positions) + 1)))
+    if mask.shape[len(positions) + 1 :].numel() > 1:
+        raise ValueError(
+            f"Layer {site.name!r} has padding along an axis that is taken for units. "
+            "Call that axis a position in layout=."
+        )
+    mask = mask.reshape(mask.shape[: len(positions) + 1])
+    return mask.expand(len(tensor), *sizes).reshape(len(tensor), -1)
+
+
+def at_index(reading: SiteValues, index: Index) -> Array:
+    """Return each row's units at one position, or their mean over all positions."""
+    import torch
+
+    values, is_real = by_position(reading)
+    if index is None or not reading.site.position_axes():
+        return unwrap(_over_positions(values, is_real, "mean"))
+    if is_real is None:
+        is_real = values.new_ones(values.shape[:2], dtype=torch.bool)
+    return unwrap(values[is_chosen(is_real, index)])
+
+
+def _over_positions(values: Any, is_real: Any, how: str) -> Any:
+    import torch
+
+    if is_real is None:
+        if how == "mean":
+            return values.mean(1)
+        return values[:, 0 if how == "first" else -1].clone()
+    if not is_real.any(dim=1).all():
+        raise ValueError("A row of inputs is all padding, so it cannot be pooled.")
+    if how == "mean":
+        totals = values.masked_fill(~is_real[..., None], 0).sum(1)
+        return totals / is_real.sum(1, keepdim=True)
+    # argmax gives the first of equal values.
+    wanted = is_real if how == "first" else is_real.cumsum(1)
+    return values[torch.arange(len(values)), wanted.int().argmax(1)]
+
+
+def _padded_as_given(reading: SiteValues, batch: Batch) -> tuple[Any, Any]:
+    """Return a copy with zeros where the user's padding was, and its mask.
+
+    The mask has the shape (row, position). It is None unless one axis has padding.
+    """
+    site = reading.site
+    tensor = _widened(reading.tensor)
+    mask = _all_real(site, tensor) if reading.mask is None else reading.mask
+    values = tensor.masked_fill(~mask, 0)
+    for axis, input_axis in site.masked_by.items():
+        if input_axis in reading.moved:
+            size, starts = _given_extent(reading, batch, axis)
+            shape = list(mask.shape)
+            shape[axis] = values.shape[axis]
+            mask = _placed(mask.expand(shape), axis, size, starts)
+            values = _placed(values, axis, size, starts)
+    masked_axes = [
+        axis
+        for axis in range(1, mask.ndim)
+        if axis in site.masked_by or mask.shape[axis] > 1
+    ]
+    if len(masked_axes) != 1:
+        return values, None
+    return values, mask.flatten(1)
+
+
+def _all_real(site: Site, tensor: Any) -> Any:
+    """Return the mask of a tensor that has no padding."""
+    import torch
+
+    shape = [1] * tensor.ndim
+    for axis in (0, *site.masked_by):
+        shape[axis] = tensor.shape[axis]
+    return torch.ones(shape, dtype=torch.bool, device=tensor.device)
+
+
+def _given_extent(
+    reading: SiteValues, batch: Batch, axis: int
+) -> tuple[int, list[int]]:
+    """Return an axis's size with the user's padding, and where each row starts."""
+    site = reading.site
+    if axis not in site.one_to_one:  # such as the frames of a sound
+        return site.shape[axis - 1], [0] * len(reading.tensor)
+    input_axis = site.masked_by[axis]
+    starts, _ = batch.extents(input_axis)
+    return batch.size(input_axis), starts[reading.rows].tolist()
+
+
+def _placed(tensor: Any, axis: int, size: int, starts: list[int]) -> Any:
+    """Lengthen an axis with zeros, and move each row to its start."""
+    import torch
+
+    if size > tensor.shape[axis]:
+        shape = list(tensor.shape)
+        shape[axis] = size - tensor.shape[axis]
+        tensor = torch.cat([tensor, tensor.new_zeros(shape)], axis)
+    if not any(starts):
+        return tensor
+    rows = zip(tensor, starts, strict=True)
+    return torch.stack([row.roll(start, axis - 1) for row, start in rows])

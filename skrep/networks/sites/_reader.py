@@ -1,0 +1,252 @@
+"""Read sites batch by batch, so that each row is what its input would give alone.
+
+Batching is only an optimisation. It is checked against a row that is run by itself, and
+given up step by step where the check fails.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ..._core._types import Array
+from ..._study.reports._tables import listing
+from ...exceptions import Caution, warn_of
+from ..running._batch import Batch, InputAxis
+from ..running._limits import check_length
+from ..running._places import COUPLING_SLACK, Place, Runner, are_close, unpack
+from ._choose import choose_sites
+from ._site import PaddingUnknown, Site, along
+
+T = TypeVar("T")
+
+
+class Batching(IntEnum):
+    """Which rows may share a forward pass, from the fastest way to the safest."""
+
+    PADDED = 0  # any rows, with the padding on the right
+    EQUAL_LENGTHS = 1
+    SINGLE_ROWS = 2
+
+
+class SiteValues(NamedTuple):
+    """One site's values for some rows of a batch."""
+
+    site: Site
+    rows: Array  # their numbers in the batch
+    tensor: Any  # with rows first and padding on the right; the model may overwrite it
+    mask: Any  # where it is real, to broadcast against it; None if everywhere
+    moved: Collection[InputAxis]  # the axes whose padding was moved and cut
+
+
+class Reader:
+    """The chosen sites of one model, and how far batching has been shown to be safe."""
+
+    def __init__(
+        self, model: Any, first: Batch, layers: Any, layout: Any = None
+    ) -> None:
+        self.choice = choose_sites(model, first, layers, layout)
+        self.runner = self.choice.runner
+        self.sites = self.choice.sites
+        survey = self.choice.survey
+        self.fixed = survey.fixed
+        self.movable = [
+            axis
+            for axis in survey.shorter
+            if axis.mask is not None and axis not in self.fixed
+        ]
+        self.takes_one_row = survey.takes_one_row
+        # No experiment can shorten an axis of one position.
+        self._untried = [axis for axis in self.fixed if first.size(axis) == 1]
+        self.batching = Batching.PADDED
+        # The most padding that a row has been checked with, or -1 before any check.
+        self._checked_padding = -1
+        self.is_random = bool(survey.random)
+        if self.is_random:
+            self.batching = Batching.EQUAL_LENGTHS  # since nothing can be checked
+        # A random place that gives no row for each input is not among the sites.
+        if names := [site.name for site in self.sites if site.place in survey.random]:
+            caution = Caution(
+                "random_model",
+                f"The model is random in eval mode: two runs of one input differ in "
+                f"{listing(names)}. They cannot be compared with another extraction. "
+                "Switch the randomness off, as mask_ratio=0 and a fixed noise do for "
+                "ViT-MAE.",
+            )
+            warn_of([caution], stacklevel=5)
+
+    def keep_padding_needed_by(self, runner: Runner) -> None:
+        """Stop cutting the padding of axes that a whole pass takes at one size only."""
+        pair = self.choice.survey.pair
+        for axis in list(self.movable):
+            shorter_size, _ = self.choice.survey.shorter[axis]
+            try:
+                runner.run(pair.cropped(axis, shorter_size))
+            except Exception:  # a refusal is the experiment's answer
+                self.movable.remove(axis)
+                self.fixed.append(axis)
+
+    def is_outgrown_by(self, batch: Batch) -> bool:
+        """Tell whether a batch can show what the first one was too short for."""
+        return any(batch.size(axis) > 1 for axis in self._untried)
+
+    def read(
+        self, batch: Batch, reduce: Callable[[SiteValues], T]
+    ) -> list[tuple[Array, dict[str, T]]]:
+        """Return each site's reduced values, for each set of rows that ran together."""
+        for axis in self.movable:
+            batch = batch.padded_on_the_right(axis)
+        while True:
+            try:
+                parts = [
+                    self._read_rows(batch, rows, reduce) for rows in self._cut(batch)
+                ]
+            except PaddingUnknown as error:
+                if self.batching != Batching.PADDED:
+                    raise ValueError(str(error)) from None
+            except _DiffersFromAlone:
+                pass
+            else:
+                return parts
+            self.batching = Batching(self.batching + 1)
+            self._checked_padding = -1
+            if self.batching == Batching.SINGLE_ROWS and not self.takes_one_row:
+                raise ValueError(
+                    "The model's rows depend on each other, and it cannot run on one "
+                    "alone. A batch norm needs track_running_stats=True for that."
+                )
+
+    def without_padding(self, batch: Batch) -> list[tuple[Array, Batch]]:
+        """Return the rows of each length, with their numbers in the batch."""
+        for axis in self.movable:
+            batch = batch.padded_on_the_right(axis)
+        return [
+            (rows, self._trimmed(batch, rows)) for rows in self._equal_lengths(batch)
+        ]
+
+    def _lengths(self, batch: Batch) -> Array:
+        """Return the rows' lengths along each axis that can be cut, as (n, n_axes)."""
+        lengths = [batch.extents(axis)[1] for axis in self.movable]
+        return np.array(lengths, dtype=int).reshape(-1, batch.n_rows).T
+
+    def _cut(self, batch: Batch) -> list[Array]:
+        """Return the sets of rows that may run together."""
+        rows = np.arange(batch.n_rows)
+        if self.batching == Batching.SINGLE_ROWS:
+            return list(rows[:, None])
+        return (
+            [rows] if self.batching == Batching.PADDED else self._equal_lengths(batch)
+        )
+
+    def _equal_lengths(self, batch: Batch) -> list[Array]:
+        rows = np.arange(batch.n_rows)
+        if not self.movable:
+            return [rows]
+        kinds = np.unique(self._lengths(batch), axis=0, return_inverse=True)[1].ravel()
+        return [rows[kinds == kind] for kind in range(kinds.max() + 1)]
+
+    def _trimmed(self, batch: Batch, rows: Any) -> Batch:
+        """Return some rows, without the padding that none of them needs."""
+        batch = batch.take(rows)
+        for axis, length in zip(
+            self.movable, self._lengths(batch).max(axis=0), strict=True
+        ):
+            batch = batch.cropped(axis, int(length))
+        return batch
+
+    def _read_rows(
+        self, whole: Batch, rows: Array, reduce: Callable[[SiteValues], T]
+    ) -> tuple[Array, dict[str, T]]:
+        batch = self._trimmed(whole, rows)
+        lengths = self._lengths(batch)
+        padding = (lengths.max(axis=0) - lengths).sum(axis=1)
+        shortest = int(padding.argmax())
+        # A little padding may do too little harm to show, so much more is checked anew.
+        is_unchecked = padding[shortest] > 2 * self._checked_padding
+        needs_check = is_unchecked and len(rows) > 1 and not self.is_random
+
+        found = {}
+        in_batch = {}
+
+        def keep(reading: SiteValues) -> None:
+            if needs_check:
+                in_batch[reading.site.name] = _real_values(reading, shortest)
+            found[reading.site.name] = reduce(reading)
+
+        self._visit(batch, rows, keep)
+        if needs_check:
+            alone = self._trimmed(batch, [shortest])
+            if padding[shortest]:
+                is_right = self._gives(alone, in_batch, 1)
+            else:
+                # An untrained net can amplify the rounding of another batch size's
+                # kernels without bound. A batch of copies takes the same kernels.
+                copies = batch.take([shortest] * len(rows))
+                is_right = self._gives(alone, in_batch, COUPLING_SLACK) or self._gives(
+                    copies, in_batch, 1
+                )
+            if not is_right:
+                raise _DiffersFromAlone
+            self._checked_padding = int(padding[shortest])
+        return rows, {site.name: found[site.name] for site in self.sites}
+
+    def _gives(self, batch: Batch, expected: Mapping[str, Any], slack: float) -> bool:
+        """Tell whether a batch's first row has the expected values at each site."""
+        agree = []
+
+        def compare(reading: SiteValues) -> None:
+            agree.append(
+                are_close(expected[reading.site.name], _real_values(reading, 0), slack)
+            )
+
+        self._visit(batch, np.arange(batch.n_rows), compare)
+        return all(agree)
+
+    def _visit(
+        self, batch: Batch, rows: Array, visitor: Callable[[SiteValues], None]
+    ) -> None:
+        n_rows = batch.n_rows
+        if n_rows == 1 and not self.takes_one_row:
+            batch = batch.take([0, 0])
+        by_place = defaultdict(list)
+        for site in self.sites:
+            by_place[site.place].append(site)
+
+        def arrive(place: Place, value: Any) -> None:
+            native, own_mask = unpack(value)
+            for site in by_place.pop(place):
+                tensor = site.rows_first(native, batch.n_rows)
+                if own_mask is None:
+                    mask = site.mask(tensor, batch, self.fixed)
+                else:
+                    mask = along(own_mask, 1, tensor.ndim)
+                mask = None if mask is None else mask[:n_rows]
+                visitor(SiteValues(site, rows, tensor[:n_rows], mask, self.movable))
+
+        try:
+            self.runner.visit(batch, list(by_place), arrive)
+        except (IndexError, RuntimeError) as error:
+            check_length(self.runner.model, batch, error)
+            if sizes := [batch.size(axis) for axis in self.movable]:
+                error.add_note(
+                    f"Rows run without their padding, here at lengths {sizes}."
+                )
+            raise
+        for site, *_ in by_place.values():
+            raise ValueError(
+                f"Layer {site.name!r} is not called for some of the inputs."
+            )
+
+
+class _DiffersFromAlone(Exception):
+    """A row in a batch is not what it is by itself."""
+
+
+def _real_values(reading: SiteValues, row: int) -> Any:
+    """Return a flat copy of one row's values, less its padding."""
+    values = reading.tensor[row]
+    if reading.mask is None:
+        return values.flatten().clone()
+    return values[reading.mask[row].expand(values.shape)]

@@ -1,0 +1,106 @@
+"""A place in a model, with its axes and its own mask."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ..running._batch import Batch, InputAxis
+from ..running._places import Place
+
+ROLES = ("batch", "position", "unit")
+
+
+class PaddingUnknown(Exception):
+    """No mask of the inputs says which of a site's positions are padding."""
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One layer. Its axes are numbered as in a tensor that has its rows first."""
+
+    name: str
+    place: Place
+    row_axis: int  # in the tensor as the model has it
+    # Whether that axis holds all the positions of one row, and then those of the next.
+    is_folded: bool
+    shape: tuple[int, ...]  # of one row, for an input of the size that was surveyed
+    # None if neither an experiment nor a module's own word has settled them.
+    positions: tuple[int, ...] | None
+    # For each axis that a masked axis of the inputs controls, that input axis.
+    masked_by: dict[int, InputAxis]
+    # Those among them that have one position for each position of the input.
+    one_to_one: frozenset[int]
+
+    def rows_first(self, tensor: Any, n_rows: int) -> Any:
+        """Return a view of the model's tensor with one entry for each input."""
+        size = tensor.shape[self.row_axis]
+        if size % n_rows if self.is_folded else size != n_rows:
+            raise ValueError(
+                f"Layer {self.name!r} has the shape {tuple(tensor.shape)}, which does "
+                f"not give one row for each of {n_rows} inputs."
+            )
+        if self.is_folded:
+            tensor = tensor.unflatten(self.row_axis, (n_rows, -1))
+        return tensor.movedim(self.row_axis, 0)
+
+    def mask(self, tensor: Any, batch: Batch, fixed: Collection[InputAxis]) -> Any:
+        """Return where a tensor is real, to broadcast against it; None if all of it is.
+
+        The model takes the axes in `fixed` at one size only, so their padding stays.
+        """
+        mask = None
+        for axis, input_axis in self.masked_by.items():
+            is_real = batch.is_real(input_axis)
+            size, input_size = tensor.shape[axis], is_real.shape[1]
+            if is_real.all():
+                continue
+            if input_axis in fixed and input_size % size == 0:
+                is_real = is_real[:, :: input_size // size]
+            elif axis not in self.one_to_one or size != input_size:
+                raise PaddingUnknown(
+                    f"Layer {self.name!r} has {size} positions, which a mask of "
+                    f"{input_size} does not describe. Pass inputs without padding."
+                )
+            own = along(is_real.to(tensor.device), axis, tensor.ndim)
+            mask = own if mask is None else mask & own
+        return mask
+
+    def position_axes(self) -> tuple[int, ...]:
+        """Return the axes that hold positions, or ask for them."""
+        if self.positions is None:
+            positions = ",".join(["position"] * (len(self.shape) - 1))
+            raise ValueError(
+                f"No experiment tells which axes of layer {self.name!r}, whose rows "
+                f"have the shape {self.shape}, are positions. Say so with layout=: "
+                f"'batch,unit,{positions}' if its channels come first, or "
+                f"'batch,{positions},unit' if they come last."
+            )
+        return self.positions
+
+    def describe_axes(self) -> str:
+        """Return the roles of the axes with rows first, with "?" for one not known."""
+        roles = ["batch"]
+        for axis in range(1, len(self.shape) + 1):
+            if self.positions is None:
+                roles.append("?")
+            else:
+                roles.append("position" if axis in self.positions else "unit")
+        return ",".join(roles)
+
+
+def along(values: Any, axis: int, ndim: int) -> Any:
+    """Reshape (n_rows, size) so that its second axis lies at `axis` of `ndim`."""
+    shape = [len(values), *[1] * (ndim - 1)]
+    shape[axis] = -1
+    return values.reshape(shape)
+
+
+def parse_layout(layout: Any) -> tuple[str, ...]:
+    """Return the role of each axis, from text such as "batch,position,unit"."""
+    roles = tuple(role.strip() for role in str(layout).split(","))
+    if roles.count("batch") != 1 or not set(roles) <= set(ROLES):
+        raise ValueError(
+            "layout must name each axis as 'batch', 'position' or 'unit', with one "
+            f"'batch', as in 'batch,position,unit'; got {layout!r}."
+        )
+    return roles

@@ -1,0 +1,245 @@
+"""Write to a site during a forward pass."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import count
+from operator import or_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._inputs._arrays import is_tensor
+from ..running._batch import Batch, InputAxis
+from ..running._places import (
+    Place,
+    add_hook,
+    experimenting,
+    main_tensor,
+    map_tensors,
+    unpack,
+)
+from ._choose import Choice
+from ._pooling import real_positions
+from ._positions import Index, is_chosen
+from ._site import PaddingUnknown, Site, along
+
+
+class Change(NamedTuple):
+    """What to do to a site in one pass."""
+
+    # Maps the site's values, with rows first, to new ones of that shape.
+    function: Callable[[Any], Any]
+    indices: Sequence[Index]  # the new values are used at these positions
+    n_cached: Any = None  # each row's real positions in a cache, if there is one
+
+
+class Writer:
+    """A site, with the place at which a change reaches all that comes after it."""
+
+    def __init__(self, choice: Choice, site: Site) -> None:
+        self.modules = choice.runner.modules
+        self.fixed: Collection[InputAxis] = choice.survey.fixed
+        self.site = site
+        # The axis of the inputs that a state is cut to, if the model pads it inside.
+        self.tokens: InputAxis | None = None
+        self.n_visits = 0
+        self.has_written = False
+
+        returned = choice.trace.returned_states.get(site.name)
+        if returned is not None and not _is_inside(site.place, returned.module):
+            self._find_source(choice, returned.module)
+        # A state that is first seen as one module's input may have other readers.
+        self.is_in_place = returned is not None and self.site.place.side == "input"
+
+    @experimenting()
+    def _find_source(self, choice: Choice, body: str) -> None:
+        """Move to the first place with the values of a state that is only a copy."""
+        pair = choice.survey.pair
+        state = choice.survey.values[self.site.place]
+        n_calls: Counter[tuple[str, str]] = Counter()
+        sources: list[Site] = []
+
+        def arrive(name: str, side: str, value: Any) -> None:
+            place = Place(name, side, n_calls[name, side])
+            n_calls[name, side] += 1
+            if not sources and _is_inside(place, body):
+                row_axis = _row_axis_if_equal(main_tensor(value), state)
+                if row_axis is not None:
+                    sources.append(replace(self.site, place=place, row_axis=row_axis))
+
+        with choice.runner.watching(choice.trace.n_calls, arrive):
+            choice.runner.visit(pair, [self.site.place], lambda place, value: None)
+        if not sources:
+            raise ValueError(
+                f"Layer {self.site.name!r} cannot be edited, since no module takes or "
+                "returns it. Name a module in its place; list_layers shows them."
+            )
+        self.site = sources[0]
+        for axis in choice.survey.shorter:
+            if 1 in self.site.one_to_one and pair.size(axis) == state.shape[1]:
+                self.tokens = self.site.masked_by.get(1, axis)
+
+    def editing(self, batch: Batch, change: Change) -> Any:
+        """Return a context in which one forward pass of `batch` is edited."""
+        place = self.site.place
+        calls = count()
+
+        def edit(value: Any) -> Any:
+            if next(calls) != place.call:
+                return None
+            self.n_visits += 1
+            return self._edit_inside(value, batch, change)
+
+        def edit_arguments(args: Any, kwargs: Any) -> Any:
+            return edit((args, kwargs))
+
+        # It comes first, so that other hooks read the edited values.
+        hook = edit_arguments if place.side == "input" else edit
+        return add_hook(self.modules[place.module], place.side, hook, prepend=True)
+
+    def _edit_inside(self, value: Any, batch: Batch, change: Change) -> Any:
+        """Return a module's arguments or output, with the main tensor edited."""
+        old = main_tensor(value)
+        if not is_tensor(old):
+            new = self._edit_packed(old, batch, change)
+            old = old.data
+        else:
+            new = self._edit_tensor(old, batch, change)
+        if self.is_in_place:
+            old.copy_(new)
+            return None
+        value = map_tensors(value, lambda key, tensor: new if tensor is old else tensor)
+        place = self.site.place
+        if place.side == "output":
+            return with_matching_state(self.modules[place.module], value)
+        return value
+
+    def _edit_packed(self, packed: Any, batch: Batch, change: Change) -> Any:
+        import torch
+
+        padded, is_real = unpack(packed)
+        edited = self._edit_tensor(padded, batch, change, is_real)
+        numbers = torch.arange(len(packed.data), device=padded.device)
+        order = unpack(packed._replace(data=numbers))[0][is_real].argsort()
+        return edited[is_real][order]
+
+    def _edit_tensor(
+        self, tensor: Any, batch: Batch, change: Change, is_real: Any = None
+    ) -> Any:
+        """Return an edited copy, which has the same layout in memory."""
+        import torch
+
+        if not tensor.is_floating_point():
+            raise TypeError(
+                f"Layer {self.site.name!r} holds {tensor.dtype}; only floats can be "
+                "edited."
+            )
+        edited = tensor.clone()
+        values = self._view(tensor, batch)
+        if is_real is not None:
+            mask = along(is_real, 1, values.ndim)
+        else:
+            mask = self._mask(values, batch, change)
+        where = self._where(values, mask, change)
+        new = change.function(values.clone())
+        if not is_tensor(new) or new.shape != values.shape:
+            found = tuple(new.shape) if is_tensor(new) else type(new).__name__
+            raise ValueError(
+                f"edit must return a tensor of the shape {tuple(values.shape)} that it "
+                f"gets, but it returned {found}."
+            )
+        new = new.to(values)
+        if where is not None:
+            new = torch.where(where, new, values)
+        if not new.isfinite().all() and values.isfinite().all():
+            raise ValueError(
+                f"The edit gives NaN or infinity in layer {self.site.name!r}, which "
+                f"holds {values.dtype}."
+            )
+        self.has_written = self.has_written or where is None or bool(where.any())
+        self._view(edited, batch).copy_(new)
+        return edited
+
+    def _view(self, tensor: Any, batch: Batch) -> Any:
+        view = self.site.rows_first(tensor, batch.n_rows)
+        return view if self.tokens is None else view[:, : batch.size(self.tokens)]
+
+    def _mask(self, values: Any, batch: Batch, change: Change) -> Any:
+        try:
+            return self.site.mask(values, batch, self.fixed)
+        except PaddingUnknown as error:
+            if all(index is None for index in change.indices):
+                return None  # the padding is edited too, and the model ignores it
+            raise ValueError(str(error)) from None
+
+    def _where(self, values: Any, mask: Any, change: Change) -> Any:
+        """Return where to use new values, to broadcast; None means everywhere."""
+        import torch
+
+        if any(index is None for index in change.indices):
+            return mask
+        axes = self.site.position_axes()
+        if not axes:
+            return mask
+        is_real = real_positions(self.site, values, mask)
+        if is_real is None:
+            n_positions = int(np.prod([values.shape[axis] for axis in axes]))
+            is_real = values.new_ones((len(values), n_positions), dtype=torch.bool)
+        chosen = (is_chosen(is_real, own, change.n_cached) for own in change.indices)
+        shape = [n if axis in (0, *axes) else 1 for axis, n in enumerate(values.shape)]
+        return reduce(or_, chosen).reshape(shape)
+
+
+def on_units(site: Site, function: Callable[[Any], Any], values: Any) -> Any:
+    """Apply a function of a (row, position, unit) tensor to a site's values."""
+    axes = site.position_axes()
+    front = tuple(range(1, len(axes) + 1))
+    moved = values.movedim(axes, front)
+    n_positions = moved.shape[1 : len(axes) + 1].numel()
+    changed = function(moved.reshape(len(values), n_positions, -1))
+    return changed.reshape(moved.shape).movedim(front, axes)
+
+
+def _is_inside(place: Place, body: str) -> bool:
+    return place.module != body and place.module.startswith(f"{body}." if body else "")
+
+
+def _row_axis_if_equal(tensor: Any, state: Any) -> int | None:
+    """Return the row axis of a tensor that is a state, perhaps with more positions."""
+    if not is_tensor(tensor) or tensor.ndim != state.ndim:
+        return None
+    if tensor.dtype != state.dtype:
+        return None
+    for row_axis in (0, 1):
+        if tensor.movedim(row_axis, 0)[:, : state.shape[1]].equal(state):
+            return row_axis
+    return None
+
+
+def with_matching_state(module: Any, returned: Any) -> Any:
+    """Return what a module returned, with any copy of its outputs brought up to date.
+
+    The top of an RNN's final state is a second copy of its last output, and of its
+    first for the backward direction. A head may read either copy.
+    """
+    import torch
+
+    if not isinstance(module, torch.nn.RNNBase) or not isinstance(returned, tuple):
+        return returned
+    outputs, state = returned
+    by_row, is_real = unpack(outputs)
+    if is_real is not None:
+        last = by_row[torch.arange(len(by_row)), is_real.sum(1) - 1]
+    else:
+        by_row = by_row if module.batch_first else by_row.transpose(0, 1)
+        last = by_row[:, -1]
+
+    hidden, *cell = state if isinstance(state, tuple) else (state,)
+    width = hidden.shape[-1]
+    ends = [last[:, :width]]
+    if module.bidirectional:
+        ends.append(by_row[:, 0, width:])
+    hidden = torch.cat([hidden[: -len(ends)], torch.stack(ends)])
+    return outputs, (hidden, *cell) if cell else hidden

@@ -1,0 +1,149 @@
+"""Run a Hugging Face model on texts, and pool the pieces of each span."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._core._progress import progress
+from ..._core._types import Array
+from ..._inputs._arrays import unwrap
+from ..._inputs._options import check_int, check_option
+from ..._inputs._torch import (
+    as_input,
+    evaluating,
+    is_module,
+    outermost_hugging_face,
+    uncompiled,
+)
+from ...exceptions import Caution, warn_of
+from .._store import Part, collect
+from ..running._batch import Batch
+from ..running._limits import length_limit
+from ..running._places import Runner, are_close
+from ..running._trace import Trace
+from ..sites._pooling import by_position
+from ..sites._reader import Reader, SiteValues
+from ._pieces import SpannedText, Window, tokenise, windows_of
+
+
+def extract_texts(
+    model: Any,
+    tokenizer: Any,
+    texts: Iterable[SpannedText],
+    unit: str,
+    *,
+    layers: Any,
+    pooling: str,
+    stride: int | None,
+    batch_size: int,
+    out: Any,
+    dtype: Any,
+    verbose: bool,
+) -> dict[str, Array]:
+    """Return a row for each span of the texts, which errors call a `unit`."""
+    model = uncompiled(model)
+    if not is_module(model) or len(outermost_hugging_face(model)) != 1:
+        raise TypeError(
+            f"model must be a transformers model, got {type(model).__name__}."
+        )
+    check_option(pooling, "pooling", ("first", "last", "mean"))
+    size = check_int(batch_size, "batch_size")
+    stride = None if stride is None else check_int(stride, "stride")
+    layers = "hidden_*" if layers is None else layers
+    all_tokenised = list(tokenise(tokenizer, texts, unit))
+    if not all_tokenised:
+        raise ValueError(f"There are no {unit}s; expected at least one.")
+    limit = min(tokenizer.model_max_length, length_limit(model))
+
+    def as_batch(sequences: Sequence[Sequence[int]]) -> Batch:
+        lengths = np.array([len(ids) for ids in sequences])
+        is_real = np.arange(lengths.max()) < lengths[:, None]
+        padded = np.full(is_real.shape, tokenizer.pad_token_id or 0)
+        padded[is_real] = np.concatenate(sequences)
+        arrays = {"input_ids": padded, "attention_mask": is_real.astype(int)}
+        return Batch({key: as_input(array, model) for key, array in arrays.items()})
+
+    with evaluating(model):
+        is_default = isinstance(pooling, DefaultPooling)
+        has_split_words = any(len(own) > 1 for t in all_tokenised for own in t.pieces)
+        looks_only_back = False
+        if stride is not None or (is_default and has_split_words):
+            known = list(dict.fromkeys(i for t in all_tokenised[:100] for i in t.ids))
+            looks_only_back = _looks_only_back(model, as_batch, known)
+        if looks_only_back and is_default and has_split_words:
+            caution = Caution(
+                "first_piece",
+                "This model looks only back, so a word's first piece has not seen the "
+                "rest of the word. Pass pooling='last', or pooling='first' to confirm.",
+            )
+            warn_of([caution], stacklevel=3)
+        windows = [
+            window
+            for tokenised in all_tokenised
+            for window in windows_of(tokenised, limit, stride, looks_only_back)
+        ]
+        # The longest go first, so that a batch too large for memory fails at once.
+        windows.sort(key=lambda window: -len(window.ids))
+
+        def parts() -> Iterator[Part]:
+            reader = Reader(model, as_batch([w.ids for w in windows[:2]]), layers)
+            for start in progress(range(0, len(windows), size), verbose, "Extracting"):
+                own = windows[start : start + size]
+                reduce = partial(_pool_pieces, windows=own, pooling=pooling)
+                for rows, found in reader.read(as_batch([w.ids for w in own]), reduce):
+                    yield np.concatenate([own[i].rows for i in rows]), found
+
+        n_rows = sum(len(window.rows) for window in windows)
+        return collect(parts(), n_rows, out, dtype)
+
+
+class DefaultPooling(str):
+    """A pooling that the user has not chosen, and so may need a caution about."""
+
+
+def _looks_only_back(
+    model: Any, as_batch: Callable[[Any], Batch], known: Sequence[int]
+) -> bool:
+    """Tell whether the last hidden state at a piece is blind to the pieces after it."""
+    a, b = known[0], known[-1]
+    batch = as_batch([[a, b, a, a], [a, b, b, b]])
+    runner = Runner(model)
+    states = Trace(runner, batch, with_states=True).states
+    places = [place for name, place in states.items() if name.startswith("hidden_")]
+    found: list[Any] = []
+    if a != b and places:
+        runner.visit(batch, places[-1:], lambda place, state: found.append(state))
+    return bool(found) and are_close(found[0][0, :2], found[0][1, :2])
+
+
+def _pool_pieces(reading: SiteValues, windows: Sequence[Window], pooling: str) -> Array:
+    """Return a row for each span of the windows that a reading covers."""
+    import torch
+
+    site = reading.site
+    positions = site.position_axes()
+    if len(positions) != 1 or not (
+        site.one_to_one >= set(positions) or reading.tensor.shape[positions[0]] == 1
+    ):
+        raise ValueError(
+            f"Layer {site.name!r} does not have one position for each piece, so it has "
+            "no row for a word. list_layers shows each layer's axes."
+        )
+    values, _ = by_position(reading)
+    n_positions = values.shape[1]
+    spans = [
+        i * n_positions + pieces
+        for i, row in enumerate(reading.rows)
+        for pieces in windows[row].pieces
+    ]
+    flat = values.flatten(0, 1)
+    if pooling != "mean":
+        end = 0 if pooling == "first" else -1
+        return unwrap(flat[[int(pieces[end]) for pieces in spans]])
+    lengths = torch.tensor([len(pieces) for pieces in spans], device=flat.device)
+    owners = torch.repeat_interleave(lengths)
+    totals = flat.new_zeros(len(spans), flat.shape[1])
+    totals.index_add_(0, owners, flat[np.concatenate(spans).tolist()])
+    return unwrap(totals / lengths[:, None])

@@ -1,0 +1,230 @@
+"""Untrained twins of torch modules."""
+
+from contextlib import ExitStack
+from copy import deepcopy
+from itertools import chain
+from typing import Any
+
+from ..._inputs._arrays import is_tensor
+from ..._inputs._torch import is_hugging_face, uncompiled
+from ...exceptions import Caution, warn_of
+from ..running._feed import Feed
+from ..running._places import Runner
+
+# Marks a twin's batch norms until they have seen inputs.
+UNCALIBRATED = "_skrep_uncalibrated"
+CALIBRATION_ROWS = 64
+
+
+# As many as torch itself runs when it adds a spectral norm.
+N_POWER_ITERATIONS = 15
+
+
+def untrained_module(model: Any, seed: int) -> Any:
+    """Return the module with new weights, in eval mode, where the model is."""
+    import torch
+
+    model = uncompiled(model)
+    with (
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices=[]),
+        torch.no_grad(),
+    ):
+        torch.default_generator.manual_seed(seed)
+        with torch.device("cpu"):
+            twin = (
+                _from_config(model) if is_hugging_face(model) else _reinitialised(model)
+            )
+        for module in twin.modules():
+            if getattr(module, "running_var", None) is not None:
+                setattr(module, UNCALIBRATED, True)
+        first = next((p for p in model.parameters() if not p.is_meta), None)
+        return twin.eval() if first is None else twin.to(first.device).eval()
+
+
+def _from_config(model: Any) -> Any:
+    # init_weights() would skip every parameter that was loaded from a checkpoint.
+    twin = type(model)(deepcopy(model.config))
+    new = dict(twin.named_parameters(remove_duplicate=False))
+    # A model in half precision may keep some tensors, such as frequencies, in float32.
+    originals = dict(
+        chain(model.named_parameters(remove_duplicate=False), model.named_buffers())
+    )
+    for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
+        if name in originals and originals[name].is_floating_point():
+            tensor.data = tensor.data.to(originals[name].dtype)
+    for name, old in model.named_parameters():
+        if name not in new or new[name].shape != old.shape:
+            raise ValueError(
+                f"The model's config does not describe its parameter {name!r}, so no "
+                "twin can be built from it. Build an untrained model as you built "
+                "this one."
+            )
+        if old.is_meta:  # offloaded
+            continue
+        varies = new[name].requires_grad and old.numel() and old.min() < old.max()
+        if varies and new[name].equal(old.to("cpu", new[name].dtype)):
+            raise ValueError(
+                f"Building the model from its config did not redraw {name!r}."
+            )
+    return twin
+
+
+def _reinitialised(model: Any) -> Any:
+    """Wipe every parameter, let each module draw its own, and see what is left."""
+    built: dict[int, Any] = {}
+    _build_nested(model, built)
+    fresh = {id(module) for twin in built.values() for module in twin.modules()}
+    for module in model.modules():
+        # weight_norm leaves a computed weight, which cannot be copied as it is.
+        for value in vars(module).values():
+            if is_tensor(value) and not value.is_leaf:
+                built[id(value)] = value.detach().clone()
+    twin = deepcopy(model, built).cpu()
+    modules = [module for module in twin.modules() if id(module) not in fresh]
+    for module in modules:
+        for name, value in vars(module).items():
+            if is_tensor(value) and f"{name}_v" in chain(
+                module._parameters, module._buffers
+            ):
+                value.fill_(float("nan"))  # the weight that a wrapper has computed
+        for parameter in module.parameters(recurse=False):
+            parameter.grad = None
+            if parameter.is_floating_point() or parameter.is_complex():
+                parameter.fill_(float("nan"))
+    versions: list[tuple[Any, int]] = []
+    for module in reversed(modules):  # children first, as when it was built
+        # A buffer that its module resets is written to, which moves its version.
+        versions += [(b, b._version) for b in module.buffers(recurse=False)]
+        reset_module(module)
+    kept = [id(b) for b, version in versions if b._version == version]
+
+    stale = [
+        name
+        for name, p in twin.named_parameters()
+        if p.isnan().any() or not (p.is_floating_point() or p.is_complex())
+    ]
+    if stale:
+        raise ValueError(
+            f"Cannot redraw {stale}: no reset_parameters() sets them. Give their "
+            "module such a method, or build a new instance of the model as its twin."
+        )
+    saved = twin.state_dict(keep_vars=True).items()
+    if copied := [name for name, b in saved if id(b) in kept and b.is_floating_point()]:
+        caution = Caution(
+            "buffers_kept",
+            f"The twin keeps the buffers {copied}, which no reset_parameters() sets. "
+            "That is right for fixed tables, and wrong if they were learned.",
+        )
+        warn_of([caution], stacklevel=4)
+    return twin
+
+
+def _build_nested(module: Any, built: dict[int, Any]) -> None:
+    """Record, by id, a twin for each Hugging Face model inside `module`."""
+    for child in module.children():
+        if is_hugging_face(child):
+            built[id(child)] = _from_config(child)
+        else:
+            _build_nested(child, built)
+
+
+def uncalibrated_norms(model: Any) -> list[Any]:
+    """Return the batch norms of a twin that has not yet seen inputs."""
+    return [
+        module for module in model.modules() if getattr(module, UNCALIBRATED, False)
+    ]
+
+
+def calibrate(model: Any, feed: Feed) -> None:
+    """Give a new twin's batch norms the statistics of its inputs, once.
+
+    With means of 0 and variances of 1 they would do nothing, and the activations of a
+    deep network would vanish or explode. The model must be in eval mode.
+    """
+    if not (norms := uncalibrated_norms(model)):
+        return
+    if feed.n_rows < 2:
+        raise ValueError(
+            "A twin's batch norms need at least 2 rows of inputs at first."
+        )
+    with ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(_take_statistics))
+        batch = feed.sample(CALIBRATION_ROWS)
+        try:
+            Runner(model).run(batch)
+        except Exception:
+            # A later part of the model may need inputs that its encoder does not.
+            if uncalibrated_norms(model) == norms:
+                raise
+    for norm in norms:
+        vars(norm).pop(UNCALIBRATED, None)
+
+
+def _take_statistics(norm: Any, args: tuple[Any, ...]) -> None:
+    by_channel = args[0].transpose(0, 1).flatten(1).float()
+    norm.running_mean.copy_(by_channel.mean(1))
+    norm.running_var.copy_(by_channel.var(1))
+    vars(norm).pop(UNCALIBRATED, None)
+
+
+def reset_module(module: Any) -> None:
+    """Run the module's own initialisation, through any wrappers around its weights."""
+    from torch.nn.utils import parametrize
+
+    # A wrapped weight is computed anew each time. Caching it gives the module one
+    # tensor to draw into, from which the wrapper's own parameters are then found.
+    with parametrize.cached():
+        wrapped = {
+            name: getattr(module, name)
+            for name in getattr(module, "parametrizations", ())
+        }
+        resets = [
+            getattr(module, name, None)
+            for name in ("reset_parameters", "_reset_parameters")
+        ]
+        for reset in filter(callable, resets):
+            reset()
+    for name, drawn in wrapped.items():
+        if not drawn.isnan().any():
+            setattr(module, name, drawn)
+            _settle_spectral_norms(module.parametrizations[name])
+    for hook in module._forward_pre_hooks.values():
+        _reset_older_wrapper(module, hook)
+    if not any(resets) and getattr(module, "running_var", None) is not None:
+        _reset_frozen_batch_norm(module)
+
+
+def _settle_spectral_norms(wrappers: Any) -> None:
+    """Find the new weight's singular vectors, which a spectral norm keeps."""
+    for wrapper in wrappers:
+        if hasattr(wrapper, "_u"):
+            wrapper._u.normal_()
+            wrapper._v.normal_()
+            wrappers.train()
+            for _ in range(N_POWER_ITERATIONS):
+                wrappers()
+
+
+def _reset_older_wrapper(module: Any, hook: Any) -> None:
+    """Do the same for the weight_norm and spectral_norm that work by a hook."""
+    import torch
+
+    name = getattr(hook, "name", None)
+    if hasattr(module, f"{name}_g"):
+        drawn = getattr(module, str(name))
+        getattr(module, f"{name}_v").copy_(drawn)
+        getattr(module, f"{name}_g").copy_(torch.norm_except_dim(drawn, 2, hook.dim))
+    elif hasattr(module, f"{name}_u"):
+        getattr(module, f"{name}_orig").copy_(getattr(module, str(name)))
+        getattr(module, f"{name}_u").normal_()
+        for _ in range(N_POWER_ITERATIONS):
+            setattr(module, str(name), hook.compute_weight(module, True))
+
+
+def _reset_frozen_batch_norm(module: Any) -> None:
+    starts = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
+    for name, value in starts.items():
+        if (tensor := getattr(module, name, None)) is not None:
+            tensor.fill_(value)

@@ -1,0 +1,1 @@
+"""Logistic probes, with their solver."""

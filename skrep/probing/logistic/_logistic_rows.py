@@ -1,0 +1,233 @@
+"""Sum the log-loss of many logistic fits, and its derivatives, in one pass over rows.
+
+Large layers stay where they are, and each step of the solver reads them in blocks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core._device import (
+    add_to,
+    as_type,
+    beside,
+    dtype_of,
+    is_on_device,
+    namespace,
+    to_device,
+    to_host,
+)
+from ..._core._linalg import dot_rows, matmul
+from ..._core._rows import reduce_rows, row_blocks
+from ..._core._types import Array, Rows
+
+# On the CPU, fits with this many classes in all are evaluated at a time, in the cache.
+CLASSES_AT_A_TIME = 64
+
+# For up to this many outputs, BLAS is faster with the rows as the left factor.
+FEW_OUTPUTS = 64
+
+
+class Labels(NamedTuple):
+    """One column of class codes on one training set, and how its classes count."""
+
+    column: int
+    training_set: int
+    # (n_classes,): each class's place among those that are fitted, or -1.
+    places: Array
+    # (n_classes,): the factor on each class's rows; 0 for a class that is not fitted.
+    factors: Array
+
+
+class LossSums(NamedTuple):
+    """Weighted sums over rows, for several fits with their classes side by side.
+
+    A fit's first class has no output. Its logit is 0, and the others' are relative.
+    """
+
+    loss: Array  # (n_fits,)
+    by_feature: Array  # (n_outputs, n_features): the gradient by the weights
+    by_intercept: Array  # (n_outputs,)
+    curvature: Array  # (n_outputs + n_fits,): p(1 − p), for the first classes too
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingRows:
+    """Features, class codes and weights, of which `rows` count; None is all."""
+
+    features: Rows
+    codes: Array  # (n, n_columns)
+    weights: Array  # (n, n_sets); 0 for a row that is not in a training set
+    rows: Array | None
+
+    def select(self, positions: Array) -> "TrainingRows":
+        """Return the rows at some positions among those that count."""
+        rows = positions if self.rows is None else self.rows[positions]
+        if not _is_in_memory(self.features):
+            return replace(self, rows=rows)
+        features = self.features[beside(rows, self.features)]
+        return TrainingRows(features, self.codes[rows], self.weights[rows], None)
+
+    def class_totals(self, column: int, training_set: int, n_classes: int) -> Array:
+        """Return the total weight of each class."""
+        rows = slice(None) if self.rows is None else self.rows
+        return np.bincount(
+            self.codes[rows, column], self.weights[rows, training_set], n_classes
+        )
+
+    def sums(self, labels: Sequence[Labels], coef: Array, intercept: Array) -> LossSums:
+        """Return the loss of several fits and its derivatives, from one pass."""
+        dtype = dtype_of(self.features)
+        job = partial(
+            _loss_sums,
+            labels=labels,
+            coef=coef.astype(dtype),
+            intercept=intercept.astype(dtype),
+        )
+        views = [self.features, self.codes, self.weights]
+        return reduce_rows(views, [(job, self.rows)], _add_sums)[0]
+
+
+def _is_in_memory(features: Rows) -> bool:
+    return isinstance(features, np.ndarray) or is_on_device(features)
+
+
+class _Alike(NamedTuple):
+    """Fits that have equally many classes, and so are evaluated as one array."""
+
+    fits: Array
+    outputs: Array  # (n_fits, n_classes - 1): their rows among all outputs
+    classes: Array  # (n_fits, n_classes): their entries among all curvatures
+    columns: list[int]
+    training_sets: list[int]
+    starts: Array  # (n_fits, 1): where each fit's classes begin in the next two
+    places: Array
+    factors: Array
+
+
+def _fits_by_size(labels: Sequence[Labels], max_classes: int) -> list[_Alike]:
+    sizes = np.array([own.places.max() + 1 for own in labels])
+    first_classes = sizes.cumsum() - sizes
+    found = []
+    batches = []
+    for size in np.unique(sizes):
+        fits = np.flatnonzero(sizes == size)
+        step = max(max_classes // size, 1)
+        batches += [fits[start : start + step] for start in range(0, len(fits), step)]
+    for fits in batches:
+        size = sizes[fits[0]]
+        own = [labels[i] for i in fits.tolist()]
+        lengths = np.array([len(fit.places) for fit in own])
+        found.append(
+            _Alike(
+                fits,
+                (first_classes[fits] - fits)[:, None] + np.arange(size - 1),
+                first_classes[fits, None] + np.arange(size),
+                [fit.column for fit in own],
+                [fit.training_set for fit in own],
+                (lengths.cumsum() - lengths)[:, None],
+                np.maximum(np.concatenate([fit.places for fit in own]), 0),
+                np.concatenate([fit.factors for fit in own]),
+            )
+        )
+    return found
+
+
+def _loss_sums(
+    features: Rows,
+    codes: Array,
+    weights: Array,
+    *,
+    rows: Array | None,
+    labels: Sequence[Labels],
+    coef: Array,
+    intercept: Array,
+) -> LossSums:
+    dtype = coef.dtype
+    n_outputs = len(coef)
+    total = LossSums(
+        np.zeros(len(labels)),
+        np.zeros(coef.shape),
+        np.zeros(n_outputs),
+        np.zeros(n_outputs + len(labels)),
+    )
+    coef, intercept = to_device(coef), to_device(intercept)
+    by_size = _fits_by_size(
+        labels, 2 * n_outputs if is_on_device(coef) else CLASSES_AT_A_TIME
+    )
+    for block in row_blocks(len(codes), sum(coef.shape), rows):
+        Z = features[block]
+        Z = to_device(Z if is_on_device(Z) else np.asarray(Z))
+        # A row for each output of each fit. They turn into the residuals in place.
+        outputs = _logits(coef, Z)
+        outputs += intercept[:, None]
+        for alike in by_size:
+            classes = codes[block].T[alike.columns] + alike.starts
+            row_weights = weights[block].T[alike.training_sets] * alike.factors[classes]
+            own = beside(alike.outputs, Z)
+            loss, curvature, outputs[own] = _residuals(
+                outputs[own],
+                beside(alike.places[classes], Z),
+                beside(row_weights.astype(dtype), Z),
+            )
+            total.loss[alike.fits] += to_host(loss)
+            total.curvature[alike.classes] += to_host(curvature)
+        if n_outputs:
+            add_to(total.by_feature, matmul(Z.T, outputs.T).T)
+            add_to(total.by_intercept, outputs.sum(1))
+    return total
+
+
+def _logits(coef: Any, Z: Any) -> Any:
+    if not len(coef):  # every fit has a single class
+        return Z.T[:0]
+    if len(coef) > FEW_OUTPUTS or is_on_device(Z):
+        return matmul(coef, Z.T)
+    return np.ascontiguousarray(matmul(Z, coef.T).T)
+
+
+def _residuals(outputs: Any, truth: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """Return each fit's loss and curvature, and the weighted residuals of its outputs.
+
+    `outputs` has the shape (n_fits, n_classes - 1, n_rows), and the others lack its
+    middle axis.
+    """
+    xp = namespace(outputs)
+    if outputs.shape[1] == 1:
+        return _binary_residuals(outputs[:, 0], truth, weights)
+    logits = xp.concatenate([xp.zeros_like(weights)[:, None], outputs], axis=1)
+    n_fits, n_classes, n_rows = logits.shape
+    logits -= xp.amax(logits, axis=1, keepdims=True)
+    starts = np.arange(n_fits)[:, None] * n_classes * n_rows + np.arange(n_rows)
+    at_truth = beside(starts, truth) + truth * n_rows
+    true_logits = logits.reshape(-1)[at_truth]
+    # A lower logit would give a subnormal number, and those are slow to multiply.
+    probabilities = xp.exp(xp.clip(logits, -50, None, out=logits), out=logits)
+    totals = probabilities.sum(1)
+    loss = (weights * (xp.log(totals) - true_logits)).sum(1)
+    probabilities /= totals[:, None]
+    residuals = probabilities * weights[:, None]
+    curvature = dot_rows(residuals, 1 - probabilities)
+    residuals.reshape(-1)[at_truth] -= weights
+    return loss, curvature, residuals[:, 1:]
+
+
+def _binary_residuals(logits: Any, truth: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """Do what `_residuals` does for two classes, in half of the operations."""
+    xp = namespace(logits)
+    signs = 1 - 2 * as_type(truth, dtype_of(logits))
+    wrongness = logits * signs  # the logit of the wrong class
+    smaller = xp.exp(xp.clip(-xp.abs(logits), -50, None))
+    loss = dot_rows(weights, xp.log1p(smaller) + xp.clip(wrongness, 0, None))
+    larger = 1 / (1 + smaller)
+    smaller *= larger
+    curvature = dot_rows(weights, smaller * larger)
+    residuals = xp.where(wrongness > 0, larger, smaller) * (signs * weights)
+    return loss, curvature[:, None], residuals[:, None]
+
+
+def _add_sums(parts: Sequence[LossSums]) -> LossSums:
+    return LossSums(*(np.sum(field, axis=0) for field in zip(*parts, strict=True)))

@@ -1,0 +1,1 @@
+"""Ridge probes, with their solver."""

@@ -1,0 +1,1 @@
+"""Studies that cross-validate probes: by layer, by domain and by component."""

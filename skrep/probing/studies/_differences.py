@@ -1,0 +1,101 @@
+"""Paired differences between probe scores, of two layers or two networks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._core._types import Array
+from ..._study._evidence import Evidence, tail_for
+from ..._study._verdicts import NO_INTERVAL
+from ..._study.metrics._scoring import metric_title
+from ..._study.reports._plots import plot_estimates
+from ..._study.reports._report import Report
+from ..._study.reports._style import GREY, literal
+from ..._study.reports._tables import Table
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ScoreDifferences(Report):
+    """The result of `ProbeReport.compare` and of `compare_reports`.
+
+    Attributes
+    ----------
+    table : dict of str to ndarray of shape (n_differences,)
+        The columns are ``target``, ``metric``, and ``difference``, which is the first
+        score less the second, from ``low`` to ``high``. `compare_reports` adds
+        ``layer``.
+    confidence : float
+        The level of each interval. They are not corrected for their number.
+    title : str
+        What was compared.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import probe_layers
+    >>> X, y = load_iris(return_X_y=True)
+    >>> report = probe_layers({"all": X, "width": X[:, 1]}, y, random_state=0)
+    >>> report.compare("all", "width").table["low"] > 0
+    array([ True])
+    """
+
+    table: dict[str, Array]
+    confidence: float
+    title: str
+
+    @property
+    def chance(self) -> float:
+        """The difference between two layers that are equally good, which is 0."""
+        return 0.0
+
+    def plot(self, ax: Any = None) -> Any:
+        """Plot each difference with its interval; needs the plot extra.
+
+        Parameters
+        ----------
+        ax : Axes, default=None
+            Where to draw. None makes a new figure.
+
+        Returns
+        -------
+        Axes
+            The Axes drawn on.
+        """
+        names = [self.table[key] for key in ("layer", "target") if key in self.table]
+        labels = [", ".join(own) for own in zip(*names, strict=True)]
+        ax = plot_estimates(labels, self.table, "difference", ax)
+        ax.axvline(0, ls=":", color=GREY)
+        ax.set(title=literal(self.title, 64), xlabel="difference in score")
+        return ax
+
+    def _tables(self) -> list[Table]:
+        titles = np.array([metric_title(name) for name in self.table["metric"]])
+        headers = {name: name for name in ("layer", "target", "metric", "difference")}
+        return [Table.of(self.title, self.table | {"metric": titles}, headers)]
+
+    def _notes(self) -> list[str]:
+        return [
+            f"Paired {100 * self.confidence:g}% intervals, not corrected for their "
+            "number. They hold for these networks, and not for other training runs."
+        ]
+
+
+def difference_row(
+    target: str,
+    metric: str,
+    first: Evidence | None,
+    second: Evidence | None,
+    confidence: float,
+) -> dict[str, Any]:
+    """Return the row for two scores on one sample; it has NaN if a score is missing."""
+    difference = NO_INTERVAL
+    if first is not None and second is not None:
+        difference = first.lead_over([second], tail_for(confidence))
+    return {
+        "target": target,
+        "metric": metric,
+        "difference": difference.value,
+        "low": difference.low,
+        "high": difference.high,
+    }

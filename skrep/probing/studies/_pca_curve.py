@@ -1,0 +1,379 @@
+"""Probe score by number of principal components."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import zip_longest
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..._core._linalg import matmul
+from ..._core._memory import float64_bytes
+from ..._core._moments import moments_of_sets
+from ..._core._pca import (
+    Axes,
+    axes_of_moments,
+    principal_axes,
+    rotate_moments,
+    truncate_moments,
+)
+from ..._core._progress import progress
+from ..._core._rows import derive, map_rows
+from ..._core._types import Array, Rows, Seed
+from ..._inputs._arrays import check_matrix, warn_of_row_order
+from ..._inputs._options import check_int, check_rng
+from ..._study._design import Design, Task
+from ..._study._leaks import LeakCheck
+from ..._study._predictions import Predictions
+from ..._study.metrics._scoring import metric_title
+from ..._study.reports._plots import MAX_PANELS
+from ..._study.reports._report import Report
+from ..._study.reports._style import BLUE, COLORS, GREY, finish, literal, subplots
+from ..._study.reports._tables import Table, number
+from ...exceptions import Caution, prefixed, warn_of
+from .._linear_fitter import LinearModel, Training
+from .._linear_map import is_wide
+from ..ridge._ridge_fitter import RidgeFitter
+from ..ridge._ridge_solver import PAIRS, FoldMoments, fit_moments
+from ._plan import plan_probes, read_targets
+from ._prober import Job, Prober
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PCACurve(Report):
+    """The result of `pca_probe_curve`. It prints as a table, in a notebook too.
+
+    Attributes
+    ----------
+    n_components : ndarray of shape (n_points,)
+        The numbers of components, ascending.
+    explained_variance : ndarray of shape (n_points,)
+        Their share of the training rows' variance, averaged over folds.
+    scores : ndarray of shape (n_points,), or (n_points, n_targets) for several
+        The held-out score, averaged over folds.
+    chance : ndarray of shape (n_targets,)
+        The chance level of each target.
+    targets : list of str
+        The names of the targets.
+    metrics : list of str
+        The name of each target's metric.
+    cautions : tuple of Caution
+        The warnings that the study raised.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import pca_probe_curve
+    >>> curve = pca_probe_curve(*load_iris(return_X_y=True), random_state=0)
+    >>> curve.n_components, curve.explained_variance.round(2)
+    (array([1, 2, 4]), array([0.92, 0.98, 1.  ]))
+    """
+
+    n_components: Array
+    explained_variance: Array
+    scores: Array
+    chance: Array
+    targets: list[str]
+    metrics: list[str]
+    cautions: tuple[Caution, ...] = field(default=(), kw_only=True)
+
+    _value = "score"
+
+    @property
+    def _columns(self) -> Array:
+        return self.scores.reshape(len(self.n_components), -1)
+
+    @property
+    def _labels(self) -> list[str]:
+        pairs = zip(self.targets, self.metrics, strict=True)
+        return [f"{target} ({metric_title(metric)})" for target, metric in pairs]
+
+    @property
+    def table(self) -> dict[str, Array]:
+        """A row for each point and target.
+
+        The columns are ``n_components``, ``explained_variance``, ``target``,
+        ``metric``, ``score`` and ``chance``.
+        """
+        point, target = np.indices(self._columns.shape).reshape(2, -1)
+        return {
+            "n_components": self.n_components[point],
+            "explained_variance": self.explained_variance[point],
+            "target": np.array(self.targets)[target],
+            "metric": np.array(self.metrics)[target],
+            "score": self.scores.ravel(),
+            "chance": self.chance[target],
+        }
+
+    def plot(self, ax: Any = None) -> Any:
+        """Plot the scores and the explained variance; needs the plot extra.
+
+        Parameters
+        ----------
+        ax : Axes, default=None
+            Where to draw. None makes a new figure.
+
+        Returns
+        -------
+        Axes
+            The Axes drawn on.
+        """
+        ax = subplots(size=(6.4, 3.8))[0] if ax is None else ax
+        x = self.n_components
+        lines = ax.plot(x, self.explained_variance, "--k", label="explained variance")
+        if len(self.targets) > MAX_PANELS:
+            label = f"{len(self.targets):,} targets"
+            lines += ax.plot(x, self._columns, color=BLUE, alpha=0.15, label=label)[:1]
+            ax.axhline(np.nanmedian(self.chance), ls=":", color=GREY)
+        else:
+            for i, label in enumerate(self._labels):
+                color = COLORS[i % len(COLORS)]
+                lines += ax.plot(x, self._columns[:, i], "o-", color=color, ms=4)
+                lines[-1].set_label(literal(label, 40))
+                ax.axhline(self.chance[i], ls=":", color=color)
+        lines += ax.plot([], [], ":", color=GREY, label="chance")
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter("{x:g}")
+        finish(ax, "principal components", "score")
+        ax.legend(lines, [line.get_label() for line in lines], fontsize="small")
+        return ax
+
+    def _tables(self) -> list[Table]:
+        lines = zip(
+            self.n_components, self.explained_variance, self._columns, strict=True
+        )
+        rows = [[str(k), number(share), *map(number, s)] for k, share, s in lines]
+        rows.append(["chance", "", *map(number, self.chance)])
+        header = ["components", "variance", *self._labels]
+        return [Table("Probes on the leading principal components", header, rows, ())]
+
+
+def pca_probe_curve(
+    X: Any,
+    y: Any,
+    *,
+    n_components: Any = None,
+    probe: Any = None,
+    cv: Any = 5,
+    groups: Any = None,
+    scoring: Any = None,
+    task: Any = None,
+    missing: str = "raise",
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> PCACurve:
+    """Find how many principal components a target needs.
+
+    PCA is centred, unscaled and fitted inside each training fold.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_samples, ...)
+        The representation.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
+        The targets, as in `probe_layers`.
+    n_components : int or sequence of int, default=None
+        The numbers of components to try. An int stands for itself and the powers of 2
+        below it; None is the most that the columns and the training rows allow.
+    probe : regressor or classifier, default=None
+        None is the default of `probe_layers`.
+    cv : int, splitter or iterable of splits, default=5
+        As in `probe_layers`.
+    groups : array-like of shape (n_samples,), default=None
+        Rows that stay together in the folds.
+    scoring, task, missing : as in `probe_layers`
+        The metrics, what kind each target is, and what becomes of missing values.
+    random_state : int, Generator or RandomState, default=None
+        The source of the folds.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Returns
+    -------
+    PCACurve
+        The explained variance and the scores for each number of components.
+
+    See Also
+    --------
+    probe_layers : The score on all directions, with its baselines.
+
+    Examples
+    --------
+    The direction that holds the target may be the one with the least variance:
+
+    >>> import numpy as np
+    >>> from skrep import pca_probe_curve
+    >>> X = np.random.default_rng(0).normal(size=(500, 3)) * [10, 10, 1]
+    >>> pca_probe_curve(X, X[:, 2], random_state=0).scores > 0.1
+    array([False, False,  True])
+    """
+    rng = check_rng(random_state)
+    warn_of_row_order(X=X, y=y, groups=groups)
+    readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
+    prober = plan_probes(readings, probe=probe, cv=cv, groups=groups, rng=rng)
+    curve = _probe_components(prober, readings.names, X, n_components, verbose)
+    warn_of(curve.cautions)
+    return curve
+
+
+def _probe_components(
+    prober: Prober, names: list[str], X: ArrayLike, n_components: Any, verbose: bool
+) -> PCACurve:
+    """Return the curve of a study that is already planned. Unscored targets get NaN."""
+    design = prober.design
+    layer = check_matrix(X, "X", n_rows=design.n_rows, cost=partial(_memory, prober))
+    fewest = min((train for task in design.tasks for train, _ in task.splits), key=len)
+    ks = _check_components(n_components, min(layer.shape[1], len(fewest)))
+    variances = []
+    scores = {}
+    for job in prober.jobs:
+        tasks = [_at_components(task, k) for k in ks for task in job.design.tasks]
+        predictions = Predictions(design.with_tasks(tasks), job.fitter.offers)
+        fitter = _moment_fitter(job)
+        if fitter is None or is_wide(layer, fewest):
+            folds = _probe_rows(job, layer, ks, predictions)
+        else:
+            folds = _probe_moments(job.design, fitter, layer, ks, predictions)
+        for axes in progress(folds, verbose, "Folds", len(predictions.splits)):
+            if not axes.total:
+                raise ValueError(
+                    "X has no variance in a training fold, so no components."
+                )
+            variances.append(np.minimum(axes.squares.cumsum()[ks - 1] / axes.total, 1))
+        for task in job.design.tasks:
+            points = [predictions.evidence(_at_components(task, k)) for k in ks]
+            scores[task.name] = [evidence.score for evidence in points]
+    leaks = LeakCheck(design).cautions(layer, layer.shape[1])
+    blank = np.full(len(ks), np.nan)
+    columns = np.column_stack([scores.get(name, blank) for name in names])
+    chance = {task.name: task.chance for task in design.tasks}
+    metrics = {task.name: task.metric.name for task in design.tasks}
+    return PCACurve(
+        n_components=ks,
+        explained_variance=np.mean(variances, axis=0),
+        scores=columns[:, 0] if len(names) == 1 else columns,
+        chance=np.array([chance.get(name, np.nan) for name in names]),
+        targets=names,
+        metrics=[metrics.get(name, "") for name in names],
+        cautions=(
+            *design.cautions,
+            *(prefixed("For X,", leak) for leak in sorted(leaks)),
+        ),
+    )
+
+
+def _moment_fitter(job: Job) -> RidgeFitter | None:
+    """Return the job's fitter if it can work from the moments of all its targets."""
+    if isinstance(job.fitter, RidgeFitter) and job.fitter.can_share(job.design.columns):
+        return job.fitter
+    return None
+
+
+def _memory(prober: Prober, n_rows: int, width: int) -> float:
+    """Estimate the bytes that a curve takes."""
+    rank = min(n_rows, width)
+    # With groups, the moments of five inner folds are held on both of their sides.
+    n_bases = 2 if prober.design.groups is None else 12
+    n_projections = 0 if all(map(_moment_fitter, prober.jobs)) else 4
+    outputs = max(
+        Predictions(job.design, job.fitter.offers).memory() for job in prober.jobs
+    )
+    n_points = rank.bit_length() + 1
+    return (
+        prober.memory(n_rows, rank)
+        + float64_bytes(rank * (n_bases * width + n_projections * n_rows))
+        + n_points * outputs
+    )
+
+
+def _check_components(n_components: Any, most: int) -> Array:
+    if n_components is None or isinstance(n_components, Integral):
+        top = most if n_components is None else check_int(n_components, "n_components")
+        n_components = [*(2**power for power in range(top.bit_length())), top]
+    ks = np.unique([check_int(k, "n_components") for k in np.ravel(n_components)])
+    if not len(ks) or ks[-1] > most:
+        raise ValueError(
+            f"n_components must list numbers up to {most}, the lesser of the columns "
+            f"and the training rows; got {ks.tolist()}."
+        )
+    return ks
+
+
+def _at_components(task: Task, k: int) -> Task:
+    """Name a task after a number of components, so that one pass scores all numbers."""
+    return replace(task, target=replace(task.target, name=f"{k}:{task.name}"))
+
+
+def _probe_rows(
+    job: Job, X: Rows, ks: Array, predictions: Predictions
+) -> Iterator[Axes]:
+    """Add each fold's predictions and yield its axes, for any probe."""
+    for fold, (train, _) in enumerate(predictions.splits):
+        axes = principal_axes(X, ks[-1], train)
+        Z = map_rows(axes.project, X, ks[-1])
+        for k in ks:
+            design = job.design.with_tasks(
+                _at_components(t, k) for t in job.design.tasks
+            )
+            for models in job.fitter.fit(design, Z[:, :k], {fold: train}):
+                predictions.add(models, Z[:, :k])
+        yield axes
+
+
+def _probe_moments(
+    design: Design, fitter: RidgeFitter, X: Rows, ks: Array, predictions: Predictions
+) -> Iterator[Axes]:
+    """Do the same for a ridge probe, without ever holding the projected rows."""
+    Y = design.columns
+    trains = [train for train, _ in predictions.splits]
+    shared = moments_of_sets([X, Y], PAIRS, trains, dtype=float)
+    for fold, train in enumerate(trains):
+        splits = fitter.inner_rows(Y, Training(train, design.groups))
+        moments = next(shared)
+        axes = axes_of_moments(moments, 0, ks[-1])
+        # Only the folds of a probe's own cv are standardised anew.
+        inner_trains = [] if fitter.cv is None else [rows for rows, _ in splits]
+        of_trains = [
+            moments,
+            *moments_of_sets([X, Y], PAIRS, inner_trains, dtype=float),
+        ]
+        of_tests = moments_of_sets(
+            [X, Y], PAIRS, [test for _, test in splits], dtype=float
+        )
+
+        # How far the components reach is not in the moments, so it takes a pass.
+        extremes: list[Array | None] = [None] * len(of_trains)
+        if fitter.penalty.is_robust:
+            Z = derive(axes.project, [X], ks[-1], float)
+            sets = [train, *inner_trains]
+            extremes = [
+                m.extremes for m in moments_of_sets([Z], [], sets, extremes=True)
+            ]
+        moments, *of_trains = (
+            rotate_moments(own, axes, ends)
+            for own, ends in zip(of_trains, extremes, strict=True)
+        )
+        rotated = list(
+            zip_longest(of_trains, (rotate_moments(m, axes) for m in of_tests))
+        )
+
+        fits = []
+        for k in ks:
+            folds = (
+                FoldMoments(
+                    None if own is None else truncate_moments(own, k),
+                    truncate_moments(held, k),
+                )
+                for own, held in rotated
+            )
+            for fit in fit_moments(
+                truncate_moments(moments, k), folds, Y, fitter.penalty
+            ):
+                coef = matmul(axes.directions[:, :k], fit.coef)
+                intercept = fit.intercept - axes.mean @ coef
+                fits.append(replace(fit, coef=coef, intercept=intercept))
+        predictions.add({fold: LinearModel(predictions.design, fits)}, X)
+        yield axes

@@ -1,0 +1,124 @@
+"""Turn the arguments of a probing study into a `Prober`."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import is_classifier
+
+from ..._inputs._doubts import doubts_about_kind, doubts_about_placeholders
+from ..._inputs._labels import is_categorical
+from ..._inputs._targets import Target, check_targets, named_columns, option_by_target
+from ..._study._design import make_design, unscored
+from ..._study.metrics._metric import Metric
+from ..._study.metrics._scoring import find_metric, metric_for
+from ...exceptions import Caution
+from .._control_task import ControlTaskProbe
+from .._fitter import check_probe
+from ..ridge._ridge import USE_A_CLASSIFIER
+from ._prober import Prober
+
+
+class Readings(NamedTuple):
+    """How a study understands its targets."""
+
+    names: list[str]  # of all of them
+    targets: list[Target]  # those that vary
+    metrics: list[Metric]
+    with_default_metric: set[str]
+    cautions: list[Caution]
+
+
+def read_targets(
+    y: Any, *, probe: Any, scoring: Any, task: Any, missing: str
+) -> Readings:
+    """Decide what each target is and how it is scored."""
+    if probe is not None and isinstance(check_probe(probe), ControlTaskProbe):
+        raise TypeError("Pass the inner probe: the controls are run for you.")
+    columns = named_columns(y)
+    names = list(columns)
+    targets = check_targets(y, task=task, missing=missing, must_vary=len(names) == 1)
+    scorings = option_by_target(scoring, names, "scoring")
+    kinds = option_by_target(task, names, "task")
+    readings = Readings(names, [], [], set(), [])
+    for target in targets:
+        if not target.varies:
+            reason = f"Target {target.name!r} has the same value in every row, or none."
+            readings.cautions.append(unscored(reason))
+            continue
+        own_scoring = scorings[target.name]
+        is_stated = kinds[target.name] is not None or is_categorical(
+            columns[target.name]
+        )
+        if not is_stated and _expects_classes(probe, own_scoring):
+            target = _whole_numbers_as_classes(target)
+        if probe is not None:
+            check_probe_suits(target, probe)
+        readings.cautions.extend(doubts_about_placeholders(target))
+        if not is_stated:
+            is_implied = probe is not None or own_scoring is not None
+            readings.cautions.extend(doubts_about_kind(target, is_implied=is_implied))
+        if own_scoring is None:
+            readings.with_default_metric.add(target.name)
+        is_stated |= probe is not None
+        readings.targets.append(target)
+        readings.metrics.append(metric_for(target, own_scoring, is_stated=is_stated))
+    if not readings.targets:
+        raise ValueError(
+            "Each target has the same value in every row; expected variety."
+        )
+    return readings
+
+
+def plan_probes(
+    readings: Readings,
+    *,
+    probe: Any,
+    cv: Any,
+    groups: ArrayLike | None,
+    rng: np.random.Generator,
+    types: ArrayLike | None = None,
+    n_controls: int = 0,
+) -> Prober:
+    """Draw a study's folds and controls. Its cautions are kept, and not yet issued."""
+    design = make_design(
+        readings.targets,
+        readings.metrics,
+        cv=cv,
+        groups=groups,
+        rng=rng,
+        types=types,
+        n_controls=n_controls,
+        may_skip=True,
+    )
+    return Prober(
+        replace(design, cautions=(*readings.cautions, *design.cautions)), probe
+    )
+
+
+def _expects_classes(probe: Any, scoring: Any) -> bool:
+    if probe is not None:
+        return is_classifier(probe)
+    return scoring is not None and find_metric(scoring).for_classes
+
+
+def _whole_numbers_as_classes(target: Target) -> Target:
+    if target.classes is not None or (target.values % 1).any():
+        return target
+    classes, codes = np.unique(target.values.astype(np.int64), return_inverse=True)
+    return replace(target, values=codes.astype(np.int32), classes=classes)
+
+
+def check_probe_suits(target: Target, probe: Any) -> None:
+    """Refuse a regressor for classes, and a classifier for a quantity."""
+    if target.n_classes and not is_classifier(probe):
+        raise ValueError(
+            f"Target {target.name!r} holds classes, but the probe is a regressor. "
+            f"{USE_A_CLASSIFIER} For a quantity, pass floats or task='regression'."
+        )
+    if not target.n_classes and is_classifier(probe):
+        raise ValueError(
+            f"Target {target.name!r} is a quantity, but the probe is a classifier. Use "
+            "a regressor such as RidgeProbe."
+        )

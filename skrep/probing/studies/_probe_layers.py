@@ -1,0 +1,200 @@
+"""The main job: probe every layer against its baselines."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from ..._core._types import Seed
+from ..._inputs._arrays import RowOrder
+from ..._inputs._layers import name_layers
+from ..._inputs._options import check_flag, check_int, check_real, check_rng, draw_seed
+from ..._study._sweep import Sweep
+from ...exceptions import warn_of
+from ._plan import plan_probes, read_targets
+from ._probe_report import ProbeReport
+from ._probe_scores import ProbeScores
+from ._sources import ProbeSources
+
+
+def probe_layers(
+    layers: Any,
+    y: Any,
+    *,
+    inputs: ArrayLike | None = None,
+    random_layers: Any = None,
+    probe: Any = None,
+    cv: Any = 5,
+    groups: ArrayLike | None = None,
+    types: ArrayLike | None = None,
+    scoring: Any = None,
+    task: str | Mapping[Any, str] | None = None,
+    missing: str = "raise",
+    baselines: Mapping[Any, ArrayLike] | None = None,
+    given: ArrayLike | None = None,
+    keep: bool = False,
+    n_controls: int = 5,
+    n_random: int = 5,
+    confidence: float = 0.95,
+    n_jobs: int | None = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> ProbeReport:
+    """Find which layer holds which target, and whether training put it there.
+
+    Every layer is scored on the same folds as its baselines: chance, a control task,
+    the network's inputs, and the same layer of untrained twins.
+
+    Parameters
+    ----------
+    layers : mapping of str to array-like of shape (n_samples, ...)
+        The layers. A list gets the names "0", "1", ...; one array is one layer. If
+        the names are pairs, such as (layer, head), the report's plot is a map.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
+        The targets. Floats are quantities. Integers, booleans, strings and
+        categoricals are classes. One of several that is constant gets NaN and a
+        caution.
+    inputs : array-like of shape (n_samples, ...), default=None
+        The inputs as the network saw them, for the input baseline.
+    random_layers : mapping, or iterable of mappings, default=None
+        The layers of one untrained twin, or of several. A generator of twins is read
+        one twin at a time.
+    probe : regressor or classifier, default=None
+        None is `RidgeProbeCV`, `RidgeProbeClassifierCV` or, for "neg_log_loss",
+        `LogisticProbeCV`. Each has ``standardize="robust"``, and chooses alpha inside
+        each training fold.
+    cv : int, splitter or iterable of splits, default=5
+        An int means shuffled folds that keep `groups` whole, stratified by the first
+        class target.
+    groups : array-like of shape (n_samples,), default=None
+        Rows that are not independent, such as the words of a sentence. Intervals then
+        count groups, not rows.
+    types : array-like of shape (n_samples,), default=None
+        The type of each row. With it the control is "type", and otherwise "shuffle";
+        see `ControlTaskProbe`. The report also shows what a look-up by type scores.
+    scoring : str, scorer, Metric or mapping of target to one, default=None
+        For classes "accuracy", "balanced_accuracy", "f1_macro", "roc_auc",
+        "average_precision" or "neg_log_loss". For quantities "r2", "pooled_r2" or
+        "pearson". None, and a target that a mapping leaves out, get "accuracy" or "r2".
+        Of two classes, the positive one is the label 1 or True, and else the rarer.
+        Any other scikit-learn scorer or its name works too, and so does a `Metric`.
+    task : {"regression", "classification"} or mapping of target to one, default=None
+        What kind the targets are, in place of the rule by dtype.
+    missing : {"raise", "drop"}, default="raise"
+        "drop" leaves out, for each target, the rows in which it is None, NaN or NA.
+    baselines : mapping of str to array-like of shape (n_samples, ...), default=None
+        Further baselines for the gain. An array of numbers is probed. A column of
+        strings or categories is a look-up table, which predicts the training rows'
+        majority or mean for each value.
+    given : array-like of shape (n_samples, ...), default=None
+        Numbers that are joined to every layer and twin, and are a baseline themselves.
+        The gain is then what a layer adds to them.
+    keep : bool, default=False
+        Whether to keep what `ProbeReport.per_class` and `ProbeReport.get_probe` need.
+        It costs one more fit for each layer and target.
+    n_controls : int, default=5
+        The number of control tasks for each target; 0 for none.
+    n_random : int, default=5
+        With `inputs` and no `random_layers`, the number of random ReLU networks of
+        the same widths that stand in for twins; 0 for none.
+    confidence : float, default=0.95
+        The level of the two-sided intervals.
+    n_jobs : int, default=None
+        The number of layers to probe at once. Linear algebra uses all cores anyway.
+    random_state : int, Generator or RandomState, default=None
+        The source of the folds, controls and stand-ins.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Returns
+    -------
+    ProbeReport
+        A row for each layer and target, with its baselines and a verdict.
+
+    See Also
+    --------
+    audit : The same study with similarity, neighbours and geometry, as one page.
+    compare_reports : Paired differences between two networks.
+
+    References
+    ----------
+    Hewitt and Liang (2019). Designing and Interpreting Probes with Control Tasks.
+    EMNLP-IJCNLP.
+
+    Examples
+    --------
+    A layer from which ω can be read very well, although it was never trained:
+
+    >>> from skrep import RandomReLUFeatures, probe_layers
+    >>> from skrep.datasets import make_damped_oscillations
+    >>> X, y = make_damped_oscillations(random_state=0)
+    >>> H = RandomReLUFeatures(random_state=1).fit_transform(X)
+    >>> report = probe_layers({"H": H}, {"omega": y[:, 0]}, inputs=X, random_state=0)
+    >>> print(report.table["score"].round(2), report.table["verdict"])
+    [0.97] ['within baselines']
+    """
+    # Validate, and fix the folds and controls on which every source is scored.
+    n_controls = check_int(n_controls, "n_controls", 0)
+    n_random = check_int(n_random, "n_random", 0)
+    confidence = check_real(confidence, "confidence", below=1)
+    keep = check_flag(keep, "keep")
+    layers = name_layers(layers)
+    rng = check_rng(random_state)
+    readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
+    prober = plan_probes(
+        readings,
+        probe=probe,
+        cv=cv,
+        groups=groups,
+        rng=rng,
+        types=types,
+        n_controls=n_controls,
+    ).with_second_tasks(readings.with_default_metric)
+    design = prober.design
+    row_order = RowOrder(y=y, groups=groups, types=types)
+    sources = ProbeSources(
+        prober, row_order, inputs=inputs, given=given, baselines=baselines
+    )
+    stand_ins = random_layers is None and inputs is not None and n_random > 0
+    seeds = [draw_seed(rng) for _ in range(n_random)] if stand_ins else []
+    warn_of(design.cautions)  # at once, since the sweep may take long
+
+    # Sweep over the layers, the twins and the other baselines.
+    n_sources = (
+        len(layers) * (1 + len(seeds)) + len(sources.shared) + (types is not None)
+    )
+    sweep = Sweep(
+        sources.each(layers, random_layers, seeds),
+        sources.scorer(keep),
+        n_jobs=n_jobs,
+        verbose=verbose,
+        label="Probing",
+        total=n_sources if random_layers is None else None,
+    )
+
+    # Judge each score against chance and the baselines.
+    scores = ProbeScores(sweep, design, layers, list(sources.shared))
+    has_twins = sweep.twins_differ and not stand_ins
+    table = scores.table(readings.names, confidence, has_twins)
+    opinions = scores.second_opinions(table, confidence)
+    cautions = [*row_order.cautions, *sweep.cautions()]
+    cautions += [opinion.caution for opinion in opinions.values()]
+    warn_of(cautions)
+
+    # Report.
+    return ProbeReport(
+        table=table,
+        confidence=confidence,
+        n_samples=design.n_rows,
+        n_groups=None if design.groups is None else int(design.groups.max()) + 1,
+        n_splits=len(design.splits),
+        n_twins=sweep.n_twins,
+        stand_ins=stand_ins,
+        cautions=(*design.cautions, *cautions),
+        baselines=scores.of_named_baselines(),
+        second_opinions=opinions,
+        evidence=scores.by_cell("evidence"),
+        kept={"probes": scores.by_cell("probes"), "classes": scores.class_table()}
+        if keep
+        else None,
+    )

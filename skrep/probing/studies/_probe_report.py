@@ -1,0 +1,425 @@
+"""The result of `probe_layers`."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._core._types import Array
+from ..._inputs._layers import layer_name
+from ..._inputs._options import check_option
+from ..._study._evidence import Evidence
+from ..._study.metrics._scoring import metric_title
+from ..._study.reports._plots import MAX_PANELS, Curve, Scale, plot_map
+from ..._study.reports._report import Report
+from ..._study.reports._style import literal, panels
+from ..._study.reports._tables import (
+    Columns,
+    columns_of,
+    has_small_units,
+    number,
+    split_by,
+)
+from ...exceptions import Caution
+from ._differences import ScoreDifferences, difference_row
+from ._second_opinion import SecondOpinion
+
+UNSUPPORTED = "*"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ClassReport(Report):
+    """How well each class is predicted, over the held-out rows of all folds.
+
+    Attributes
+    ----------
+    table : dict of str to ndarray of shape (n_layers * n_classes_of_all_targets,)
+        A row for each layer, class target and class. The columns:
+
+        - ``layer``, ``target``, ``class``, and ``n_test``, the class's scored rows.
+        - ``precision``, ``recall`` and ``f1``. Each is NaN where it would be 0 / 0.
+        - ``chance``: the class's share of the rows, which is what all three are for a
+          guess in proportion to the classes.
+        - ``random_f1``: the mean F1 of the twins, or NaN without any.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import probe_layers
+    >>> report = probe_layers(*load_iris(return_X_y=True), keep=True, random_state=0)
+    >>> table = report.per_class().table
+    >>> table["n_test"], table["recall"] > 0.9
+    (array([50, 50, 50]), array([ True, False, False]))
+    """
+
+    table: dict[str, Array]
+
+    _value = "f1"
+
+    def plot(self, ax: Any = None) -> Any:
+        """Plot each class's F1 by layer, as a heat map; needs the plot extra.
+
+        Parameters
+        ----------
+        ax : Axes or sequence of Axes, default=None
+            One Axes for each target. None makes a new figure.
+
+        Returns
+        -------
+        Axes or ndarray of Axes
+            The Axes drawn on; an array if there are several.
+        """
+        tables = self._parts()
+        if len(tables) > MAX_PANELS and np.size(ax) != len(tables):
+            tables = {"": self.table}
+        if ax is not None and np.size(ax) != len(tables):
+            raise ValueError(
+                f"ax must be {len(tables)} Axes, one a target; got {np.size(ax)}."
+            )
+        axes = panels(len(tables), ax, (5.6, 4.6))
+        for panel, (target, table) in zip(axes, tables.items(), strict=True):
+            by_layer = split_by(table, "layer")
+            first = next(iter(by_layer.values()))
+            values = np.transpose(
+                [*(own["f1"] for own in by_layer.values()), first["chance"]]
+            )
+            classes = [str(label) for label in first["class" if target else "target"]]
+            plot_map(values, None, classes, [*by_layer, "chance"], Scale("F1"), panel)
+            panel.set_title(literal(target, 48))
+        return axes[0] if len(axes) == 1 else axes
+
+    def _headers(self, table: Columns) -> dict[str, str]:
+        return {
+            "layer": "layer",
+            "class": "class",
+            "n_test": "rows",
+            "precision": "precision",
+            "recall": "recall",
+            "f1": "F1",
+            "random_f1": "untrained F1",
+            "chance": "chance",
+        }
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ProbeReport(Report):
+    """The scores of `probe_layers`. It prints as a table, in a notebook too.
+
+    Attributes
+    ----------
+    table : dict of str to ndarray of shape (n_layers * n_targets,)
+        A row for each layer and target. A missing baseline is NaN, and so is a target
+        that could not be scored, whose verdict is "undefined". The columns:
+
+        - ``layer``, ``target``, ``metric``, and ``n_test``, the rows that were scored.
+          Layers that are named by pairs also have ``row`` and ``column``.
+        - ``score``, the mean over folds, from ``score_low`` to ``score_high``.
+        - ``chance``: the best score of a guess that does not see the layer.
+        - ``input_score``, ``given_score``, and ``random_score``, the mean over twins.
+        - ``gain``, the score less the strongest of those three and of `baselines`,
+          from ``gain_low`` to ``gain_high``.
+        - ``control`` ("shuffle", "type" or "none"), ``control_score``, and
+          ``selectivity``, which is ``score - max(control_score, chance)``.
+        - ``lookup_score``: what a look-up by ``types`` scores.
+        - ``verdict``: "at chance" unless ``score_low > chance``; else "no baseline",
+          "above baselines" if ``gain_low > 0``, or "within baselines". It is not
+          corrected for the size of the table.
+        - ``readable``: above chance. ``learned``: also above every baseline, with at
+          least two true twins among them. In each of the two columns, the probability
+          of any false True is at most ``1 - confidence``.
+        - ``best``: the layer cannot be told from the target's best layer.
+    confidence : float
+        The level of the intervals.
+    n_samples : int
+        The number of rows, scored or not.
+    n_groups : int or None
+        The number of groups, if there were any.
+    n_splits : int
+        The number of folds.
+    n_twins : int
+        The number of untrained networks behind ``random_score``.
+    stand_ins : bool
+        Whether those were random ReLU networks and not true twins.
+    cautions : tuple of Caution
+        The warnings that the study raised.
+    baselines : dict of str to dict of str to float
+        For each of the study's own ``baselines``, its score on each target.
+    second_opinions : dict of str to named tuple
+        For each target that its default metric hides, the ``layer`` in which another
+        ``metric`` finds it, that ``score``, its ``chance``, and if it ``is_readable``.
+    evidence : dict of (str, str) to object
+        For each layer and target, what paired differences are computed from.
+    kept : dict or None
+        With ``keep=True``, what `per_class` and `get_probe` return.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import probe_layers
+    >>> X, y = load_iris(return_X_y=True)
+    >>> report = probe_layers({"sepal": X[:, :2], "petal": X[:, 2:]}, y, random_state=0)
+    >>> report.table["layer"].tolist(), report.table["readable"].tolist()
+    (['sepal', 'petal'], [True, True])
+    """
+
+    table: dict[str, Array]
+    confidence: float
+    n_samples: int
+    n_groups: int | None
+    n_splits: int
+    n_twins: int
+    stand_ins: bool
+    cautions: tuple[Caution, ...]
+    _: KW_ONLY
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    second_opinions: dict[str, SecondOpinion] = field(default_factory=dict)
+    evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
+    kept: dict[str, Any] | None = None
+
+    _value = "score"
+    _beside = {  # noqa: RUF012
+        "random_score": "untrained",
+        "input_score": "inputs",
+        "given_score": "given",
+        "lookup_score": "look-up by type",
+        "chance": "chance",
+    }
+
+    def compare(self, first: str, second: str) -> ScoreDifferences:
+        """Find by how much one layer's scores exceed another's.
+
+        The differences are paired over held-out rows or groups, so they are sharper
+        than the two layers' own intervals.
+
+        Parameters
+        ----------
+        first, second : str
+            The names of the two layers.
+
+        Returns
+        -------
+        ScoreDifferences
+            The first score less the second, for each target.
+        """
+        rows = []
+        for target, metric in self._metrics.items():
+            own = self._evidence_of(first, target)
+            other = self._evidence_of(second, target)
+            rows.append(difference_row(target, metric, own, other, self.confidence))
+        title = f"Layer “{first}” less layer “{second}”"
+        return ScoreDifferences(columns_of(rows), self.confidence, title)
+
+    def per_class(self) -> ClassReport:
+        """Return precision, recall and F1 for each class; needs ``keep=True``.
+
+        Returns
+        -------
+        ClassReport
+            A row for each layer, class target and class.
+        """
+        table = self._kept("per_class")["classes"]
+        if not table:
+            raise ValueError("per_class needs a target of classes; all are quantities.")
+        return ClassReport(table)
+
+    def get_probe(self, layer: str, target: str | None = None) -> Any:
+        """Return the probe of one layer and target; needs ``keep=True``.
+
+        It is fitted to all the rows that any fold trained on. With K folds that is
+        every row that has the target. With one fixed split, it is the probe that was
+        scored. It takes a plain array of shape (n_samples, n_features): the flattened
+        layer, followed by the columns of ``given`` if there were any.
+
+        Parameters
+        ----------
+        layer : str
+            The name of the layer.
+        target : str, default=None
+            The name of the target, which may be left out if there is only one.
+
+        Returns
+        -------
+        estimator
+            The fitted probe.
+        """
+        probes = self._kept("get_probe")["probes"]
+        if target is None and len(self._metrics) == 1:
+            (target,) = self._metrics
+        if (key := self._key(layer, target)) not in probes:
+            raise ValueError(f"Target {target!r} was not scored; see the cautions.")
+        return probes[key]
+
+    @property
+    def _layers(self) -> list[str]:
+        return list(dict.fromkeys(self.table["layer"].tolist()))
+
+    @property
+    def _metrics(self) -> dict[str, str]:
+        """The name of each target's metric."""
+        targets, metrics = self.table["target"].tolist(), self.table["metric"].tolist()
+        return dict(zip(targets, metrics, strict=True))
+
+    @property
+    def _scored_targets(self) -> list[str]:
+        return [target for target, metric in self._metrics.items() if metric]
+
+    def _key(self, layer: Any, target: Any) -> tuple[str, str]:
+        return (
+            check_option(layer_name(layer), "layer", self._layers),
+            check_option(str(target), "target", self._metrics),
+        )
+
+    def _evidence_of(self, layer: str, target: str) -> Evidence | None:
+        if not self.evidence:
+            raise ValueError(
+                "This report was stored by a release that kept nothing to pair scores "
+                "by. Run probe_layers again."
+            )
+        return self.evidence.get(self._key(layer, target))
+
+    def _kept(self, method: str) -> dict[str, Any]:
+        if self.kept is None:
+            raise ValueError(
+                f"{method} needs a report from probe_layers(..., keep=True)."
+            )
+        return self.kept
+
+    def _parts(self) -> dict[str, Columns]:
+        marks = np.where(_unsupported(self.table), UNSUPPORTED, "")
+        table = self.table | {"verdict": np.strings.add(self.table["verdict"], marks)}
+        return dict(split_by(table, "target"))
+
+    def _headers(self, table: Columns) -> dict[str, str]:
+        headers = {
+            "layer": "layer",
+            "score": "score",
+            "random_score": "untrained",
+            "gain": "gain",
+            "control_score": f"{max(table['control'].tolist())} control",
+            "selectivity": "selectivity",
+        }
+        if table is self.table:  # a summary, which counts the corrected verdicts
+            return headers | {"readable": "readable", "learned": "learned"}
+        if len(table["layer"]) > 1:
+            headers["best"] = "best"
+        return headers | {"verdict": "verdict"}
+
+    def _curves(self) -> list[Curve]:
+        curves = []
+        for curve in super()._curves():
+            table = curve.table
+            beside = {f"{table['control'][0]} control": table["control_score"]}
+            for name, scores in self.baselines.items():
+                level = np.full(len(table["layer"]), scores.get(curve.title, np.nan))
+                if level[0] != table.get("lookup_score", [np.nan])[0]:  # drawn already
+                    beside[f"“{name}”"] = level
+            curves.append(curve._replace(beside={**curve.beside, **beside}))
+        return curves
+
+    def _title(self, target: str, table: Columns) -> str:
+        """Return a target's heading, with the numbers that all its layers share."""
+        if not table["metric"][0]:
+            return target
+        show = partial(number, is_small=has_small_units(table))
+        parts = [
+            f"chance {show(table['chance'][0])}",
+            f"inputs {show(table['input_score'][0])}",
+        ]
+        given = table.get("given_score", [np.nan])[0]
+        if not np.isnan(given):
+            parts.append(f"given {show(given)}")
+        lookup = table.get("lookup_score", [np.nan])[0]
+        is_a_baseline = any(own[target] == lookup for own in self.baselines.values())
+        if not (np.isnan(lookup) or is_a_baseline):
+            parts.append(f"look-up {show(lookup)}")
+        for name, scores in self.baselines.items():
+            parts.append(f"“{name}” {show(scores[target])}")
+        if len(set(self._units.values())) > 1:
+            parts.append(f"on {self._units[target]}")
+        return f"{target} ({metric_title(table['metric'][0])}): {', '.join(parts)}"
+
+    @property
+    def _units(self) -> dict[str, str]:
+        """Say for each target how many rows, and groups if any, were scored."""
+        units = {}
+        for target in self._scored_targets:
+            n_rows = self.n_samples
+            n_groups = self.n_groups
+            if self.evidence:
+                sample = self.evidence[self.table["layer"][0], target].sample
+                n_rows = sample.n_rows
+                n_groups = sample.n_groups
+            units[target] = f"{n_rows:,} rows"
+            if n_groups is not None:
+                units[target] = f"{n_groups:,} groups ({n_rows:,} rows)"
+        return units
+
+    def _method(self) -> Iterator[str]:
+        units = set(self._units.values())
+        over = units.pop() if len(units) == 1 else "each target's scored rows"
+        if self.n_twins > 1:
+            nets = "random ReLU nets" if self.stand_ins else "untrained twins"
+            over += f" and {self.n_twins} {nets}"
+        counts = {own.sample.n_folds for own in self.evidence.values()} or {
+            self.n_splits
+        }
+        folds = "One fold" if max(counts) == 1 else f"Means of {max(counts)} folds"
+        if len(counts) > 1:
+            folds = f"Means of {min(counts)} to {max(counts)} folds"
+        yield f"{folds}, with {100 * self.confidence:g}% intervals over {over}."
+        yield "Gain is the score less the strongest baseline."
+        if "readable" not in self.table:
+            yield "The verdicts are not corrected for their number."
+        elif _unsupported(self.table).any():
+            reason = f"once all {len(self.table['score'])} verdicts are allowed for"
+            if self.stand_ins or self.n_twins < 2:
+                reason = f"without two or more true twins, or {reason}"
+            yield f"{UNSUPPORTED} Not supported {reason}."
+
+    def _gaps(self) -> Iterator[Caution]:
+        """Yield what the baselines lack, and how to supply it."""
+        if np.isnan(self.table["input_score"]).all():
+            yield Caution(
+                "no_inputs", "No input baseline: pass the network's inputs as inputs=."
+            )
+        how = "pass random_layers=, from extract_layers(random_twin(model), inputs)."
+        if self.stand_ins:
+            yield (
+                Caution(
+                    "stand_ins",
+                    "Random ReLU nets of the same widths stand in for untrained twins. "
+                    "They assume that the layers are successive depths of one network, "
+                    "in the order given, and they cannot show what training did. For "
+                    f"that, or for checkpoints, {how}",
+                )
+            )
+        if self.n_twins == 0:
+            yield Caution("no_twins", f"No untrained baseline: {how}")
+        if self.n_twins == 2:
+            yield Caution(
+                "two_twins",
+                "Two twins make the gain's interval very wide. Use five or more.",
+            )
+        if self.n_twins == 1:
+            yield (
+                Caution(
+                    "one_twin",
+                    "With one twin the spread between twins is unknown, so the gain's "
+                    "interval is too narrow and a lucky net can pass. Use several "
+                    "twins.",
+                )
+            )
+
+    def _notes(self) -> list[str]:
+        return [*self._method(), *self._gaps()]
+
+
+def _unsupported(table: dict[str, Array]) -> Array:
+    """Tell which verdicts claim more than the corrected columns do."""
+    if "readable" not in table:  # stored by a release without them
+        return np.zeros(len(table["verdict"]), dtype=bool)
+    claims_reading = ~np.isin(table["verdict"], ["at chance", "undefined"])
+    claims_learning = table["verdict"] == "above baselines"
+    return (claims_reading & ~table["readable"]) | (claims_learning & ~table["learned"])

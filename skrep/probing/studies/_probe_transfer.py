@@ -1,0 +1,273 @@
+"""Does a probe that is trained in one domain work in another?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..._core._types import Array, Rows, Seed
+from ..._inputs._arrays import RowOrder
+from ..._inputs._layers import layer_name, name_layers
+from ..._inputs._options import check_option, check_real, check_rng
+from ..._study._sweep import Source, Sweep, network_then_twins
+from ..._study._verdicts import judge
+from ..._study.metrics._metric import Metric, mean_of_defined
+from ..._study.metrics._scoring import METRICS, metric_title
+from ..._study.reports._plots import Scale, plot_map
+from ..._study.reports._report import Report
+from ..._study.reports._style import literal
+from ..._study.reports._tables import Columns, columns_of, split_by
+from ...exceptions import Caution, warn_of
+from ._plan import read_targets
+from ._transfer import Route, Transfer, TransferScores
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TransferReport(Report):
+    """The result of `probe_transfer`. It prints as a table, in a notebook too.
+
+    Attributes
+    ----------
+    table : dict of str to ndarray of shape (n_layers * n_targets * n_domains**2,)
+        A row for each ``layer``, ``target``, ``train`` domain and ``test`` domain. The
+        columns ``metric``, ``score``, ``score_low``, ``score_high``, ``chance``,
+        ``random_score``, ``gain``, ``gain_low``, ``gain_high``, ``readable``,
+        ``learned`` and ``n_test`` are as in `ProbeReport`. Chance is that of the test
+        domain. Between domains, the bounds of a score also allow for the luck of the
+        training rows. They reach chance if the probe is at chance in its own domain.
+    confidence : float
+        The level of the intervals and verdicts.
+    n_twins : int
+        The number of untrained twins.
+    cautions : tuple of Caution
+        The warnings that were issued.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import probe_transfer
+    >>> X, y = load_iris(return_X_y=True)
+    >>> report = probe_transfer(X, y, np.arange(150) % 2, random_state=0)
+    >>> report.table["test"].tolist(), bool(report.table["readable"].all())
+    (['0', '1', '0', '1'], True)
+    """
+
+    table: dict[str, Array]
+    confidence: float
+    n_twins: int
+    cautions: tuple[Caution, ...]
+
+    _value = "score"
+
+    def plot(self, ax: Any = None, *, layer: Any = None, target: Any = None) -> Any:
+        """Draw one layer's scores as a heat map; needs the plot extra.
+
+        Parameters
+        ----------
+        ax : Axes, default=None
+            Where to draw. None makes a new figure.
+        layer : str, default=None
+            None is the layer with the best mean score between different domains.
+        target : str, default=None
+            None is the first target.
+
+        Returns
+        -------
+        Axes
+            The Axes drawn on.
+        """
+        by_target = split_by(self.table, "target")
+        target = next(iter(by_target)) if target is None else str(target)
+        by_layer = split_by(
+            by_target[check_option(target, "target", by_target)], "layer"
+        )
+        if layer is None:
+            layer = max(by_layer, key=lambda name: _mean_transfer(by_layer[name]))
+        own = by_layer[check_option(layer_name(layer), "layer", by_layer)]
+        names = list(split_by(own, "train"))
+        scores = own["score"].reshape(len(names), -1)
+        metric = METRICS.get(own["metric"][0], Metric)
+        # An unbounded score may be far below chance, and would use up the colours.
+        lowest = metric.lowest if np.isfinite(metric.lowest) else own["chance"].min()
+        highest = metric.highest if np.isfinite(metric.highest) else scores.max()
+        label = literal(metric_title(own["metric"][0]))
+        scale = Scale(
+            f"{label} (chance)", lowest, highest if highest > lowest else lowest + 1
+        )
+        chance = own["chance"].reshape(scores.shape)
+        ax = plot_map(scores, chance, names, names, scale, ax)
+        title = f"{literal(target)} in {literal(layer_name(layer))}"
+        ax.set(title=title, xlabel="tested on", ylabel="trained on")
+        return ax
+
+    def _headers(self, table: Columns) -> dict[str, str]:
+        names = ["layer", "train", "test", "score", "chance", "readable"]
+        headers = {name: name for name in names}
+        if self.n_twins:
+            headers |= {
+                "random_score": "untrained",
+                "gain": "gain",
+                "learned": "learned",
+            }
+        return headers
+
+    def _notes(self) -> list[str]:
+        return [
+            f"The intervals are at {100 * self.confidence:g}%. Each yes is corrected "
+            "for the whole table. Between domains, a yes also needs the probe to be "
+            "above chance in its own domain.",
+        ]
+
+
+def _mean_transfer(table: dict[str, Array]) -> float:
+    return float(table["score"][table["train"] != table["test"]].mean())
+
+
+def probe_transfer(
+    layers: Any,
+    y: Any,
+    domains: ArrayLike,
+    *,
+    random_layers: Any = None,
+    probe: Any = None,
+    cv: Any = 5,
+    groups: ArrayLike | None = None,
+    scoring: Any = None,
+    task: str | Mapping[Any, str] | None = None,
+    missing: str = "raise",
+    confidence: float = 0.95,
+    n_jobs: int | None = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> TransferReport:
+    """Train a probe in each domain and test it in every domain, for every layer.
+
+    Between two domains, the probe trains on all of one and is scored on all of the
+    other. Within a domain it is cross-validated. So it is between two domains that
+    share groups, so that no group is on both sides.
+
+    Parameters
+    ----------
+    layers : mapping of str to array-like of shape (n_samples, ...)
+        The layers. A list gets the names "0", "1", ...; one array is one layer.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
+        The targets, as in `probe_layers`.
+    domains : array-like of shape (n_samples,)
+        The language, data set or topic of each row; from 2 to 100 distinct labels.
+    random_layers : mapping, or iterable of mappings, default=None
+        The layers of one untrained twin, or of several.
+    probe : regressor or classifier, default=None
+        As in `probe_layers`.
+    cv : int, splitter or iterable of splits, default=5
+        Folds of all the rows. An int means shuffled folds that keep `groups` whole,
+        stratified by the domain and the first class target.
+    groups : array-like of shape (n_samples,), default=None
+        Rows that are not independent, such as a sentence and its translations.
+    scoring : str, scorer, Metric or mapping of target to one, default=None
+        As in `probe_layers`. "roc_auc" and "pearson" ignore a shift between domains,
+        which "accuracy" and "r2" count as a failure.
+    task : {"regression", "classification"} or mapping of target to one, default=None
+        What kind the targets are, in place of the rule by dtype.
+    missing : {"raise", "drop"}, default="raise"
+        "drop" leaves out, for each target, the rows in which it is None, NaN or NA.
+    confidence : float, default=0.95
+        The level of the two-sided intervals.
+    n_jobs : int, default=None
+        The number of layers to probe at once.
+    random_state : int, Generator or RandomState, default=None
+        The source of the folds.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Returns
+    -------
+    TransferReport
+        A row for each layer, target and pair of domains.
+
+    See Also
+    --------
+    probe_layers : Probes on all rows, with controls and further baselines.
+
+    Examples
+    --------
+    The layer holds the target in both domains, but with opposite signs:
+
+    >>> import numpy as np
+    >>> from skrep import probe_transfer
+    >>> X = np.random.default_rng(0).normal(size=(400, 5))
+    >>> domains = np.repeat(["a", "b"], 200)
+    >>> y = (X[:, 0] > 0) == (domains == "a")
+    >>> probe_transfer(X, y, domains, random_state=0).table["score"].round()
+    array([1., 0., 0., 1.])
+    """
+    confidence = check_real(confidence, "confidence", below=1)
+    layers = name_layers(layers)
+    readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
+    rng = check_rng(random_state)
+    transfer = Transfer(readings, domains, probe=probe, cv=cv, groups=groups, rng=rng)
+    warn_of(transfer.cautions)
+    row_order = RowOrder(y=y, domains=domains, groups=groups)
+
+    def check(data: Any, source: Source) -> Rows:
+        row_order.check(data, source.label)
+        return transfer.check_layer(data, source.label)
+
+    sweep = Sweep(
+        network_then_twins(layers, random_layers, check),
+        transfer.score,
+        n_jobs=n_jobs,
+        verbose=verbose,
+        label="Probing",
+        total=len(layers) if random_layers is None else None,
+    )
+
+    rows = []
+    routes = product(readings.names, transfer.names, transfer.names)
+    for name, route in product(layers, [Route(*own) for own in routes]):
+        row = layers.columns_for(name) | route._asdict()
+        if route in transfer.tasks:
+            n_claims = len(layers) * len(transfer.tasks)
+            row |= _judge_route(transfer, sweep, name, route, confidence, n_claims)
+        rows.append(row)
+    cautions = [*row_order.cautions, *sweep.cautions()]
+    warn_of(cautions)
+    return TransferReport(
+        columns_of(rows), confidence, sweep.n_twins, (*transfer.cautions, *cautions)
+    )
+
+
+def _judge_route(
+    transfer: Transfer,
+    sweep: Sweep[TransferScores],
+    name: str,
+    route: Route,
+    confidence: float,
+    n_claims: int,
+) -> dict[str, Any]:
+    """Return the numbers and verdicts of one layer on one route."""
+    task = transfer.tasks[route]
+    own = sweep.of_layer(name)
+    twins = [twin.evidence[route] for twin in sweep.of_twins(name)]
+    verdict = judge(
+        own.evidence[route],
+        task.chance,
+        [twins] if twins else [],
+        confidence=confidence,
+        n_claims=n_claims,
+        interval=partial(transfer.interval, own, route, confidence),
+    )
+    return {
+        "metric": task.metric.name,
+        **verdict.score.columns("score"),
+        "chance": task.chance,
+        "random_score": mean_of_defined(twin.score for twin in twins),
+        **verdict.gain.columns("gain"),
+        "readable": verdict.is_readable,
+        "learned": verdict.beats_baselines and sweep.twins_differ,
+        "n_test": task.sample.n_rows,
+    }

@@ -1,0 +1,177 @@
+"""Cross-validate probes on any number of layers, all under one design."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..._core._memory import check_memory, memory_limit
+from ..._core._rows import derive, is_worth_keeping, side_by_side, work_dtype
+from ..._core._types import Rows
+from ..._inputs._arrays import check_matrix
+from ..._study._design import Design
+from ..._study._evidence import Evidence
+from ..._study._predictions import ClassCounts, Predictions
+from ..._study.metrics._metric import Metric
+from ...exceptions import Caution
+from .._fitter import Fitter
+from .._linear_probe import fitter_for
+from ..logistic._logistic import LogisticProbeCV
+from ..ridge._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
+from ..ridge._ridge_fitter import RidgeFitter
+from ._second_opinion import needs_second_opinion, second_task
+
+
+@dataclass(eq=False)
+class LayerScores:
+    """What probing one layer found. The mappings are by target."""
+
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    control_scores: dict[str, float] = field(default_factory=dict)
+    cautions: set[Caution] = field(default_factory=set)
+    # These are filled only on request.
+    second_evidence: dict[str, Evidence] = field(default_factory=dict)
+    class_counts: dict[str, ClassCounts] = field(default_factory=dict)
+    probes: dict[str, Any] = field(default_factory=dict)
+
+
+class Job(NamedTuple):
+    """Tasks that share their folds and their fitter, and so are fitted together."""
+
+    design: Design
+    fitter: Fitter
+
+
+class Prober:
+    """A design, with the probe that each of its tasks gets."""
+
+    def __init__(self, design: Design, probe: Any) -> None:
+        self.design = design
+        self.probe = probe
+        self.probes = {
+            task.name: default_probe(task.metric) if probe is None else probe
+            for task in design.tasks
+        }
+        # The default ridge probes differ only in how they read y, so one fitter serves
+        # both classes and quantities.
+        fitters: dict[type, Fitter] = {}
+        together = defaultdict(list)
+        for task in design.tasks:
+            fitter = fitter_for(self.probes[task.name], design.seed)
+            task.metric._choose_output(fitter.offers, "the probe")
+            fitters.setdefault(type(fitter), fitter)
+            together[type(fitter), id(task.splits)].append(task)
+        self.jobs = [
+            Job(design.with_tasks(tasks), fitters[kind])
+            for (kind, _), tasks in together.items()
+        ]
+        self.streams = all(job.fitter.streams for job in self.jobs)
+
+    def with_second_tasks(self, targets: Collection[str]) -> "Prober":
+        """Return the prober that also scores these targets by a second metric."""
+        tasks = []
+        for task in self.design.tasks:
+            if task.name in targets:
+                offers = fitter_for(self.probes[task.name], self.design.seed).offers
+                task = replace(task, second=second_task(self.design, task, offers))
+            tasks.append(task)
+        return Prober(self.design.with_tasks(tasks), self.probe)
+
+    def memory(self, n_rows: int, width: int) -> float:
+        """Estimate the bytes that scoring a layer of this shape takes."""
+        answers = sum(task.answers.nbytes for task in self.design.tasks)
+        return answers + max(
+            fitter.memory(design, n_rows, width)
+            + Predictions(design, fitter.offers).memory()
+            for design, fitter in self.jobs
+        )
+
+    def check_layer(self, layer: ArrayLike, name: str) -> Rows:
+        """Validate a layer against the design's rows and the memory limit."""
+        return check_matrix(
+            layer,
+            name,
+            n_rows=self.design.n_rows,
+            cost=self._cost,
+            streams=self.streams,
+        )
+
+    def join(self, layer: Rows, extra: Rows, name: str) -> Rows:
+        """Return two checked arrays side by side; lazily if they are large."""
+        n_rows = layer.shape[0]
+        width = layer.shape[1] + extra.shape[1]
+        dtype = np.dtype(work_dtype(layer, extra))
+        copy = dtype.itemsize * n_rows * width if is_worth_keeping(n_rows, width) else 0
+        check_memory(self._cost(n_rows, width) + copy, f"{name} with the given columns")
+        return derive(side_by_side, [layer, extra], width, dtype)
+
+    def _cost(self, n_rows: int, width: int) -> float:
+        """Return `memory`, after refusing a job that its targets make too large."""
+        needed = self.memory(n_rows, width)
+        tasks = self.design.tasks
+        widest = max(tasks, key=lambda task: task.target.n_classes)
+        one_column = replace(
+            widest,
+            target=replace(widest.target, classes=None),
+            answers=widest.answers[:, :1],
+            second=None,
+        )
+        least = self.design.with_tasks([one_column])
+        if all(
+            fitter.memory(least, n_rows, width) < memory_limit() / 2
+            for _, fitter in self.jobs
+        ):
+            if widest.target.n_classes > len(tasks):
+                job = f"Target {widest.name!r}, of {widest.target.n_classes:,} classes,"
+                way_out = "Pass a quantity as floats or ids as groups, lower n_controls"
+            else:
+                job = f"Scoring {len(tasks):,} targets with their controls"
+                way_out = "Pass fewer targets at a time, lower n_controls"
+            check_memory(needed, job, way_out)
+        return needed
+
+    def score(
+        self,
+        layer: Rows,
+        *,
+        count_classes: bool = False,
+        keep_probes: bool = False,
+    ) -> LayerScores:
+        """Cross-validate every task on one layer."""
+        scores = LayerScores()
+        for design, fitter in self.jobs:
+            predictions = Predictions(design, fitter.offers, with_labels=count_classes)
+            trains = {i: train for i, (train, _) in enumerate(predictions.splits)}
+            for models in fitter.fit(design, layer, trains):
+                predictions.add(models, layer)
+                for model in models.values():
+                    scores.cautions.update(model.cautions)
+            for task in design.tasks:
+                scores.evidence[task.name] = predictions.evidence(task)
+                scores.control_scores[task.name] = predictions.control_score(task)
+                if task.second and needs_second_opinion(
+                    task, scores.evidence[task.name]
+                ):
+                    scores.second_evidence[task.name] = predictions.evidence(
+                        task.second
+                    )
+                if count_classes and task.target.n_classes:
+                    scores.class_counts[task.name] = predictions.class_counts(task)
+                if keep_probes:
+                    rows = np.unique(np.concatenate(list(trains.values())))
+                    scores.probes[task.name] = fitter.fit_rows(
+                        self.probes[task.name], layer, task.target, rows, design.groups
+                    )
+        return scores
+
+
+def default_probe(metric: Metric) -> Any:
+    """Return a ridge probe if it can serve the metric, and else a logistic one."""
+    if not metric.for_classes:
+        return RidgeProbeCV(standardize="robust")
+    if RidgeFitter.can_serve(metric):
+        return RidgeProbeClassifierCV(standardize="robust")
+    return LogisticProbeCV(standardize="robust")

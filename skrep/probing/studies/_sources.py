@@ -1,0 +1,185 @@
+"""The arrays that `probe_layers` scores: layers, twins and the shared baselines."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from ..._core._relu_network import stand_in_layers
+from ..._core._types import Array, Rows
+from ..._inputs._arrays import RowOrder
+from ..._inputs._labels import check_labels, holds_labels
+from ..._inputs._layers import Layers, name_layers
+from ..._inputs._targets import Target
+from ..._study._design import Design, Task
+from ..._study._evidence import Evidence
+from ..._study._leaks import LeakCheck
+from ..._study._predictions import Outputs, Predictions, Request
+from ..._study._sweep import Source, network_then_twins
+from ._prober import LayerScores, Prober
+
+
+class Keys(NamedTuple):
+    """A code for each row, by which a look-up table predicts the target."""
+
+    codes: Array
+
+
+class ProbeSources:
+    """Checks a study's arrays, and yields them one at a time for the sweep."""
+
+    def __init__(
+        self,
+        prober: Prober,
+        row_order: RowOrder,
+        *,
+        inputs: ArrayLike | None,
+        given: ArrayLike | None,
+        baselines: Mapping[Any, ArrayLike] | None,
+    ) -> None:
+        self.prober = prober
+        self.without_controls = Prober(prober.design.without_controls(), prober.probe)
+        self.row_order = row_order
+        self._widths: dict[str, int] = {}
+        if isinstance(inputs, Mapping):
+            raise TypeError(
+                "inputs must be one array of numbers. Token ids are not such: for a "
+                "language model, probe its embeddings as a layer and leave inputs out."
+            )
+        if not isinstance(baselines, Mapping | None):
+            raise TypeError(
+                f"baselines must map names to arrays, got {type(baselines).__name__}."
+            )
+        arrays = {Source("inputs"): inputs, Source("given"): given}
+        arrays = {source: data for source, data in arrays.items() if data is not None}
+        for name, data in (
+            name_layers(baselines, "baselines") if baselines else {}
+        ).items():
+            arrays[Source("baseline", name)] = data
+        try:
+            # The baselines that enter the gain of every layer.
+            self.shared = {own: self._check(data, own) for own, data in arrays.items()}
+        except ValueError as error:
+            if any(task.target.is_known is not None for task in prober.design.tasks):
+                error.add_note(
+                    "missing='drop' concerns only y. In rows that lack every target, "
+                    "fill other arrays with any value: those rows are never used."
+                )
+            raise
+        self.given: Rows = self.shared.get(Source("given"))
+
+    def each(
+        self, layers: Layers, random_layers: Any, stand_in_seeds: Sequence[int]
+    ) -> Iterator[tuple[Source, Rows | Keys]]:
+        """Yield the layers, the twins or their stand-ins, and the other baselines."""
+        yield from network_then_twins(layers, random_layers, self._read_layer)
+        for number, seed in enumerate(stand_in_seeds, 1):
+            inputs = self.shared[Source("inputs")]
+            made = stand_in_layers(inputs, list(self._widths.values()), seed)
+            for name, layer in zip(layers, made, strict=True):
+                source = Source("twin", name, number)
+                yield source, self._with_given(layer, source)
+        yield from self.shared.items()
+        if (types := self.prober.design.types) is not None:
+            yield Source("types"), Keys(types[1])
+
+    def scorer(self, keep: bool) -> Callable[[Any, Source], LayerScores]:
+        """Return the function that scores one source. It holds no arrays."""
+        n_given = 0 if self.given is None else self.given.shape[1]
+        leaks = LeakCheck(self.prober.design)
+        return partial(_score, self.prober, self.without_controls, leaks, n_given, keep)
+
+    def _prober_for(self, source: Source) -> Prober:
+        return self.prober if source.kind == "layer" else self.without_controls
+
+    def _check(self, data: Any, source: Source) -> Rows | Keys:
+        self.row_order.check(data, source.label)
+        if source.kind == "baseline" and holds_labels(data):
+            return Keys(check_labels(data, source.label, self.prober.design.n_rows)[1])
+        return self._prober_for(source).check_layer(data, source.label)
+
+    def _read_layer(self, data: Any, source: Source) -> Rows:
+        layer: Rows = self._check(data, source)
+        if source.kind == "layer":
+            self._widths[source.name] = layer.shape[1]
+        return self._with_given(layer, source)
+
+    def _with_given(self, layer: Rows, source: Source) -> Rows:
+        if self.given is None:
+            return layer
+        return self._prober_for(source).join(layer, self.given, source.label)
+
+
+def _score(
+    prober: Prober,
+    without_controls: Prober,
+    leaks: LeakCheck,
+    n_given: int,
+    keep: bool,
+    rows: Rows | Keys,
+    source: Source,
+) -> LayerScores:
+    """Score one source. Only the network's own layers get controls and leak checks."""
+    design = prober.design
+    if isinstance(rows, Keys):
+        return LayerScores(
+            {t.name: score_lookup(design, t, rows.codes) for t in design.tasks}
+        )
+    if source.kind != "layer":
+        return without_controls.score(
+            rows, count_classes=keep and source.kind == "twin"
+        )
+    scores = prober.score(rows, count_classes=keep, keep_probes=keep)
+    scores.cautions |= leaks.cautions(rows, rows.shape[1] - n_given)
+    return scores
+
+
+class LookupTable:
+    """A model of one target that sees only a key, such as the word in each row.
+
+    A key that training has not shown gets the majority or mean of all training rows.
+    """
+
+    def __init__(self, keys: Array, target: Target, train: Array) -> None:
+        values = target.values[train]
+        n_keys = int(keys.max()) + 1
+        self.key_counts = np.bincount(keys[train], minlength=n_keys)
+        self.has_classes = target.classes is not None
+        if self.has_classes:
+            shape = (n_keys, target.n_classes)
+            cells = (np.ones(len(train)), (keys[train], values))
+            self.class_counts = sparse.csr_array(cells, shape=shape)
+            totals = np.bincount(values, minlength=target.n_classes) + 1
+            self.prior = totals / totals.sum()
+        else:
+            gaps = np.bincount(keys[train], values - values.mean(), n_keys)
+            self.means = values.mean() + gaps / np.maximum(self.key_counts, 1)
+
+    def predict(self, block: Array, requests: Sequence[Request]) -> Outputs:
+        """Return the outputs for a column of keys."""
+        keys = block[:, 0]
+        if not self.has_classes:
+            return dict.fromkeys(requests, self.means[keys])
+        # One more row, shared out by the prior, breaks ties and leaves no class at 0.
+        counts = self.class_counts[keys].toarray() + self.prior
+        probabilities = counts / (self.key_counts[keys, None] + 1)
+        return {
+            request: probabilities.argmax(axis=1)
+            if request.kind == "predictions"
+            else probabilities
+            for request in requests
+        }
+
+
+def score_lookup(design: Design, task: Task, keys: Array) -> Evidence:
+    """Cross-validate a look-up table for one task, given a code for each row."""
+    alone = design.with_tasks([task]).without_controls()
+    predictions = Predictions(
+        alone, ("predictions", "probabilities"), "a look-up table"
+    )
+    for fold, (train, _) in enumerate(task.splits):
+        predictions.add({fold: LookupTable(keys, task.target, train)}, keys[:, None])
+    return predictions.evidence(task)

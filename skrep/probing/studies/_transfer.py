@@ -1,0 +1,281 @@
+"""Train probes on the rows of one domain, and score them on those of another."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..._core._memory import check_memory
+from ..._core._types import Array, Rows, Split
+from ..._inputs._labels import check_groups, check_labels, groups_of
+from ..._inputs._options import draw_seed
+from ..._study._design import Task, make_design
+from ..._study._evidence import Evidence, Interval, tail_for
+from ..._study._folds import inner_splits, make_splits
+from ..._study._predictions import Predictions, add_predictions
+from ..._study._sweep import Source
+from ...exceptions import Caution, prefixed
+from ._plan import Readings
+from ._prober import Job, Prober
+
+MAX_DOMAINS = 100
+
+# Each pair of domains numbers the independent units of all rows.
+BYTES_PER_ROW_OF_A_PAIR = 2
+
+# The luck of the training rows is found by leaving out each of this many parts of them.
+MIN_PARTS = 5
+MAX_PARTS = 10
+
+
+class Route(NamedTuple):
+    """A target, with the domains that its probe is trained and tested on."""
+
+    target: str
+    train: str
+    test: str
+
+
+class Trial(NamedTuple):
+    """One job between two domains, and where its outputs on a layer are kept."""
+
+    train: str
+    test: str
+    job: Job
+    predictions: Predictions
+
+    def tasks(self) -> Iterator[tuple[Route, Task]]:
+        """Yield each task after its route."""
+        for task in self.job.design.tasks:
+            yield Route(task.name, self.train, self.test), task
+
+
+class TransferScores(NamedTuple):
+    """What probing one layer found."""
+
+    evidence: dict[Route, Evidence]
+    # Between two domains, the scores of probes that each lacked some training rows.
+    refits: dict[Route, list[float]]
+    cautions: set[Caution]
+
+
+class Transfer:
+    """The folds of every pair of domains, fixed once for all layers."""
+
+    def __init__(
+        self,
+        readings: Readings,
+        domains: ArrayLike,
+        *,
+        probe: Any,
+        cv: Any,
+        groups: ArrayLike | None,
+        rng: np.random.Generator,
+    ) -> None:
+        targets = readings.targets
+        n_rows = len(targets[0].values)
+        labels, codes = check_labels(domains, "domains", n_rows)
+        if not 2 <= len(labels) <= MAX_DOMAINS:
+            raise ValueError(
+                f"domains must have from 2 to {MAX_DOMAINS} distinct values, got "
+                f"{len(labels):,}."
+            )
+        check_memory(
+            BYTES_PER_ROW_OF_A_PAIR * n_rows * len(labels) ** 2,
+            f"Pairing {len(labels)} domains of {n_rows:,} rows in all",
+            "Merge domains or use fewer rows",
+        )
+        self.names = [str(label) for label in labels.tolist()]
+        group_codes = check_groups(groups, n_rows)
+        lead = next((target for target in targets if target.n_classes), None)
+        strata = codes if lead is None else codes * lead.n_classes + lead.values
+        folds = make_splits(cv, strata, group_codes, stratify=True, seed=draw_seed(rng))
+
+        seed = draw_seed(rng)
+        designs = {}
+        self.cautions = list(readings.cautions)
+        for (a, train), (b, test) in product(enumerate(self.names), repeat=2):
+            where = f"From domain {train!r} to {test!r}"
+            try:
+                design = make_design(
+                    targets,
+                    readings.metrics,
+                    cv=_splits_between(codes == a, codes == b, folds, group_codes),
+                    groups=group_codes,
+                    rng=np.random.default_rng(seed),
+                    may_skip=True,
+                )
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from None
+            # One copy of the groups serves all pairs.
+            designs[train, test] = replace(design, groups=group_codes)
+            if a == b:
+                self.cautions += [
+                    prefixed(f"In domain {test!r}:", c) for c in design.cautions
+                ]
+            else:
+                skipped = [c for c in design.cautions if c.code == "unscored_target"]
+                self.cautions += [prefixed(f"{where}:", c) for c in skipped]
+
+        # A target is scored between all domains, or between none.
+        scored = set.intersection(
+            *({t.name for t in d.tasks} for d in designs.values())
+        )
+        if not scored:
+            raise ValueError("No target can be scored in every domain.")
+        self.probers: dict[tuple[str, str], Prober] = {}
+        self.tasks: dict[Route, Task] = {}
+        for pair, design in designs.items():
+            tasks = [task for task in design.tasks if task.name in scored]
+            self.probers[pair] = Prober(design.with_tasks(tasks), probe)
+            self.tasks |= {Route(task.name, *pair): task for task in tasks}
+        self.cautions += _classes_not_trained_on(self.tasks)
+
+    def check_layer(self, layer: ArrayLike, name: str) -> Rows:
+        """Validate a layer against the study's rows and the memory limit."""
+        return next(iter(self.probers.values())).check_layer(layer, name)
+
+    def score(self, layer: Rows, source: Source) -> TransferScores:
+        """Score every route on one layer. Twins need no refits."""
+        routes = []
+        refitted = []
+        for (train, test), prober in self.probers.items():
+            for job in prober.jobs:
+                routes.append(Trial(train, test, job, _predictions_for(job)))
+                if source.kind == "layer" and train != test:
+                    refit = self._without_each_part(job, train)
+                    refitted.append(Trial(train, test, refit, _predictions_for(refit)))
+
+        # Trials that have the same tasks and fitter are fitted in one go, each distinct
+        # set of training rows once. A ridge fitter then reads the layer a single time.
+        together = defaultdict(list)
+        for trial in [*routes, *refitted]:
+            together[tuple(task.name for task in trial.job.design.tasks)].append(trial)
+        scores = TransferScores({}, {}, set())
+        for trials in together.values():
+            all_predictions = [trial.predictions for trial in trials]
+            scores.cautions.update(_fill(trials[0].job, all_predictions, layer))
+
+        for trial in routes:
+            for route, task in trial.tasks():
+                scores.evidence[route] = trial.predictions.evidence(task)
+        for trial in refitted:
+            for route, task in trial.tasks():
+                scores.refits[route] = trial.predictions.fold_scores(task)
+        return scores
+
+    def interval(
+        self, scores: TransferScores, route: Route, confidence: float, tail: float
+    ) -> Interval:
+        """Return a route's score with its bounds.
+
+        A direction that is partly luck can still score well in another domain, if that
+        holds the target strongly. The bounds between domains allow for that luck.
+        """
+        evidence = scores.evidence[route]
+        if route.train == route.test:
+            return evidence.interval(tail)
+        score, low, high = evidence.interval_over_training(scores.refits[route], tail)
+        home = route._replace(test=route.train)
+        at_home = scores.evidence[home].interval(tail_for(confidence))
+        if at_home.low > self.tasks[home].chance:
+            return Interval(score, low, high)
+        # The direction may be all luck, and then the refits show too little of it.
+        chance = self.tasks[route].chance
+        return Interval(score, min(low, chance), max(high, chance))
+
+    def _without_each_part(self, job: Job, source: str) -> Job:
+        """Return the job whose folds each lack a part of the source domain's rows.
+
+        They all score the same rows, so only their training makes them differ.
+        """
+        first = job.design.tasks[0]
+        trains, tests = zip(*first.splits, strict=True)
+        parts = _cut_into_parts(
+            np.unique(np.concatenate(trains)),
+            self.tasks[Route(first.name, source, source)].splits,
+            job.design.groups,
+        )
+        goal = np.unique(np.concatenate(tests))
+        splits = [(train, goal) for train, _ in parts]
+        tasks = (replace(task, splits=splits) for task in job.design.tasks)
+        return job._replace(design=job.design.with_tasks(tasks))
+
+
+def _predictions_for(job: Job) -> Predictions:
+    return Predictions(job.design, job.fitter.offers)
+
+
+def _cut_into_parts(
+    rows: Array, folds: list[Split], groups: Array | None
+) -> list[Split]:
+    """Return the folds if they will do as parts, since they are fitted anyway."""
+    n_left_out = sum(len(rows) - len(train) for train, _ in folds)
+    if MIN_PARTS <= len(folds) <= MAX_PARTS and n_left_out == len(rows):
+        return folds
+    parts = inner_splits(len(rows), groups_of(groups, rows), MIN_PARTS)
+    return [(rows[train], rows[test]) for train, test in parts]
+
+
+def _fill(
+    job: Job, all_predictions: Sequence[Predictions], layer: Rows
+) -> set[Caution]:
+    """Fit each distinct training set once for all who use it; return the cautions."""
+    number_of_rows: dict[bytes, int] = {}
+    trains = {}
+    users = defaultdict(list)  # for each training set, the predictions and their folds
+    for predictions in all_predictions:
+        for fold, (train, _) in enumerate(predictions.splits):
+            number = number_of_rows.setdefault(train.tobytes(), len(number_of_rows))
+            trains[number] = train
+            users[number].append((predictions, fold))
+
+    cautions: set[Caution] = set()
+    for models in job.fitter.fit(job.design, layer, trains):
+        work = []
+        for number, model in models.items():
+            work += [(own, {fold: model}) for own, fold in users[number]]
+            cautions.update(model.cautions)
+        add_predictions(work, layer)
+    return cautions
+
+
+def _splits_between(
+    is_source: Array, is_goal: Array, folds: Sequence[Split], groups: Array | None
+) -> list[Split]:
+    """Return all of one domain against all of the other, unless that would leak."""
+    units = np.arange(len(is_source)) if groups is None else groups
+    if not np.isin(units[is_goal], units[is_source]).any():
+        return [(np.flatnonzero(is_source), np.flatnonzero(is_goal))]
+    cut = [(train[is_source[train]], test[is_goal[test]]) for train, test in folds]
+    splits = [(train, test) for train, test in cut if len(test)]
+    if not splits or not all(len(train) for train, _ in splits):
+        raise ValueError(
+            "cv leaves no rows to train on or to hold out. Each domain needs several "
+            "rows, and several groups if there are groups."
+        )
+    return splits
+
+
+def _classes_not_trained_on(tasks: dict[Route, Task]) -> Iterator[Caution]:
+    """Yield a caution for each target that has a class in only some of the domains."""
+    classes = defaultdict(set)
+    for route, task in tasks.items():
+        if task.target.n_classes and route.train == route.test:
+            rows = np.concatenate([np.concatenate(split) for split in task.splits])
+            classes[route.target].add(frozenset(task.target.values[rows].tolist()))
+    for target, by_domain in classes.items():
+        if len(by_domain) > 1:
+            yield (
+                Caution(
+                    "classes_differ_by_domain",
+                    f"Target {target!r} does not have the same classes in every "
+                    "domain. A probe cannot predict a class that it was not trained "
+                    "on, so transfer may look poor for that reason alone. Keep the "
+                    "shared classes.",
+                )
+            )

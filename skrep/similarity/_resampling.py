@@ -1,0 +1,194 @@
+"""What `similarity_matrix` and `compare_similarity` share: intervals and nulls."""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from scipy.special import gammaln
+
+from .._core._types import Array
+from .._inputs._options import check_option
+from .._study._controls import group_leaders, shuffled_rows, swapped_groups
+from .._study._evidence import Evidence, jackknife_evidence
+from ..exceptions import Caution
+from ._cca import (
+    PWCCA,
+    SVCCA,
+    MeanCCA,
+    Procrustes,
+    mean_cca,
+    procrustes_distance,
+    pwcca,
+    svcca,
+)
+from ._gram_products import ByOrder
+from ._measure import FunctionMeasure, Measure
+from ._pairwise import RBFCKA, RSA, MutualKNN, mutual_knn, rbf_cka, rsa
+from ._panel import Grid, Panel, Workers
+from .cka._cka import linear_cka
+from .cka._linear_panel import LinearMeasure, LinearPanel
+
+MEASURE_OF_FUNCTION: dict[Callable[..., float], Callable[..., Measure]] = {
+    linear_cka: LinearMeasure,
+    rbf_cka: RBFCKA,
+    mean_cca: MeanCCA,
+    svcca: SVCCA,
+    pwcca: PWCCA,
+    procrustes_distance: Procrustes,
+    rsa: RSA,
+    mutual_knn: MutualKNN,
+}
+MEASURE_OF_NAME: dict[str, Callable[[], Measure]] = {
+    "debiased_cka": partial(LinearMeasure, debiased=True),
+    **{function.__name__: own for function, own in MEASURE_OF_FUNCTION.items()},
+}
+
+# With fewer orders of the groups, no p-value can be 0.05.
+MIN_ORDERS = 20
+MAX_FIXED_SHARE = 0.2
+
+# With fewer rows or groups, the jackknife says too little.
+MIN_UNITS_FOR_INTERVAL = 5
+
+
+def find_measure(measure: Any) -> Measure:
+    """Return the measure that a user asks for, as a copy that one job has to itself."""
+    return _as_measure(measure)._for_job()
+
+
+def _as_measure(measure: Any) -> Measure:
+    if isinstance(measure, Measure):
+        return measure
+    if not callable(measure):
+        return MEASURE_OF_NAME[check_option(measure, "measure", MEASURE_OF_NAME)]()
+    function = measure
+    options = {}
+    if isinstance(measure, partial) and not measure.args:
+        function = measure.func
+        options = measure.keywords
+    for known, own in MEASURE_OF_FUNCTION.items():
+        if function is known and options.keys() <= signature(own).parameters.keys():
+            return own(**options)
+    return FunctionMeasure(measure, None)
+
+
+def open_panel(
+    measure: Measure, grid: Grid, groups: Array | None, workers: Workers
+) -> Panel:
+    """Return the panel that computes a measure."""
+    kind = LinearPanel if isinstance(measure, LinearMeasure) else Panel
+    return kind(measure, grid, groups, workers)
+
+
+def evidence_of_cells(
+    panel: Panel, values: Array, rng: np.random.Generator
+) -> dict[tuple[int, ...], Evidence]:
+    """Return the evidence for each cell that has an interval, or note why none has."""
+    measure = panel.measure
+    n_rows = panel.grid.n_samples
+    n_groups = None if panel.groups is None else int(panel.groups.max()) + 1
+    if (n_groups or n_rows) < MIN_UNITS_FOR_INTERVAL:
+        units = "groups" if n_groups else "rows"
+        return _no_intervals(
+            measure, f"they need at least {MIN_UNITS_FOR_INTERVAL} {units}."
+        )
+    try:
+        without_parts, sizes = panel.jackknife(rng)
+    except ValueError as error:
+        return _no_intervals(
+            measure, f"the measure fails once some rows are left out: {error}"
+        )
+    limits = (measure.lowest, measure.highest)
+    return {
+        cell: jackknife_evidence(value, without_parts[cell], sizes, limits, n_groups)
+        for cell, value in np.ndenumerate(values)
+        if np.isfinite(value) and np.isfinite(without_parts[cell]).all()
+    }
+
+
+def _no_intervals(measure: Measure, reason: str) -> dict[tuple[int, ...], Evidence]:
+    measure._note(Caution("no_intervals", f"There are no intervals, since {reason}"))
+    return {}
+
+
+def null_matrices(panel: Panel, n_permutations: int, rng: np.random.Generator) -> Array:
+    """Return the matrix for the real order of the rows, and then for shuffled ones.
+
+    The result is empty if nothing is to be shuffled, or if the groups cannot be.
+    """
+    if not n_permutations:
+        return np.empty(0)
+    rows = np.arange(panel.grid.n_samples)
+    units = rows if panel.groups is None else panel.groups
+    if (side := _side_constant_in_unequal_groups(panel)) is not None:
+        orders = shuffled_rows(units, units, n_permutations, rng)
+        matrix: ByOrder = partial(_with_side_redrawn, panel, side)
+    else:
+        if panel.groups is not None:
+            panel.measure._cautions += _cautions_about_orders(units)
+            if _log_orders(units) < np.log(MIN_ORDERS):
+                return np.empty(0)
+        orders = swapped_groups(units, n_permutations, rng)
+        matrix = panel.by_order()
+    orders = chain([rows], orders)
+    return np.array(panel.workers.map(matrix, orders, "Permuting", 1 + n_permutations))
+
+
+def _side_constant_in_unequal_groups(panel: Panel) -> range | None:
+    """Return the layers of one side if any group can take their row from any other."""
+    grid = panel.grid
+    if panel.groups is None or not np.ptp(np.bincount(panel.groups)):
+        return None
+    for side in (grid.columns, grid.rows):
+        if all(group_leaders(grid.layers[i], panel.groups) is not None for i in side):
+            return side
+    return None
+
+
+def _with_side_redrawn(panel: Panel, side: range, order: Array) -> Array:
+    """Return the matrix with one side's rows in an order that repeats some of them."""
+    grid = panel.grid
+    rows = [grid.layers[i] for i in grid.rows]
+    columns = [grid.layers[j] for j in grid.columns]
+    if side is grid.columns:
+        columns = [layer[order] for layer in columns]
+    else:
+        rows = [layer[order] for layer in rows]
+    moved = Grid(
+        [*rows, *columns],
+        [grid.labels[i] for i in (*grid.rows, *grid.columns)],
+        range(len(rows)),
+        range(len(rows), len(rows) + len(columns)),
+        [],
+    )
+    return panel.values_of(moved, panel.groups)
+
+
+def _cautions_about_orders(groups: Array) -> list[Caution]:
+    """Return a caution if too few groups have another of their size to change with."""
+    sizes = np.bincount(groups)
+    fixed_share = (np.bincount(sizes)[sizes[groups]] == 1).mean()
+    if _log_orders(groups) < np.log(MIN_ORDERS):
+        problem = (
+            f"which allows {np.exp(_log_orders(groups)):.0f} orders: too few for a "
+            "p-value under 0.05."
+        )
+    elif fixed_share > MAX_FIXED_SHARE:
+        problem = (
+            f"so {fixed_share:.0%} of the rows stay in place. P-values, and chance "
+            "levels from permutations, may be too high."
+        )
+    else:
+        return []
+    text = (
+        f"Only groups of equal size can be exchanged, {problem} Cut the groups to "
+        "equal sizes, or pool each group into one row."
+    )
+    return [Caution("few_orders", text)]
+
+
+def _log_orders(groups: Array) -> float:
+    return float(gammaln(np.bincount(np.bincount(groups)) + 1).sum())
