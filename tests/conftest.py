@@ -3,6 +3,8 @@ import os
 # Read when SciPy is imported. Without it scikit-learn skips its array API check.
 os.environ["SCIPY_ARRAY_API"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
+# Each core has a worker of its own, whose threads would only get in the way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
 import pytest

@@ -87,6 +87,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_equals_the_result_in_memory_and_rows_stay_away(client, monkeypatch, name):
     expected, gathered = JOBS[name](X, B), []
@@ -106,6 +107,7 @@ def test_equals_the_result_in_memory_and_rows_stay_away(client, monkeypatch, nam
     assert not gathered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["probe_layers", "cka_matrix"])
 def test_survives_a_killed_worker(client, tmp_path, name):
     marker = tmp_path / "killed"

@@ -16,6 +16,7 @@ def words_and_numbers(text):
     return NUMBER.sub("#", text).split(), [float(n) for n in NUMBER.findall(text)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))],

@@ -59,6 +59,7 @@ def stored(tmp_path_factory):
     return np.load(path, mmap_mode="r"), X[:, 0] + X[:, 99] + rng.normal(size=N)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_no_whole_copy(stored, monkeypatch, name):
     X, y = stored

@@ -46,6 +46,7 @@ def text(side="left", kind="text"):
     return ZOO["padded"](ZOO["rows_of"](kind), side)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEXT_MODELS)
 @torch.no_grad()
 def test_a_state_is_written_where_it_is_read(name):

@@ -87,6 +87,7 @@ def test_batches_loaders_and_padding_do_not_matter(sentences):
             assert_allclose(found[column], expected[column])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scoring", [None, "roc_auc", "neg_log_loss"])
 def test_equals_erasure_test_on_the_rest_of_the_network(rng, scoring):
     torch.manual_seed(0)
@@ -263,6 +264,7 @@ def test_prints_and_plots(sentences, pyplot):
     assert report.plot(ax) is ax
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["erase", "swap"])
 def test_rates_in_a_few_studies(method):
     """The benchmark of the same designs has the trials to measure them."""
@@ -273,6 +275,7 @@ def test_rates_in_a_few_studies(method):
         assert not RATES["run_trial"](RATES["study"], seed, method=method).used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scoring", [None, "neg_log_loss"])
 @pytest.mark.parametrize("batch_size", [1, 32])
 @pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")  # of the sorted rows' folds

@@ -42,6 +42,7 @@ def test_gradient_equals_finite_differences(rng, widths):
     assert_allclose(gradient, approx_fprime(flat, objective, 1e-7), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_digits_and_raw_wine(seed):
     X, y = load_digits(return_X_y=True)

@@ -198,6 +198,7 @@ POOLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_row_is_that_input_alone(name):
     model, rows = build(name), rows_of(FAMILIES[name].inputs)
@@ -229,6 +230,7 @@ def test_every_row_is_that_input_alone(name):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_twin_shares_nothing_learned(name):
     model = build(name)

@@ -56,6 +56,7 @@ def test_type_control_tells_structure_from_memory(words):
     assert evaluate(probe.set_params(control="shuffle"), of_type, y).selectivity > 0.6
 
 
+@pytest.mark.slow
 def test_type_targets_follow_the_row_distribution_and_survive_a_new_process():
     code = (
         "import numpy as np, skrep;"

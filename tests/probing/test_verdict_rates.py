@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from scipy.stats import binom
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = runpy.run_path(
     str(Path(__file__).parents[2] / "examples/benchmarks/verdicts.py")
 )

@@ -48,6 +48,7 @@ def test_an_untrained_network_is_not_credited():
     assert not RATES["simulate"](RATES["untrained_model"], 4)[0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_gib", [8, 0.05])
 def test_memory_does_not_grow_with_twins_and_no_file_is_left(
     rng, memory_gib, tmp_path, monkeypatch
@@ -136,6 +137,8 @@ def test_lists_of_words_give_the_groups_and_types(bert, rng):
     assert result.probes.baselines == {"look-up by word": {"y": 1}}
     assert not result.probes.table["learned"].any()
     assert "60 groups" in result.methods
+    assert "BertModel (float32; torch 2." in result.methods
+    assert "transformers " in result.settings["model libraries"]
     assert "). In layers with positions, a row was the mean" in result.methods
     with pytest.raises(ValueError, match="Sentence 0 has"):
         audit_model(model, sentences, [[True], *tags[1:]], tokenizer=tokenizer)

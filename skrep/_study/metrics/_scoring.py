@@ -94,7 +94,7 @@ class ScorerMetric(Metric):
         # A scorer for quantities takes fractions, and cannot take words.
         fractions = np.linspace(0.1, 0.9, 6)
         takes_fractions = self._takes(fractions)
-        takes_words = self._takes(fractions.astype(str))
+        takes_words = self._takes(np.array(list("abcabc")))
         self.for_classes = takes_words or not takes_fractions
 
     def score(self, truth: Array, outputs: Array, weights: Array) -> float:
