@@ -154,6 +154,8 @@ def _upgrade_from_3(class_names: set[str], state: dict[str, Any]) -> None:
     if "Report" in class_names and "cautions" in state:
         coded = (create("Caution", "unknown", text) for text in state["cautions"])
         state["cautions"] = type(state["cautions"])(coded)
+    if "ProbeReport" in class_names:
+        state["correction"] = "fwer"
 
 
 UPGRADES = [_upgrade_from_1, _upgrade_from_2, _upgrade_from_3]

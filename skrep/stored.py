@@ -12,6 +12,7 @@ from ._study._evidence import Evidence, Sample
 from ._study.metrics._class_metrics import RecallAtFPR
 from .probing._selectivity import SelectivityScorer
 from .probing.studies._second_opinion import SecondOpinion
+from .probing.studies._sources import with_splines
 from .similarity.cka._cka_estimator import CKAStream
 
 PARTS = (
@@ -25,6 +26,7 @@ PARTS = (
     SelectivityScorer,
     Target,
     create,
+    with_splines,
 )
 
 publish(__name__, {part.__name__: part for part in PARTS})

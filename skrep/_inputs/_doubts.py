@@ -37,6 +37,13 @@ def doubts_about_kind(target: Target, *, is_implied: bool = False) -> Iterator[C
             )
         return
     if target.n_classes <= FEW_VALUES:
+        if not is_implied and _look_like_counts(target.classes, values):
+            yield Caution(
+                "counts_as_classes",
+                f"Target {target.name!r} looks like a count, but as integers it is "
+                f"read as {target.n_classes} classes. For a count pass "
+                "task='regression'; task='classification' confirms classes.",
+            )
         return
     is_doubtful = target.n_classes > len(values) / 2
     if target.classes.dtype.kind in "iu":
@@ -51,6 +58,17 @@ def doubts_about_kind(target: Target, *, is_implied: bool = False) -> Iterator[C
                 "task='regression'; task='classification' confirms classes.",
             )
         )
+
+
+def _look_like_counts(classes: Array, codes: Array) -> bool:
+    """Tell whether integers lie close together, and thin out above their mode."""
+    if classes.dtype.kind not in "iu" or len(classes) < 4 or classes[0] < 0:
+        return False
+    counts = np.bincount(codes)
+    tail = counts[counts.argmax() :]
+    thins_out = (np.diff(tail) <= 3 * np.sqrt(tail[:-1] + 1)).all()
+    has_rare_top = len(tail) > 2 and counts[-1] < 0.025 * len(codes)
+    return bool(np.ptp(classes) < 2 * len(classes) and thins_out and has_rare_top)
 
 
 def _look_like_codes(classes: Array, codes: Array) -> bool:

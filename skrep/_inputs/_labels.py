@@ -1,6 +1,6 @@
 """Validate what users give for each row: labels, groups, quantities and weights."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -120,9 +120,43 @@ def check_labels(
     return labels, codes
 
 
+def check_factors(groups: Any, n_rows: int) -> dict[str, Array]:
+    """Return the codes of each factor of `groups`, less those nested in another."""
+    if groups is None:
+        return {}
+    if isinstance(groups, Mapping):
+        columns = dict(groups)
+    elif hasattr(groups, "columns"):
+        columns = {name: groups[name] for name in groups.columns}
+    else:
+        return {"groups": check_labels(groups, "groups", n_rows)[1]}
+    if not columns:
+        raise ValueError("groups is empty; expected at least one factor.")
+    factors: dict[str, Array] = {}
+    for name, column in columns.items():
+        factors[str(name)] = check_labels(column, f"groups[{name!r}]", n_rows)[1]
+    for name, codes in list(factors.items()):
+        others = (own for key, own in factors.items() if key != name)
+        if any(group_leaders(own, codes) is not None for own in others):
+            del factors[name]
+    return factors
+
+
 def check_groups(groups: Any, n_rows: int) -> Array | None:
-    """Return group codes from 0, or None without groups."""
-    return None if groups is None else check_labels(groups, "groups", n_rows)[1]
+    """Return group codes from 0, or None without groups. Refuse crossed factors."""
+    factors = check_factors(groups, n_rows)
+    if len(factors) > 1:
+        raise ValueError(
+            f"groups has the crossed factors {list(factors)}, and this takes only one, "
+            "or nested ones. Pass one of them; probe_layers takes them all."
+        )
+    return next(iter(factors.values()), None)
+
+
+def group_leaders(y: Array, groups: Array) -> Array | None:
+    """Return one row of each group if y is constant within every group, else None."""
+    leaders = np.unique(groups, return_index=True)[1]
+    return leaders if np.array_equal(y[leaders][groups], y) else None
 
 
 def check_quantities(y: Any, n_rows: int | None, way_out: str) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._core._types import Array
-from .._inputs._labels import groups_of
+from .._inputs._labels import group_leaders, groups_of
 from .._inputs._targets import Target
 from ..exceptions import Caution
 
@@ -17,22 +17,22 @@ from ..exceptions import Caution
 MIN_SEEN_SHARE = 0.2
 
 
-def group_leaders(y: Array, groups: Array) -> Array | None:
-    """Return one row of each group if y is constant within every group, else None."""
-    leaders = np.unique(groups, return_index=True)[1]
-    return leaders if np.array_equal(y[leaders][groups], y) else None
-
-
 def shuffled_rows(
     y: Array, groups: Array | None, n_shuffles: int, rng: np.random.Generator
 ) -> Iterator[Array]:
-    """Yield indices that shuffle y: as whole groups if each has a single value."""
+    """Yield orders that move y with its groups if constant in them, else in them."""
     leaders = None if groups is None else group_leaders(y, groups)
     for _ in range(n_shuffles):
-        if leaders is None:
+        if groups is None:
             yield rng.permutation(len(y))
-        else:
+        elif leaders is not None:
             yield rng.permutation(leaders)[groups]
+        else:
+            rows = np.empty(len(y), dtype=np.intp)
+            rows[np.argsort(groups, kind="stable")] = np.lexsort(
+                (rng.random(len(y)), groups)
+            )
+            yield rows
 
 
 def swapped_groups(
@@ -50,7 +50,7 @@ def swapped_groups(
 def shuffled_targets(
     y: Array, groups: Array | None, n_controls: int, seed: Any
 ) -> list[Array]:
-    """Permute the rows of y; where each group has one target, move whole groups."""
+    """Return the values of y in the orders of `shuffled_rows`."""
     rng = np.random.default_rng(seed)
     return [y[rows] for rows in shuffled_rows(y, groups, n_controls, rng)]
 

@@ -1,8 +1,9 @@
 """Everything about a study but the layers: targets, rows, folds and controls."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from numbers import Integral
 from typing import Any
 from zlib import crc32
 
@@ -12,24 +13,19 @@ from numpy.typing import ArrayLike
 from .._core._columns import TargetColumns
 from .._core._memory import check_memory
 from .._core._types import Array, Split
-from .._inputs._labels import check_groups, check_labels
+from .._inputs._labels import check_factors, check_labels, group_leaders
 from .._inputs._options import draw_seed
 from .._inputs._targets import Target
 from ..exceptions import Caution
-from ._controls import control_targets, few_types_seen, group_leaders
+from ._controls import control_targets, few_types_seen
 from ._evidence import Sample
-from ._folds import run_length, splits_for
+from ._folds import between_share, crossed_splits, main_factor, run_length
+from ._task_cautions import cautions_about
 from .metrics._metric import N_PARTS, Metric
 
 # Influences are summed within this many bins of rows or groups, which bounds the
 # memory that intervals take and leaves their variance unbiased.
 MAX_UNITS = 4096
-
-
-# A normal quantity has a kurtosis of 3. Its rows over its kurtosis is the number of
-# rows that carry its variance.
-HEAVY_KURTOSIS = 8
-MIN_CARRYING_ROWS = 40
 
 
 class UnscorableTarget(ValueError):
@@ -54,11 +50,11 @@ class Task:
     splits: list[Split]
     chance: float
     sample: Sample
-    # The unit of each row, and the share of the score that rests on each unit.
-    units: Array
-    unit_shares: Array
-    # The same target under a metric that may show what the default one hides.
-    second: "Task | None" = None
+    # For each factor: the unit of each row, and the share of the score on each unit.
+    units: Sequence[Array]
+    unit_shares: Sequence[Array]
+    # A metric that may show what the default one hides.
+    second: Metric | None = None
 
     @property
     def name(self) -> str:
@@ -72,16 +68,25 @@ class Design:
 
     tasks: list[Task]
     splits: list[Split]  # before any rows are dropped
-    groups: Array | None
+    factors: Sequence[Array]  # the codes of groups; several are crossed
+    groups: Array | None  # the factor that inner folds keep whole
     types: tuple[Array, Array] | None  # the distinct types, and each row's index
-    units: Array  # the bin of each row; intervals take bins to be independent
-    seed: int  # for probes that are random
+    run_length: int  # without groups, this many successive rows are one unit
+    # For each factor, the bin of each row. Intervals take bins to be independent.
+    units: Sequence[Array]
+    has_own_folds: bool  # a user's folds may keep together what `groups` does not
+    seed: int  # for probes that are random, and for random signs
     cautions: tuple[Caution, ...]
 
     @property
     def n_rows(self) -> int:
         """The number of rows that every layer must have."""
-        return len(self.units)
+        return len(self.units[0])
+
+    @property
+    def unit_codes(self) -> Sequence[Array]:
+        """For each factor, every row's independent unit: a group, a run or itself."""
+        return self.factors or [np.arange(self.n_rows) // self.run_length]
 
     @property
     def columns(self) -> TargetColumns:
@@ -115,27 +120,30 @@ class Design:
         )
         units = self.units
         if not metric.has_exact_influences:
-            units = _merged_into_parts(units, scored)
-        unit_shares = np.bincount(units[scored], shares)
+            units = [_merged_into_parts(own, scored) for own in units]
+        unit_shares = [np.bincount(own[scored], shares) for own in units]
 
-        # Groups that each have one value of the target are one draw of it apiece.
-        is_scored = np.bincount(scored) > 0
-        draws = scored
-        n_groups = None
-        if self.groups is not None:
-            group_names, groups = np.unique(self.groups[scored], return_inverse=True)
-            n_groups = len(group_names)
+        # Of crossed factors, the one with the fewest units sets the limits.
+        n_draws = 1 / np.bincount(scored, shares).max()
+        n_groups = []
+        kept = 1.0
+        for codes in self.factors:
+            groups = np.unique(codes[scored], return_inverse=True)[1]
+            n_groups.append(int(groups.max()) + 1)
+            own_kept = _share_of_groups_kept(target, metric, codes, tests)
+            kept = min(kept, own_kept)
+            # Groups that each have one value of the target are one draw of it apiece.
             if group_leaders(target.values[scored], groups) is not None:
-                draws = groups
+                n_draws = min(n_draws, own_kept / np.bincount(groups, shares).max())
         sample = Sample(
-            n_rows=int(is_scored.sum()),
-            n_groups=n_groups,
+            n_rows=int(np.count_nonzero(np.bincount(scored))),
+            n_groups=min(n_groups, default=None),
             n_folds=len(splits),
-            n_effective=float(1 / np.square(unit_shares).sum()),
-            n_draws=float(1 / np.bincount(draws, shares).max()),
+            n_effective=float(kept / max(np.square(own).sum() for own in unit_shares)),
+            n_draws=float(n_draws),
             # With several folds each row both trains and is scored, so two rows can
             # help each other's predictions. That at most doubles the variance.
-            variance_factor=2.0 if len(splits) > 1 else 1.0,
+            variance_factor=(2.0 if len(splits) > 1 else 1.0) / kept,
             lowest=metric.lowest,
             highest=metric.highest,
             cost_of_a_miss=metric.cost_of_a_miss,
@@ -165,18 +173,28 @@ def make_design(
     With `may_skip`, a target that these folds cannot score gets a caution and no task.
     """
     n_rows = len(targets[0].values)
-    group_codes = check_groups(groups, n_rows)
+    factors = list(check_factors(groups, n_rows).values())
     checked_types = None if types is None else check_labels(types, "types", n_rows)
     _check_size(targets, n_controls)
     fold_seed = draw_seed(rng)
     control_seed = draw_seed(rng)
     probe_seed = draw_seed(rng)
 
-    splits = splits_for(targets, cv, group_codes, fold_seed)
-    ids = np.arange(n_rows) if group_codes is None else group_codes
-    runs = ids // run_length(targets, splits) if group_codes is None else ids
-    units = (runs % MAX_UNITS).astype(np.int16)
-    design = Design([], splits, group_codes, checked_types, units, probe_seed, ())
+    splits = crossed_splits(targets, cv, factors, fold_seed)
+    run = 1 if factors else run_length(targets, splits)
+    codes = factors or [np.arange(n_rows) // run]
+    design = Design(
+        tasks=[],
+        splits=splits,
+        factors=factors,
+        groups=main_factor(targets[0], factors),
+        types=checked_types,
+        run_length=run,
+        units=[(own % MAX_UNITS).astype(np.int16) for own in codes],
+        has_own_folds=not (cv is None or isinstance(cv, Integral)),
+        seed=probe_seed,
+        cautions=(),
+    )
 
     tasks: list[Task] = []
     cautions: list[Caution] = []
@@ -184,7 +202,11 @@ def make_design(
     for target, metric in zip(targets, metrics, strict=True):
         key = b"" if target.is_known is None else target.is_known.tobytes()
         controls = control_targets(
-            target, group_codes, checked_types, n_controls, control_seed
+            target,
+            main_factor(target, factors),
+            checked_types,
+            n_controls,
+            control_seed,
         )
         try:
             if key not in splits_by_rows:
@@ -197,7 +219,7 @@ def make_design(
             cautions.append(unscored(str(error)))
             continue
         tasks.append(task)
-        cautions += cautions_about(task)
+        cautions += cautions_about(task, factors)
         if n_lost := len(own_splits) - len(task.splits):
             cautions.append(
                 Caution(
@@ -209,7 +231,10 @@ def make_design(
                 )
             )
 
-    if any(np.isin(ids[test], ids[train]).any() for train, test in splits):
+    ids = factors or [np.arange(n_rows)]
+    if any(
+        np.isin(own[test], own[train]).any() for own in ids for train, test in splits
+    ):
         what = "Rows" if groups is None else "Groups"
         cautions.append(
             Caution(
@@ -218,8 +243,8 @@ def make_design(
             )
         )
     if checked_types is not None and n_controls:
-        codes = checked_types[1]
-        seen = [np.isin(codes[test], codes[train]).mean() for train, test in splits]
+        kinds = checked_types[1]
+        seen = [np.isin(kinds[test], kinds[train]).mean() for train, test in splits]
         cautions += few_types_seen(float(np.mean(seen)))
     return replace(design, tasks=tasks, cautions=tuple(cautions))
 
@@ -228,6 +253,23 @@ def tests_to_score(metric: Metric, splits: Sequence[Split]) -> list[Array]:
     """Return the sets of held-out rows whose scores are averaged."""
     tests = [test for _, test in splits]
     return [np.concatenate(tests)] if metric.pools_folds else tests
+
+
+def _share_of_groups_kept(
+    target: Target, metric: Metric, groups: Array, tests: Sequence[Array]
+) -> float:
+    """Return the share of the groups that still count, once each fold is centred.
+
+    A metric that compares the rows of a fold gets only k − 1 comparisons from k groups,
+    in so far as the target varies between them.
+    """
+    if not metric.compares_rows:
+        return 1.0
+    lost = [
+        between_share(target, groups, test) / len(np.unique(groups[test]))
+        for test in tests
+    ]
+    return 1 - float(np.mean(lost))
 
 
 def _merged_into_parts(units: Array, scored: Array) -> Array:
@@ -312,8 +354,8 @@ def _guess_from_training(
     return np.broadcast_to(shares, (len(test), len(shares)))
 
 
-def _fingerprint(target: Target, splits: list[Split], units: Array) -> int:
-    parts = [units, target.values]
+def _fingerprint(target: Target, splits: list[Split], units: Sequence[Array]) -> int:
+    parts = [*units, target.values]
     for train, test in splits:
         # The order of training rows does not matter, and they are many.
         parts += [test.astype(np.int64), np.array([len(train), train.sum()], np.int64)]
@@ -321,60 +363,3 @@ def _fingerprint(target: Target, splits: list[Split], units: Array) -> int:
     for part in parts:
         checksum = crc32(part.tobytes(), checksum)
     return checksum
-
-
-def cautions_about(task: Task) -> Iterator[Caution]:
-    """Yield what limits a task's scores, whatever the layer."""
-    if np.count_nonzero(task.unit_shares) < 2:
-        yield (
-            Caution(
-                "few_units",
-                f"Target {task.name!r} is scored on a single row or group, which gives "
-                "no interval, so no layer can be shown to be above chance. Hold out "
-                "several.",
-            )
-        )
-    if not task.metric.for_classes:
-        yield from _heavy_tails(task)
-    elif task.metric.needs == ("probabilities",) and np.isinf(task.metric.lowest):
-        yield from _unseen_classes(task)
-    truths = [task.target.values[test] for _, test in task.splits]
-    yield from task.metric._cautions(task.name, truths)
-
-
-def _unseen_classes(task: Task) -> Iterator[Caution]:
-    """Yield a caution if a fold holds out a class that it does not train on."""
-    values = task.target.values
-    n_unseen = sum(
-        (~np.isin(values[test], values[train])).sum() for train, test in task.splits
-    )
-    if n_unseen:
-        yield (
-            Caution(
-                "unseen_class",
-                f"Target {task.name!r} has held-out rows ({n_unseen:,}) of a class "
-                "that their fold did not train on. Such a class gets a probability of "
-                f"0, which can outweigh all other rows in the {task.metric.title}. "
-                "Merge rare classes, or replace them with None and pass "
-                "missing='drop'.",
-            )
-        )
-
-
-def _heavy_tails(task: Task) -> Iterator[Caution]:
-    """Yield a caution if a few rows hold much of a quantity's variance."""
-    values = task.target.values[task.target.known_rows]
-    gaps = values - values.mean()
-    squares = np.square(gaps / np.abs(gaps).max())
-    kurtosis = np.square(squares).mean() / squares.mean() ** 2
-    n_carrying = task.sample.n_rows / kurtosis
-    if kurtosis > HEAVY_KURTOSIS and n_carrying < MIN_CARRYING_ROWS:
-        yield (
-            Caution(
-                "heavy_tails",
-                f"Target {task.name!r} has heavy tails: about "
-                f"{np.ceil(n_carrying):.0f} scored rows carry its variance, so "
-                f"{task.metric.title} may be further from its value on new rows than "
-                "its interval says. Probe the target's logarithm or its ranks.",
-            )
-        )

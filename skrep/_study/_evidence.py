@@ -132,18 +132,26 @@ class Evidence:
         high = min(score + np.hypot(high - score, margin), self.sample.highest)
         return Interval(score, float(low), float(high))
 
-    def lead_over(self, others: Sequence["Evidence"], tail: float) -> Interval:
+    def lead_over(
+        self, others: Sequence["Evidence"], tail: float, joint_tail: float | None = None
+    ) -> Interval:
         """Return the paired difference from one score, or from the mean of twins.
 
         Several others are taken for draws of a random network, and the bounds then
-        also allow for how far one more draw may lie from their mean.
+        also allow for how far one more draw may lie from their mean. A test of a whole
+        table gives a `joint_tail` for the luck of the rows. The twins' spread then
+        stands in for the doubling of the variance, since it holds the luck of fitting.
         """
         scores = np.array([other.score for other in others])
-        margin = self._margin(self.influence - mean_evidence(others).influence, tail)
+        influence = self.influence - mean_evidence(others).influence
+        if joint_tail is not None and len(others) > 1 and self.sample.n_folds > 1:
+            influence = influence / np.sqrt(2)
+        margin = self._margin(influence, joint_tail or tail)
         above, below = _reach_of_another(scores, self.sample, tail)
         lead = float(self.score - scores.mean())
-        low = lead - np.hypot(margin, above)
-        high = lead + np.hypot(margin, below)
+        span = self.sample.highest - self.sample.lowest
+        low = max(lead - np.hypot(margin, above), -span)
+        high = min(lead + np.hypot(margin, below), span)
         return Interval(lead, float(low), float(high))
 
     def loss_against(
@@ -246,7 +254,7 @@ def _wilson(
     return middle - margin, middle + margin
 
 
-def tail_for(confidence: float, n_claims: int = 1) -> float:
+def tail_for(confidence: float, n_claims: float = 1) -> float:
     """Return the tail at which several one-sided claims all hold with `confidence`.
 
     This is Bonferroni's correction. It is never laxer than a two-sided interval.

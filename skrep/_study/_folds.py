@@ -1,10 +1,12 @@
 """Turn a ``cv`` argument into rows, and notice folds that cut a time series."""
 
 from collections.abc import Sequence
+from functools import reduce
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.model_selection import (
     GroupKFold,
     KFold,
@@ -12,6 +14,7 @@ from sklearn.model_selection import (
     StratifiedKFold,
     check_cv,
 )
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._core._types import Array, Split
 from .._inputs._options import check_int
@@ -72,6 +75,60 @@ def splits_for(
     if np.count_nonzero(strata == 0) < max(n_splits, 2):  # too few to share out
         strata[strata == 0] = np.bincount(strata[lead.is_known]).argmax()
     return make_splits(cv, strata, groups, stratify=True, seed=seed)
+
+
+def crossed_splits(
+    targets: Sequence[Target], cv: Any, factors: Sequence[Array], seed: int
+) -> list[Split]:
+    """Return folds that hold out some levels of each factor, and train on the others.
+
+    A row with one level on each side is in neither part of that fold.
+    """
+    is_splitter = hasattr(cv, "split")
+    uses_groups = is_splitter and get_routing_for_object(cv).consumes(
+        "split", ["groups"]
+    )
+    if len(factors) < 2 or not (cv is None or isinstance(cv, Integral) or uses_groups):
+        return splits_for(targets, cv, factors[0] if factors else None, seed)
+    by_factor = [splits_for(targets, cv, codes, seed) for codes in factors]
+    splits = []
+    for fold in range(max(map(len, by_factor))):
+        trains, tests = zip(*(own[fold % len(own)] for own in by_factor), strict=True)
+        train, test = reduce(np.intersect1d, trains), reduce(np.intersect1d, tests)
+        if len(train) and len(test):
+            splits.append((train, test))
+    if not splits:
+        raise ValueError(
+            "No row has held-out levels of all the crossed factors of groups in any "
+            "fold. Use fewer folds."
+        )
+    return splits
+
+
+def between_share(target: Target, groups: Array, rows: Array | slice) -> float:
+    """Return the share of a target's variation in some rows that is by group."""
+    values = target.values[rows]
+    codes = np.unique(groups[rows], return_inverse=True)[1]
+    sizes = np.bincount(codes)
+    if target.classes is None:
+        gaps = values - values.mean()
+        total = np.square(gaps).sum()
+        between = (np.bincount(codes, gaps) ** 2 / sizes).sum()
+    else:
+        counts = sparse.csr_array((np.ones(len(codes)), (codes, values)))
+        overall = np.square(np.bincount(values).astype(float)).sum() / len(values)
+        total = len(values) - overall
+        between = (counts.power(2).sum(axis=1) / sizes).sum() - overall
+    return float(between / total) if total > 0 else 0.0
+
+
+def main_factor(target: Target, factors: Sequence[Array]) -> Array | None:
+    """Return the factor that tells most about a target, for what can take only one."""
+    if len(factors) < 2:
+        return factors[0] if factors else None
+    return max(
+        factors, key=lambda codes: between_share(target, codes, target.known_rows)
+    )
 
 
 def inner_splits(n_rows: int, groups: Array | None, n_splits: int) -> list[Split]:

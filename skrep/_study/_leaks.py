@@ -1,13 +1,13 @@
 """Notice rows that are not independent, and that the folds pull apart."""
 
 from functools import partial
-from typing import Any
 from zlib import crc32
 
 import numpy as np
 
+from .._core._linalg import matmul
 from .._core._moments import centred_copy
-from .._core._rows import reduce_rows, row_blocks, subsample
+from .._core._rows import map_rows, reduce_rows, row_blocks, subsample
 from .._core._types import Array, Rows
 from .._inputs._targets import Target
 from ..exceptions import Caution
@@ -42,6 +42,11 @@ FEW_DISTINCT_ROWS = 20
 FEW_COLUMNS = 8
 N_SCREENED_COLUMNS = 16
 N_CHECKSUM_ROWS = 16
+N_SCALING_ROWS = 128
+# Rows are compared along a few random directions. They are copies if they differ by
+# under this share of what nearby rows usually do.
+N_DIRECTIONS = 3
+NEAR_SHARE = 0.002
 
 
 class LeakCheck:
@@ -169,28 +174,44 @@ def _take(X: Rows, *, rows: Array, columns: slice) -> Array:
 
 
 def _row_ids(layer: Rows, columns: slice) -> Array:
-    """Return a number from 0 for each row, shared by rows with equal `columns`."""
-    job = partial(_checksums, columns=columns)
-    (checksums,) = reduce_rows([layer], [(job, None)], np.concatenate)
-    return np.unique(checksums, return_inverse=True)[1]
+    """Return a number from 0 for each row, shared by rows that are nearly equal."""
+    sample = _take_evenly(layer, columns, N_SCALING_ROWS).astype(float)
+    middle = np.median(sample, axis=0)
+    spread = np.abs(sample - middle).mean(axis=0)
+    spread[spread == 0] = spread.mean() or 1
+    directions = np.random.default_rng(0).normal(size=(len(middle), N_DIRECTIONS))
+    directions /= spread[:, None] * np.sqrt(len(middle))
+    project = partial(_project, columns=columns, middle=middle, directions=directions)
+    points = map_rows(project, layer, N_DIRECTIONS)
+
+    # Sorted along one direction, a copy comes next to its original.
+    order = np.argsort(points[:, 0])
+    points = points[order]
+    steps = np.abs(np.diff(points, axis=0)).max(axis=1)
+    # Rows on a smooth curve are also close to some that come a little later.
+    starts = np.linspace(0, len(points) - 1, N_SCALING_ROWS).astype(int)
+    later = points.take(starts[:, None] + np.arange(8, 40), axis=0, mode="wrap")
+    usual = np.median(np.abs(later - points[starts, None]).max(axis=2).min(axis=1))
+    is_new = steps > max(NEAR_SHARE * usual, min(1e-5, 0.05 / len(points)))
+    ids = np.empty(len(points), dtype=np.intp)
+    ids[order] = np.append(0, is_new.cumsum())
+    return ids
 
 
-def _checksums(X: Rows, *, rows: Array | None, columns: slice) -> Array:
-    parts = []
-    for block in row_blocks(X.shape[0], X.shape[1], rows):
-        values = np.ascontiguousarray(np.asarray(X[block])[:, columns])
-        as_bytes: Any = (
-            values.view(np.dtype((np.void, values[0].nbytes))).ravel().tolist()
-        )
-        parts.append(np.fromiter(map(crc32, as_bytes), dtype=np.uint32))
-    return np.concatenate(parts)
+def _project(
+    block: Array, *, columns: slice, middle: Array, directions: Array
+) -> Array:
+    return matmul(block[:, columns] - middle, directions)
 
 
-def sample_checksum(layer: Rows) -> bytes:
+def _take_evenly(layer: Rows, columns: slice, n_rows: int) -> Array:
+    rows = np.unique(np.linspace(0, layer.shape[0] - 1, n_rows).astype(int))
+    return reduce_rows([layer], [(partial(_take, columns=columns), rows)], np.vstack)[0]
+
+
+def sample_checksum(layer: Rows) -> int:
     """Return what tells a layer from any other, going by a few rows at even steps."""
-    rows = np.unique(np.linspace(0, layer.shape[0] - 1, N_CHECKSUM_ROWS).astype(int))
-    job = partial(_checksums, columns=slice(None))
-    return reduce_rows([layer], [(job, rows)], np.concatenate)[0].tobytes()
+    return crc32(_take_evenly(layer, slice(None), N_CHECKSUM_ROWS).tobytes())
 
 
 def _may_coincide(layer: Rows, width: int, ids: Array) -> bool:

@@ -1,6 +1,7 @@
 """Collect the outputs of fitted models on held-out rows, and score them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -81,7 +82,11 @@ class Predictions:
             for task in design.tasks
             for column in range(task.answers.shape[1])
         ]
-        requests += [self.request(task.second) for task in design.tasks if task.second]
+        requests += [
+            self.request(replace(task, metric=task.second))
+            for task in design.tasks
+            if task.second
+        ]
         if with_labels:
             requests += [Request(task.name, 0, "predictions") for task in design.tasks]
         self.requests = list(dict.fromkeys(requests))
@@ -123,10 +128,25 @@ class Predictions:
         return [outputs[request] for outputs in self.by_fold]
 
     def evidence(self, task: Task) -> Evidence:
-        """Return a target's score, with each unit's influence on it."""
+        """Return a target's score, with each unit's influence on it.
+
+        Those of crossed factors stand side by side, so that their variances add up.
+        """
+        by_factor = zip(task.units, task.unit_shares, strict=True)
+        means, influences = zip(
+            *(self._influences(task, *own) for own in by_factor), strict=True
+        )
+        bias = 0.0
+        if task.metric.suffers_in_small_folds and not task.metric.pools_folds:
+            bias = max(self._pooled_score(task) - means[0], 0.0)
+        return Evidence(means[0], np.concatenate(influences), task.sample, bias)
+
+    def _influences(
+        self, task: Task, units: Array, unit_shares: Array
+    ) -> tuple[float, Array]:
         tests = tests_to_score(task.metric, task.splits)
         measured = [
-            task.metric._influences(task.target.values[test], outputs, task.units[test])
+            task.metric._influences(task.target.values[test], outputs, units[test])
             for test, outputs in zip(tests, self._outputs_to_score(task), strict=True)
         ]
         _check_range(task, [score for score, _ in measured])
@@ -137,17 +157,17 @@ class Predictions:
             # are all there is.
             shares = task.metric._shares(task.target.values[test])
             influences.append(influence + (score - mean) * shares)
-        units = task.units[np.concatenate(tests)]
-        by_unit = np.bincount(units, np.concatenate(influences)) / len(tests)
+        by_unit = np.bincount(units[np.concatenate(tests)], np.concatenate(influences))
 
         # A unit pulls the score towards itself, which hides a part of its influence.
-        is_scored = task.unit_shares > 0
-        visible = np.maximum(1 - task.unit_shares[is_scored], np.finfo(float).eps)
-        influence = by_unit[is_scored] / np.sqrt(visible)
-        bias = 0.0
-        if task.metric.suffers_in_small_folds and len(tests) > 1:
-            bias = max(self._pooled_score(task) - mean, 0.0)
-        return Evidence(mean, influence, task.sample, bias)
+        is_scored = unit_shares > 0
+        visible = np.maximum(1 - unit_shares[is_scored], np.finfo(float).eps)
+        return mean, by_unit[is_scored] / len(tests) / np.sqrt(visible)
+
+    def second_score(self, task: Task) -> float:
+        """Return a target's mean score by its second metric, where that is defined."""
+        second = replace(task, metric=task.second or task.metric)
+        return self._mean_score(second, [0])
 
     def fold_scores(self, task: Task) -> list[float]:
         """Return a target's score in each fold by itself."""
@@ -164,10 +184,13 @@ class Predictions:
 
     def control_score(self, task: Task) -> float:
         """Return the mean score of a target's controls, or NaN if it has none."""
+        return self._mean_score(task, range(1, task.answers.shape[1]))
+
+    def _mean_score(self, task: Task, columns: Iterable[int]) -> float:
         tests = tests_to_score(task.metric, task.splits)
         return mean_of_defined(
             task.metric._try(task.answers[test, column], outputs, np.ones(len(test)))
-            for column in range(1, task.answers.shape[1])
+            for column in columns
             for test, outputs in zip(
                 tests, self._outputs_to_score(task, column), strict=True
             )
@@ -188,11 +211,7 @@ class Predictions:
 
     def _outputs_to_score(self, task: Task, column: int = 0) -> list[Array]:
         """Return the outputs for each of a task's `tests_to_score`."""
-        is_scored = {id(split) for split in task.splits}
-        by_fold = zip(
-            self.splits, self.outputs(self.request(task, column)), strict=True
-        )
-        outputs = [own for split, own in by_fold if id(split) in is_scored]
+        outputs = self.outputs(self.request(task, column))
         return [np.concatenate(outputs)] if task.metric.pools_folds else outputs
 
 

@@ -81,7 +81,7 @@ class Sweep(Generic[T]):
         jobs = map(partial(_as_job, measure), progress(sources, verbose, label, total))
         self.results: dict[Source, T] = {}
         self._twins: dict[str, list[T]] = defaultdict(list)
-        self._checksums: dict[str, set[bytes]] = defaultdict(set)
+        self._checksums: dict[str, set[int]] = defaultdict(set)
         for source, result, checksum in run_jobs(_measure_source, jobs, n_jobs):
             self.results[source] = result
             if source.kind == "twin":
@@ -120,9 +120,9 @@ def _as_job(measure: Any, item: tuple[Source, Any]) -> tuple[Any, ...]:
 
 def _measure_source(
     measure: Callable[[Any, Source], T], source: Source, rows: Any
-) -> tuple[Source, T, bytes]:
+) -> tuple[Source, T, int]:
     is_layer_of_twin = source.kind == "twin" and source.name
-    checksum = sample_checksum(rows) if is_layer_of_twin else b""
+    checksum = sample_checksum(rows) if is_layer_of_twin else 0
     return source, measure(rows, source), checksum
 
 
@@ -134,7 +134,7 @@ def _describe(sources: Sequence[Source]) -> str:
     if twins:
         parts.append(f"a twin of {listing(list(dict.fromkeys(twins)))}")
     parts += [own.title for own in sources if own.kind not in ("layer", "twin")]
-    return " and ".join(parts)
+    return " and ".join(dict.fromkeys(parts))
 
 
 def run_jobs(

@@ -1,13 +1,80 @@
 """Decide what a table of scores shows, with and without a correction for its size."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import ndtr
+from scipy.stats import false_discovery_control
 
-from ._evidence import Evidence, Interval, tail_for
+from .._core._types import Array
+from .._inputs._options import check_option, check_real
+from ._evidence import Evidence, Interval, mean_evidence, tail_for
+from .randomisation._signs import Outcome, Randomisation, count_reaching
 
 NO_INTERVAL = Interval(np.nan, np.nan, np.nan)
+
+N_DRAWS = 1999
+MAX_DRAWS = 100_000
+
+# The least p-value that is told from 0, where it comes from an interval.
+LEAST_TAIL = 1e-12
+# A reversed score must also lie a standard error below chance, which is this tail.
+REVERSED_TAIL = 0.16
+
+
+class Standard(NamedTuple):
+    """How sure a study must be, and of how many claims."""
+
+    confidence: float
+    correction: str  # "fwer" or "fdr"
+    n_claims: int
+
+    @property
+    def level(self) -> float:
+        """The rate of false findings that is allowed."""
+        return 1 - self.confidence
+
+    @property
+    def plain_tail(self) -> float:
+        """A score that is above chance at this tail needs no random draws."""
+        return min(1 / (1 + self.n_draws), self.level) / self.n_claims
+
+    @property
+    def n_draws(self) -> int:
+        """The number of random draws. Twenty or more should lie beyond the level."""
+        return min(max(N_DRAWS, round(20 / self.level) - 1), MAX_DRAWS)
+
+    def new_test(self, seed: int) -> Randomisation:
+        """Return a test that can show p-values as small as the correction needs."""
+        most_draws = 2 * self.n_claims / self.level if self.correction == "fdr" else 0
+        return Randomisation(seed, self.n_draws, min(round(most_draws), MAX_DRAWS))
+
+
+def check_standard(confidence: Any, correction: Any) -> Standard:
+    """Validate a study's options. Its number of claims is filled in later."""
+    confidence = check_real(confidence, "confidence", below=1)
+    return Standard(
+        confidence, check_option(correction, "correction", ("fwer", "fdr")), 1
+    )
+
+
+class Claim(NamedTuple):
+    """One score of a table, with all that it is judged by."""
+
+    question: Any  # the claims of all layers about one target share it
+    evidence: Evidence
+    chance: float
+    interval: Callable[[float], Interval]  # the score's bounds, for a tail
+    baselines: Sequence[Evidence]
+    twins: Sequence[Evidence]
+    # The result of the random signs. None if the score is plainly above chance.
+    outcome: Outcome | None
+    # Whether the signs decide that it is readable, as they do for a linear probe.
+    is_by_signs: bool
 
 
 class Verdict(NamedTuple):
@@ -15,52 +82,166 @@ class Verdict(NamedTuple):
 
     score: Interval
     gain: Interval
+    twin_gain: Interval
     words: str  # not corrected
+    pvalue: float
     is_readable: bool
-    beats_baselines: bool
+    is_reversed: bool
+    is_above_twins: bool
+    is_learned: bool
+
+    def columns(self) -> dict[str, Any]:
+        """Return the cells that say what may be claimed."""
+        return {
+            "pvalue": self.pvalue,
+            "readable": self.is_readable,
+            "reversed": self.is_reversed,
+            "above_twins": self.is_above_twins,
+            "learned": self.is_learned,
+            **self.twin_gain.columns("twin_gain"),
+        }
 
 
 def judge(
-    evidence: Evidence,
-    chance: float,
-    baselines: Sequence[Sequence[Evidence]],
+    claims: Sequence[Claim],
+    tests: Sequence[Randomisation],
+    standard: Standard,
     *,
-    confidence: float,
-    n_claims: int,
-    interval: Callable[[float], Interval] | None = None,
-) -> Verdict:
-    """Judge one of `n_claims` scores. Each baseline is one score, or several twins'.
+    has_twins: bool,
+) -> list[Verdict]:
+    """Judge a whole table. `has_twins` tells that there are two or more true ones."""
+    pvalues = _corrected_pvalues(claims, tests, standard)
+    is_readable = pvalues <= standard.level * (1 + 1e-9)
+    above_twins = learned = np.zeros(len(claims), dtype=bool)
+    if has_twins:
+        above_twins = is_readable & _are_ahead(claims, standard, of_twins_alone=True)
+        learned = is_readable & _are_ahead(claims, standard, of_twins_alone=False)
+    lowest = np.min([test.lowest for test in tests], axis=0)
 
-    `interval` gives the score's bounds for a tail, in place of the evidence's own.
-    """
-    interval = interval or evidence.interval
-    plain = tail_for(confidence)
-    score = interval(plain)
-    gain = _gain(evidence, baselines, plain)
-    if score.low <= chance:
-        words = "at chance"
-    elif not baselines:
-        words = "no baseline"
-    elif gain.low > 0:
-        words = "above baselines"
-    else:
-        words = "within baselines"
+    verdicts = []
+    tail = tail_for(standard.confidence)
+    for i, claim in enumerate(claims):
+        score = claim.interval(tail)
+        gain = _gain(claim, _rivals(claim), tail)
+        is_reversed = not is_readable[i] and _is_reversed(claim, lowest, standard)
+        if is_reversed:
+            words = "reversed"
+        elif score.low <= claim.chance and not is_readable[i]:
+            words = "at chance"
+        elif not _rivals(claim):
+            words = "no baseline"
+        elif gain.low > 0 or learned[i]:
+            words = "above baselines"
+        else:
+            words = "within baselines"
+        twin_gain = _gain(claim, [claim.twins] if claim.twins else [], tail)
+        flags = map(
+            bool, (is_readable[i], is_reversed, above_twins[i] | learned[i], learned[i])
+        )
+        verdicts.append(Verdict(score, gain, twin_gain, words, pvalues[i], *flags))
+    return verdicts
 
-    corrected = tail_for(confidence, n_claims)
-    is_readable = interval(corrected).low > chance
-    # Beating every baseline is a single claim, however many of them there are.
-    beats_baselines = is_readable and _gain(evidence, baselines, corrected).low > 0
-    return Verdict(score, gain, words, bool(is_readable), bool(beats_baselines))
+
+def _corrected_pvalues(
+    claims: Sequence[Claim], tests: Sequence[Randomisation], standard: Standard
+) -> Array:
+    """Return how surely each score is above chance, corrected for the table."""
+    highest = np.max([test.highest for test in tests], axis=0)
+    alone = []
+    in_table = []
+    for claim in claims:
+        if not claim.is_by_signs:
+            alone.append(_least_tail(lambda t, c=claim: c.interval(t).low - c.chance))
+            in_table.append(alone[-1] * max(len(claims), 2))
+        elif claim.outcome is None:
+            alone.append(standard.plain_tail)
+            in_table.append(alone[-1] * len(claims))
+        else:
+            alone.append(claim.outcome.pvalue)
+            n_reached = count_reaching(highest, claim.outcome.highest)
+            in_table.append((1 + n_reached) / (1 + standard.n_draws))
+    if standard.correction == "fdr":
+        return false_discovery_control(alone)
+    return np.minimum(in_table, 1)
 
 
-def _gain(
-    evidence: Evidence, baselines: Sequence[Sequence[Evidence]], tail: float
-) -> Interval:
+def _least_tail(margin: Callable[..., float]) -> float:
+    """Return the least tail at which a bound is clear by a positive margin, or 1."""
+    if margin(0.5) <= 0:
+        return 1.0
+    if margin(LEAST_TAIL) > 0:
+        return LEAST_TAIL
+    ends = np.log([LEAST_TAIL, 0.5])
+    return float(np.exp(brentq(lambda own: margin(np.exp(own)), *ends, xtol=1e-4)))
+
+
+def _is_reversed(claim: Claim, lowest: Array, standard: Standard) -> bool:
+    """Tell whether predictions go against the target by more than luck would."""
+    if claim.outcome is None or claim.interval(REVERSED_TAIL).high >= claim.chance:
+        return False
+    n_reached = count_reaching(-lowest, -claim.outcome.lowest)
+    return (1 + n_reached) / (1 + standard.n_draws) <= standard.level / 5
+
+
+def _rivals(claim: Claim) -> list[Sequence[Evidence]]:
+    """Return each baseline as one score, or as those of all the twins."""
+    shared: list[Sequence[Evidence]] = [[own] for own in claim.baselines]
+    return [*shared, claim.twins] if claim.twins else shared
+
+
+def _gain(claim: Claim, rivals: Sequence[Sequence[Evidence]], tail: float) -> Interval:
     """Return the least of the leads; each bound is the least of their bounds."""
-    if not baselines:
+    if not rivals:
         return NO_INTERVAL
-    leads = [evidence.lead_over(baseline, tail) for baseline in baselines]
+    sample = claim.evidence.sample
+    leads = []
+    for rival in rivals:
+        lead = claim.evidence.lead_over(rival, tail)
+        # No layer can lead by more than a perfect one would.
+        theirs = claim.evidence.score - lead.value
+        leads.append(np.clip(lead, sample.lowest - theirs, sample.highest - theirs))
     return Interval(*np.min(leads, axis=0).tolist())
+
+
+def _are_ahead(
+    claims: Sequence[Claim], standard: Standard, *, of_twins_alone: bool
+) -> Array:
+    """Tell which scores beat their rivals. Beating them all is a single claim."""
+
+    def least_lead(claim: Claim, tail: float, joint_tail: float | None = None) -> float:
+        rivals = [claim.twins] if of_twins_alone else _rivals(claim)
+        leads = (
+            claim.evidence.lead_over(own, tail, joint_tail or tail) for own in rivals
+        )
+        return min(lead.low for lead in leads)
+
+    if standard.correction == "fdr":
+        pvalues = [_least_tail(partial(least_lead, claim)) for claim in claims]
+        return false_discovery_control(pvalues) <= standard.level
+    tail = tail_for(standard.confidence, len(claims))
+    joint_tail = tail_for(standard.confidence, _count_independent(claims, standard))
+    return np.array([least_lead(claim, tail, joint_tail) > 0 for claim in claims])
+
+
+def _count_independent(claims: Sequence[Claim], standard: Standard) -> float:
+    """Return how many independent leads over twins would give as many false ones.
+
+    Similar layers err on the same rows, so they count for less than their number. That
+    is found from their greatest lead under random normal weights for the units.
+    """
+    leads = defaultdict(list)
+    for claim in claims:
+        influence = claim.evidence.influence - mean_evidence(claim.twins).influence
+        leads[claim.question].append(influence / (np.linalg.norm(influence) or 1))
+    total = 0.0
+    rng = np.random.default_rng(0)
+    for own in map(np.array, leads.values()):
+        values, vectors = np.linalg.eigh(own @ own.T)
+        root = vectors * np.sqrt(np.maximum(values, 0))
+        greatest = (root @ rng.standard_normal((len(own), 10 * N_DRAWS))).max(axis=0)
+        critical = np.quantile(greatest, standard.confidence)
+        total += np.clip(standard.level / ndtr(-critical), 1, len(own))
+    return float(total)
 
 
 def ties_with_best(all_evidence: Sequence[Evidence], confidence: float) -> list[bool]:

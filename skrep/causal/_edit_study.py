@@ -11,9 +11,9 @@ from .._core._linalg import matmul
 from .._core._moments import Moments, moments_of_sets
 from .._core._types import Array, Rows, Seed
 from .._inputs._doubts import doubts_about_kind, doubts_about_placeholders
+from .._inputs._labels import group_leaders
 from .._inputs._options import check_int, check_real, check_rng, draw_seed
 from .._inputs._targets import Target, check_targets, option_by_target
-from .._study._controls import group_leaders
 from .._study._design import Design, make_design
 from .._study._evidence import Evidence, Interval, mean_evidence, tail_for
 from .._study._predictions import Predictions

@@ -163,7 +163,8 @@ def neural_collapse(
     y : array-like of shape (n_samples,)
         The class of each row.
     groups : array-like of shape (n_samples,), default=None
-        If each group has one class, labels are shuffled between whole groups.
+        If each group has one class, labels are shuffled between whole groups, and
+        otherwise within groups.
     n_shuffles : int, default=5
         The number of shuffles behind the chance levels; 0 leaves them NaN.
     random_state : int, Generator or RandomState, default=None

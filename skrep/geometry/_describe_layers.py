@@ -167,7 +167,8 @@ def describe_layers(
         The layers of one untrained twin, or of several.
     groups : array-like of shape (n_samples,), default=None
         Rows that are not independent. No row gets a neighbour from its own group. If
-        each group has one class, labels are shuffled between whole groups.
+        each group has one class, labels are shuffled between whole groups, and
+        otherwise within groups.
     figures : str or list of str, default=None
         The figures to compute, by their names in `LayerDescription`. None is all.
     n_neighbors : int, default=10

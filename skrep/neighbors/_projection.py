@@ -12,6 +12,7 @@ from sklearn.cluster import HDBSCAN, KMeans
 from .._core._moments import centred_copy
 from .._core._rows import subsample
 from .._core._types import Array, Seed
+from .._core.search._dimension import two_neighbor_dimension
 from .._core.search._index import NeighborIndex, index_memory
 from .._core.search._neighbor_scores import Neighborhoods, shared_neighbors
 from .._inputs._arrays import check_enough_rows, check_matrix
@@ -254,19 +255,12 @@ def judge_clusters(
     _, nearest = NeighborIndex(picture[inside]).kneighbors(picture, 1)
     labels = labels[inside][nearest[:, 0]]
     k = min(k, np.bincount(labels).min() - 1) or 1
-    spreads = np.linalg.svdvals(centred_copy(X))[: _intrinsic_dimension(X)]
+    dimension = two_neighbor_dimension(NeighborIndex(X), np.arange(len(X)))
+    n_axes = X.shape[1] if np.isnan(dimension) else max(round(dimension), 1)
+    spreads = np.linalg.svdvals(centred_copy(X))[:n_axes]
     cloud = rng.normal(size=(len(X), len(spreads))) * (spreads / spreads[0])
     pieces = KMeans(count, n_init=1, random_state=draw_seed(rng)).fit_predict(cloud)
     return Clusters(count, _leak(X, labels, k), _leak(cloud, pieces, k))
-
-
-def _intrinsic_dimension(X: Array) -> int:
-    """Estimate by maximum likelihood the dimension of the surface that rows lie on."""
-    points = NeighborIndex(X).points
-    distances = NeighborIndex(points).kneighbors(points, min(11, len(points)))[0][:, 1:]
-    distances = distances[distances[:, 0] > 0]
-    growth = np.log(distances[:, -1:] / distances[:, :-1])
-    return max(round(1 / growth.mean()), 1) if growth.any() else X.shape[1]
 
 
 def _leak(X: Array, labels: Array, k: int) -> float:

@@ -18,7 +18,7 @@ from .._inputs._arrays import (
     unchanged_on_error,
     warn_of_row_order,
 )
-from .._inputs._labels import as_array, check_weights, require_y
+from .._inputs._labels import as_array, check_groups, check_weights, require_y
 from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._targets import TASKS, Target, check_classes, check_targets
 from .._study.metrics._outputs import represent
@@ -30,7 +30,8 @@ class NNErrorScorer(Versioned, BaseEstimator):
 
     The search is exact, and rows that tie for the last place share it equally. As
     ``scoring=NNErrorScorer()`` it gives the leave-one-out score within each held-out
-    fold, in the space that the estimator transforms to.
+    fold, in the space that the estimator transforms to. With metadata routing on it
+    gets ``groups``, and no row then has a neighbour from its own group.
 
     Parameters
     ----------
@@ -71,6 +72,9 @@ class NNErrorScorer(Versioned, BaseEstimator):
     >>> result.error.round(2), result.chance_error.round(2)
     (array([0.54, 0.35]), array([10.61,  1.15]))
     """
+
+    # Requested by default, so that switching metadata routing on is enough.
+    __metadata_request__score = {"groups": True}  # noqa: RUF012
 
     def __init__(
         self,
@@ -211,7 +215,9 @@ class NNErrorScorer(Versioned, BaseEstimator):
             [target.name for target in targets],
         )
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None
+    ) -> float:
         """Return ``−error``, or ``1 − error / chance_error`` if `relative`.
 
         Parameters
@@ -222,6 +228,9 @@ class NNErrorScorer(Versioned, BaseEstimator):
             Their true targets.
         sample_weight : array-like of shape (n_queries,), default=None
             The weight of each query.
+        groups : array-like of shape (n_queries,), default=None
+            Routed here for the use as ``scoring=``. Queries are compared only with
+            training rows, so keep groups apart with the folds.
 
         Returns
         -------
@@ -231,7 +240,13 @@ class NNErrorScorer(Versioned, BaseEstimator):
         return self._summarise(self.evaluate(X, y, sample_weight))
 
     def __call__(
-        self, estimator: Any, X: Any, y: Any, sample_weight: Any = None
+        self,
+        estimator: Any,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
     ) -> float:
         """Return the leave-one-out score of these rows, as `estimator` maps them."""
         Z = check_matrix(
@@ -240,7 +255,9 @@ class NNErrorScorer(Versioned, BaseEstimator):
         targets = self._check_y(y, len(Z))
         weights = check_weights(sample_weight, len(Z))
         index = build_index(Z, self.metric, self.standardize)
-        result = leave_one_out(index, Z, targets, self.n_neighbors, weights=weights)
+        result = leave_one_out(
+            index, Z, targets, self.n_neighbors, check_groups(groups, len(Z)), weights
+        )
         return self._summarise(result)
 
     def _summarise(self, result: NNErrorResult) -> float:

@@ -213,7 +213,8 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             The type of each row; needed for the type control.
         groups : array-like of shape (n_samples,), default=None
             Rows that belong together. If each group has one target, shuffles move
-            whole groups. A probe that asks for groups gets them.
+            whole groups, and otherwise they stay within groups. A probe that asks for
+            groups gets them.
 
         Returns
         -------

@@ -42,6 +42,9 @@ class Fitter(Protocol):
     def memory(self, design: Design, n_rows: int, width: int) -> float:
         """Estimate the bytes that `fit` takes for a layer of this shape."""
 
+    def with_given(self, n_given: int, width: int) -> "Fitter":
+        """Return the fitter for a layer whose last columns need their own penalty."""
+
     def fit(
         self, design: Design, layer: Rows, trains: Mapping[int, Array]
     ) -> Iterator[Mapping[int, FoldModel]]:
@@ -93,6 +96,10 @@ class EstimatorFitter:
         """Estimate the bytes that `fit` takes for a layer of this shape."""
         n_copies = 2  # a fold's rows, and the probe's own copy
         return float64_bytes(n_rows * width, n_copies)
+
+    def with_given(self, n_given: int, width: int) -> "EstimatorFitter":
+        """Return this fitter, since another library's penalty is its own affair."""
+        return self
 
     def fit(
         self, design: Design, layer: Rows, trains: Mapping[int, Array]

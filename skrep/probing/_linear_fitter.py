@@ -5,6 +5,7 @@ their results agree.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,6 +53,11 @@ NOT_CONVERGED = Caution(
     "not_converged",
     "The logistic fit has not converged. Pass a probe with a larger alpha.",
 )
+
+
+# Given columns are scaled by each of these, so their penalty may be from 100 times that
+# of the layer down to a ten-thousandth of it.
+GIVEN_BOOSTS = (1.0, 0.1, 10.0, 100.0)
 
 
 class Training(NamedTuple):
@@ -113,6 +119,13 @@ def cautions_of(fits: Sequence[LinearFit]) -> list[Caution]:
     return cautions
 
 
+def _least_errors(by_rival: Sequence[Sequence[LinearFit]]) -> list[LinearFit]:
+    """Return the best of several fits for each target."""
+    return [
+        min(fits, key=lambda fit: fit.error) for fits in zip(*by_rival, strict=True)
+    ]
+
+
 class LinearFitter:
     """The options of a linear probe. Subclasses solve for its weights."""
 
@@ -122,6 +135,8 @@ class LinearFitter:
     def __init__(self, probe: LinearProbe, penalty: Penalty) -> None:
         self.probe = probe
         self.penalty = penalty
+        # The penalties that a study tries. Each fit keeps the one with the least error.
+        self.rivals = [self]
         self.is_search = isinstance(probe, AlphaSearch)
         self.cv = probe.cv if self.is_search else None
         self.class_weight = getattr(probe, "class_weight", None)
@@ -133,6 +148,16 @@ class LinearFitter:
                 "class_weight must be None, 'balanced' or a dict, got "
                 f"{self.class_weight!r}."
             )
+
+    def with_given(self, n_given: int, width: int) -> "LinearFitter":
+        """Return the fitter that also chooses a penalty for a layer's last columns."""
+        if not (self.is_search and 0 < n_given < width):
+            return self
+        fitter = copy(self)
+        fitter.rivals = [copy(self) for _ in GIVEN_BOOSTS]
+        for rival, boost in zip(fitter.rivals, GIVEN_BOOSTS, strict=True):
+            rival.penalty = replace(self.penalty, n_given=n_given, boost=boost)
+        return fitter
 
     def solve_memory(self, n_rows: int, width: int, Y: TargetColumns) -> float:
         """Estimate the bytes that `solve` takes."""
@@ -206,7 +231,9 @@ class LinearFitter:
         self, design: Design, layer: Rows, trains: Mapping[int, Array]
     ) -> Iterator[Mapping[int, FoldModel]]:
         """Yield the models of all folds at once, since they are small."""
-        all_fits = self.solve_folds(design, layer, list(trains.values()))
+        sets = list(trains.values())
+        by_rival = [list(own.solve_folds(design, layer, sets)) for own in self.rivals]
+        all_fits = map(_least_errors, zip(*by_rival, strict=True))
         yield {
             fold: LinearModel(design, fits)
             for fold, fits in zip(trains, all_fits, strict=True)
@@ -217,7 +244,10 @@ class LinearFitter:
     ) -> Any:
         """Return a clone of `probe` that is fitted to some rows of a layer."""
         training = Training(rows, groups)
-        fits = self.solve(layer, as_columns([target]), [target.classes], training)
+        Y = as_columns([target])
+        fits = _least_errors(
+            [own.solve(layer, Y, [target.classes], training) for own in self.rivals]
+        )
         fitted = clone(probe)
         fitted.n_features_in_ = layer.shape[1]
         fitted._store([target], fits, flat=True)

@@ -27,6 +27,10 @@ class Penalty:
 
     alphas: Array
     standardize: bool | str  # True, False or "robust"
+    # The last columns may have a penalty of their own: alpha over the square of
+    # `boost`.
+    n_given: int = 0
+    boost: float = 1.0
 
     @property
     def is_robust(self) -> bool:
@@ -36,8 +40,11 @@ class Penalty:
     def inverse_scale(self, moments: Moments) -> Array:
         """Return the factor on each column of the first view, and 0 for dead ones."""
         if self.is_robust:
-            return robust_inverse_scale(moments)
-        return moments.inverse_scale(0, standardize=bool(self.standardize))
+            scale = robust_inverse_scale(moments)
+        else:
+            scale = moments.inverse_scale(0, standardize=bool(self.standardize))
+        scale[len(scale) - self.n_given :] *= self.boost
+        return scale
 
     def dtype(self, X: Rows, rows: Array | None = None) -> type[np.floating]:
         """Return the precision in which to multiply `rows`: that of X, where safe."""
@@ -56,7 +63,8 @@ class Penalty:
 
     @property
     def _suits_float32(self) -> bool:
-        return bool(self.standardize and self.alphas[0] >= MIN_SINGLE_PRECISION_ALPHA)
+        is_even = self.standardize and self.boost == 1
+        return bool(is_even and self.alphas[0] >= MIN_SINGLE_PRECISION_ALPHA)
 
 
 def robust_inverse_scale(moments: Moments) -> Array:
@@ -104,6 +112,7 @@ class LinearFit:
     alpha: float
     at_edge: bool  # a wider grid would probably score better
     dof: float = np.nan  # of a ridge fit
+    error: float = np.nan  # by which alpha was chosen
     converged: bool = True
     moments: Moments | None = None  # what a later batch can be merged into
 

@@ -13,7 +13,7 @@ from .._config import config_context
 from .._core._relu_network import stand_in_layers
 from .._core._rows import subsample
 from .._core._types import Array, Seed
-from .._inputs._labels import check_groups
+from .._inputs._labels import check_factors
 from .._inputs._layers import name_layers
 from .._inputs._options import as_seed, check_int, draw_seed
 from .._study.reports._plots import MAX_PANELS
@@ -147,6 +147,7 @@ def audit(
     n_controls: int = 5,
     n_random: int = 5,
     confidence: float = 0.95,
+    correction: str = "fwer",
     max_samples: int = 2000,
     n_jobs: int | None = None,
     random_state: Seed = None,
@@ -161,8 +162,8 @@ def audit(
     scoring, task, missing, baselines, given, keep : as in `probe_layers`
         How targets are read and scored, and further baselines. The last three concern
         only the probes.
-    n_controls, n_random, confidence : as in `probe_layers`
-        The numbers of controls and stand-ins, and the level of the intervals.
+    n_controls, n_random, confidence, correction : as in `probe_layers`
+        The numbers of controls and stand-ins, and how sure the verdicts must be.
     max_samples : int, default=2000
         Probes use all rows. The other parts use a random subset of at most this many.
     n_jobs : int, default=None
@@ -207,6 +208,7 @@ def audit(
         "n_controls": n_controls,
         "n_random": n_random,
         "confidence": confidence,
+        "correction": correction,
     }
     with TemporaryDirectory(prefix="skrep-") as folder:
         sample = Subsample(rows, n_rows, folder)
@@ -238,7 +240,7 @@ def audit(
             made = stand_in_layers(inputs, widths, draw_seed(rng))
             sample.add_twin(zip(own, made, strict=True))
         survey = Survey(
-            own, sample, readings.targets, check_groups(groups, n_rows), cv, seed
+            own, sample, readings.targets, check_factors(groups, n_rows), cv, seed
         )
         with config_context(silence="all"):
             similarities = survey.compare_layers()

@@ -14,10 +14,9 @@ from .._core._types import Array
 from .._study._evidence import tail_for
 from .._study._sweep import Source
 from .._study.metrics._scoring import metric_title
-from .._study.reports._tables import has_small_units, has_values, number, split_by
+from .._study.reports._tables import has_odd_units, has_values, number, split_by
 from ..causal._intervention_report import InterventionReport
 from ..probing.studies._probe_report import ProbeReport
-from ..probing.studies._second_opinion import SecondOpinion
 from ..similarity._similarity_matrix import SimilarityMatrix
 
 # A baseline this close to a layer's score "does as well".
@@ -90,9 +89,20 @@ def _about_target(
     top = np.where(readable | ~readable.any(), table["score"], -np.inf).argmax()
     row = {name: column[top] for name, column in table.items()}
     score = _with_chance(row["metric"], row["score"], row["chance"])
+    if table["reversed"].any():
+        where = name_all(layers, table["reversed"])
+        yield f"{target} is predicted the wrong way round from {where}."
     if not readable.any():
-        opinion = probes.second_opinions.get(target)
-        yield from _about_unreadable(target, row["metric"], score, opinion)
+        yield f"{target} cannot be read clearly from any layer (at best {score})."
+        return
+    opinion = probes.second_opinions.get(target)
+    if opinion is not None and row["score_low"] <= row["chance"]:
+        other = _with_chance(opinion.metric, opinion.score, opinion.chance)
+        yield (
+            f"{target} can be read from layer “{opinion.layer}” ({other}). The default "
+            f"metric hides that (at best {score}). To compare it with the baselines, "
+            f"pass scoring={opinion.metric!r}."
+        )
         return
 
     opening = f"{target} can be read from layer “{row['layer']}” ({score})"
@@ -100,12 +110,21 @@ def _about_target(
     ties = table["best"] & readable
     ties[top] = True
     if ties.sum() > 1:
-        yield f"There is a tie for the best score among {name_all(layers, ties)}."
+        where = name_all(layers, ties)
+        yield f"The scores of {where} cannot be told apart after correction."
     if len(layers) > 1 and table["learned"].all():
         yield "Every layer is above its baselines."
     elif table["learned"].sum() > row["learned"]:
         learned = name_all(layers, table["learned"])
         yield f"The score is above the baselines in {learned}."
+    if (only_twins := table["above_twins"] & ~table["learned"]).any():
+        i = np.where(only_twins, table["twin_gain"], -np.inf).argmax()
+        yield (
+            f"Training helped in {name_all(layers, only_twins)}: the score is clearly "
+            f"above that of untrained nets ({number(table['score'][i])} against "
+            f"{number(table['random_score'][i])} in “{layers[i]}”), though not above "
+            "every other baseline."
+        )
     yield from _about_lookup(row)
     yield from _about_depth(probes, target, layers, int(top))
     if row["control"] == "type":
@@ -148,28 +167,8 @@ def _about_depth(
 
 
 def _with_chance(metric: str, score: float, chance: float) -> str:
-    show = partial(number, is_small=has_small_units({"chance": np.array([chance])}))
+    show = partial(number, is_odd=has_odd_units({"chance": np.array([chance])}))
     return f"{metric_title(metric)} {show(score)}, chance {show(chance)}"
-
-
-def _about_unreadable(
-    target: str, metric: str, score: str, opinion: SecondOpinion | None
-) -> Iterator[str]:
-    if opinion is None:
-        yield f"{target} cannot be read clearly from any layer (at best {score})."
-        return
-    other = _with_chance(opinion.metric, opinion.score, opinion.chance)
-    if opinion.is_readable:
-        yield f"{target} can be read from layer “{opinion.layer}” ({other})."
-    else:
-        yield (
-            f"{target} may be in layer “{opinion.layer}” ({other}), but there are too "
-            "few independent rows or groups to be sure."
-        )
-    yield (
-        f"The default metric hides that (at best {score}). To compare it with the "
-        f"baselines, pass scoring={opinion.metric!r}."
-    )
 
 
 def _against_baselines(probes: ProbeReport, row: dict[str, Any]) -> str:

@@ -13,10 +13,12 @@ from numpy.typing import ArrayLike
 
 from .._core._types import Array
 from .._inputs._torch import is_module, outermost_hugging_face
+from .._study._verdicts import Standard
 from .._study.metrics._scoring import metric_title
 from .._study.reports._tables import join_names
 from .._version import __version__
 from ..causal import InterventionReport
+from ..probing._linear_probe import is_built_in
 from ..probing.studies._probe_report import ProbeReport
 
 DEFAULT_PROBE = "ridge (logistic for log-loss), alpha chosen within each training fold"
@@ -147,10 +149,29 @@ def _sentences(
         )
         tasks = "one control task" if n_controls == 1 else f"{n_controls} control tasks"
         yield f"Each target had {tasks}, with {kind}."
+    yield f"Intervals are at {100 * probes.confidence:g}%."
+    is_by_signs = probe is None or is_built_in(probe)
+    if is_by_signs:
+        n_draws = Standard(probes.confidence, probes.correction, 1).n_draws
+        yield (
+            "We called a layer readable by a randomisation test, which gave the "
+            "centred target of each block of independent units a random sign "
+            f"({n_draws:,} draws)."
+        )
+    else:
+        yield "We called a layer readable if its score's interval was above chance."
+    how = "the maximum over the table" if is_by_signs else "Bonferroni's method"
+    if probes.correction == "fdr":
+        how = "Benjamini and Hochberg's method"
     yield (
-        f"Intervals are at {100 * probes.confidence:g}%, and verdicts have a "
-        f"Bonferroni correction for their number ({len(probes.table['score'])})."
+        f"Those tests were corrected for their number ({len(probes.evidence)}) by "
+        f"{how}."
     )
+    if probes.n_twins > 1 and not probes.stand_ins:
+        yield (
+            "Comparisons with the baselines were paired, allowed for the spread "
+            "between untrained networks, and were corrected for their number too."
+        )
     rows = (
         "all rows" if n_surveyed == probes.n_samples else f"{n_surveyed:,} random rows"
     )

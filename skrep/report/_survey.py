@@ -22,7 +22,7 @@ from .._inputs._labels import groups_of
 from .._inputs._layers import Layers, name_layers, read_twins
 from .._inputs._targets import Target
 from .._study._design import make_design
-from .._study._folds import splits_for
+from .._study._folds import crossed_splits, main_factor
 from .._study._sweep import Source, Sweep, network_then_twins
 from .._study.metrics._metric import Metric, mean_of_defined
 from .._study.reports._tables import columns_of, has_values, split_by
@@ -119,13 +119,15 @@ class Survey:
         layers: Mapping[str, Array],
         sample: Subsample,
         targets: list[Target],
-        groups: Array | None,
+        factors: Mapping[str, Array],
         cv: Any,
         seed: int,
     ) -> None:
         self.layers = layers
         self.twins = sample.twins or None
         self.targets = [target.take(sample.rows) for target in targets]
+        codes = list(factors.values())
+        groups = main_factor(targets[0], codes)
         self.groups = groups_of(groups, sample.rows)
         self.seed = seed
         self.cautions: list[Caution] = []
@@ -136,10 +138,17 @@ class Survey:
         self.cv: int | list[Split] = MAX_FOLDS
         if self.groups is not None:
             self.cv = min(MAX_FOLDS, int(self.groups.max()) + 1)
-        if cv is None or isinstance(cv, Integral):
+        if len(factors) > 1:
+            name = next(name for name, own in factors.items() if own is groups)
+            self._note(
+                "one_factor",
+                f"CKA, neighbours and coding rates allow only for the factor {name!r} "
+                "of groups, so rows that share another may flatter them.",
+            )
+        elif cv is None or isinstance(cv, Integral):
             return
-        # The user's own folds are kept, cut down to the subsample.
-        splits = splits_for(targets, cv, groups, seed)
+        # The user's own folds, or crossed ones, are cut down to the subsample.
+        splits = crossed_splits(targets, cv, codes, seed)
         self.cv = [
             (
                 np.flatnonzero(np.isin(sample.rows, train)),

@@ -2,9 +2,8 @@
 
 import numpy as np
 from scipy.spatial.distance import squareform
-from scipy.stats import rankdata
 
-from .._core._rows import unit_rows
+from .._core._rows import unit_rows, work_dtype
 from .._core._types import Array
 
 
@@ -29,11 +28,32 @@ def rbf_kernel(X: Array, bandwidth: float, name: str) -> Array:
 
 def correlation_ranks(X: Array, name: str) -> Array:
     """Return the centred ranks of the Pearson correlations between pairs of rows."""
+    precision = np.finfo(work_dtype(X)).eps
+    peaks = np.abs(X).max(axis=1).astype(float)
     X = np.subtract(X, X[:, :1], dtype=float)  # a constant row becomes exactly 0
-    X = unit_rows(X - X.mean(axis=1, keepdims=True), name, "is constant")
-    # Rounding keeps correlations that are equal in exact arithmetic tied.
-    ranks = rankdata(squareform(X @ X.T, checks=False).round(12))
+    X -= X.mean(axis=1, keepdims=True)
+    unit = unit_rows(X, name, "is constant")
+    # Correlations that are equal but for the rounding of the rows stay tied.
+    rounding = max(4 * precision * (peaks / np.abs(X).max(axis=1)).max(), 1e-12)
+    ranks = _ranks_with_near_ties(squareform(unit @ unit.T, checks=False), rounding)
     return ranks - (len(ranks) + 1) / 2
+
+
+def _ranks_with_near_ties(values: Array, rounding: float) -> Array:
+    """Rank values, and tie each narrow cluster that stands apart from all others."""
+    order = np.argsort(values)
+    ascending = values[order]
+    steps = np.diff(ascending)
+    starts = np.flatnonzero(np.append(True, steps > rounding))
+    sizes = np.diff(starts, append=len(values))
+    # Among many pairs, distinct values may also follow each other in small steps.
+    is_narrow = ascending[starts + sizes - 1] - ascending[starts] <= 4 * rounding
+    least_step = np.repeat(np.where(is_narrow, rounding, 1e-12), sizes)[1:]
+    starts = np.flatnonzero(np.append(True, steps > least_step))
+    sizes = np.diff(starts, append=len(values))
+    ranks = np.empty(len(values))
+    ranks[order] = np.repeat(starts + (sizes + 1) / 2, sizes)
+    return ranks
 
 
 def condense(matrix: Array) -> Array:

@@ -10,8 +10,9 @@ import numpy as np
 from scipy.special import gammaln
 
 from .._core._types import Array
+from .._inputs._labels import group_leaders
 from .._inputs._options import check_option
-from .._study._controls import group_leaders, shuffled_rows, swapped_groups
+from .._study._controls import shuffled_rows, swapped_groups
 from .._study._evidence import Evidence, jackknife_evidence
 from ..exceptions import Caution
 from ._cca import (

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
+from simulation import run_trial
 from sklearn.model_selection import KFold, RepeatedStratifiedKFold
 
 from skrep import (
@@ -16,10 +17,10 @@ from skrep import (
 )
 
 torch = pytest.importorskip("torch")
+interventions = pytest.importorskip("interventions")
 nn = torch.nn
 
 ROOT = Path(__file__).parents[2]
-RATES = runpy.run_path(str(ROOT / "examples/benchmarks/interventions.py"))
 
 
 class Copier(nn.Module):
@@ -269,10 +270,8 @@ def test_prints_and_plots(sentences, pyplot):
 def test_rates_in_a_few_studies(method):
     """The benchmark of the same designs has the trials to measure them."""
     for seed in range(3):
-        assert RATES["run_trial"](
-            RATES["study"], seed, method=method, is_used=True
-        ).used
-        assert not RATES["run_trial"](RATES["study"], seed, method=method).used
+        assert run_trial(interventions.study, seed, method=method, is_used=True).used
+        assert not run_trial(interventions.study, seed, method=method).used
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import precision_recall_fscore_support, r2_score
 from sklearn.model_selection import KFold, cross_val_predict, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
@@ -151,12 +152,14 @@ def test_the_strongest_baseline_sets_the_gain(data, rng):
 
 def test_given_columns_join_every_layer_and_twin(data, rng, form):
     X, y, _ = data
-    given, twins = X[:, :1].round(), list(rng.normal(size=(4, 300, 2)))
+    # A column of two values gets no splines, and a fixed alpha no second penalty.
+    given, twins = np.sign(X[:, :1]), list(rng.normal(size=(4, 300, 2)))
     layers = {"repeats it": given + rng.normal(size=(300, 2)), "adds to it": X[:, 1:3]}
     table = probe_layers(
         layers,
         y,
         given=form(given),
+        probe=skrep.RidgeProbe(),
         random_layers=[[t, t] for t in twins],
         cv=CV,
         random_state=0,
@@ -164,7 +167,7 @@ def test_given_columns_join_every_layer_and_twin(data, rng, form):
 
     def score(*parts):
         return cross_val_score(
-            skrep.RidgeProbeCV(), np.hstack([*parts, given]), y, cv=CV
+            skrep.RidgeProbe(), np.hstack([*parts, given]), y, cv=CV
         ).mean()
 
     assert_allclose(
@@ -196,7 +199,8 @@ def test_the_table_and_plot_mark_what_the_correction_takes_away(rng, pyplot):
     noise = rng.normal(size=(40, 400))
     y = rng.normal(size=400)
     layers = list((noise + np.linspace(0, 0.8, 40)[:, None] * y)[:, :, None])
-    report = probe_layers(layers, y, n_controls=0, cv=CV, random_state=0)
+    options = {"probe": LinearRegression(), "n_controls": 0, "cv": CV}
+    report = probe_layers(layers, y, random_state=0, **options)
     table = report.table
     claimed = table["verdict"] != "at chance"
     assert (claimed >= table["readable"]).all()
@@ -345,7 +349,10 @@ def test_the_audit_takes_every_option_and_names_ties(data, rng, pyplot):
         random_state=0,
     )
     assert "ROC AUC" in result.findings[0]
-    assert "for the best score among layers “a” and “b”." in result.findings[0]
+    assert (
+        "layers “a” and “b” cannot be told apart after correction."
+        in result.findings[0]
+    )
     assert re.search(r"falls to 0\.\d+ in “noise”", result.findings[0])
     assert "look-up by type" in result.findings[0]
     alone = skrep.nn_error(X[rows], label[rows])

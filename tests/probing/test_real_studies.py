@@ -185,7 +185,10 @@ def test_the_report_counts_the_rows_and_groups_that_were_scored(rng):
 
 def test_a_heavy_tailed_target_gets_a_caution(rng):
     X = rng.normal(size=(200, 3))
-    with pytest.warns(SkrepWarning, match="heavy tails.*logarithm"):
+    with (
+        skrep.config_context(silence="pooled_r2"),
+        pytest.warns(SkrepWarning, match="heavy tails.*logarithm"),
+    ):
         probe_layers(X, np.exp(1.5 * X[:, 0]), random_state=0)
 
 

@@ -1,24 +1,20 @@
-"""A few trials of the simulations in examples/benchmarks/verdicts.py.
+"""A few trials of the simulations in examples/benchmarks/rates.
 
 The benchmark measures the rates. These tests fail if a short run contradicts one.
 """
 
-import runpy
 from functools import partial
-from pathlib import Path
 
+import designs
 import pytest
+import verdicts
 from scipy.stats import binom
+from simulation import simulate
 
 pytestmark = pytest.mark.slow
 
-SCRIPT = runpy.run_path(
-    str(Path(__file__).parents[2] / "examples/benchmarks/verdicts.py")
-)
 DESIGNS = {
-    name: design
-    for table in SCRIPT["TABLES"].values()
-    for name, design in table.items()
+    name: own for table in verdicts.DESIGNS.values() for name, own in table.items()
 }
 
 
@@ -44,7 +40,7 @@ def assert_no_more_often(failures, rate):
     ],
 )
 def test_false_findings_and_cautions_are_rare(name, n_trials):
-    happened, _ = SCRIPT["simulate"](DESIGNS[name], n_trials)
+    happened, _ = simulate(DESIGNS[name], n_trials)
     assert_no_more_often(happened, 0.05)
 
 
@@ -60,7 +56,7 @@ def test_false_findings_and_cautions_are_rare(name, n_trials):
     ],
 )
 def test_intervals_cover_or_there_is_a_caution(name):
-    covered, cautioned = SCRIPT["simulate"](DESIGNS[name], 60)
+    covered, cautioned = simulate(DESIGNS[name], 60)
     assert_no_more_often(~covered & ~cautioned, 0.08)
 
 
@@ -78,11 +74,29 @@ def test_intervals_cover_or_there_is_a_caution(name):
     ],
 )
 def test_what_is_there_is_found(name, n_trials, rate):
-    found, _ = SCRIPT["simulate"](DESIGNS[name], n_trials)
+    found, _ = simulate(DESIGNS[name], n_trials)
     assert_no_more_often(~found, 1 - rate)
 
 
 def test_a_real_layer_is_learned_in_a_whole_table_of_twelve():
-    design = partial(SCRIPT["real_layer_is_learned"], target="γ", is_class=True)
-    learned, _ = SCRIPT["simulate"](partial(design, n_layers=12), 4)
+    design = partial(verdicts.real_layer_is_learned, target="γ", is_class=True)
+    learned, _ = simulate(partial(design, n_layers=12), 4)
     assert learned.all()
+
+
+@pytest.mark.parametrize(
+    ("name", "power"),
+    [
+        ("500 rows, 12 similar layers, classes", 0.7),
+        ("80 pairs", 0.85),
+        ("10 runs of a series", 0.4),
+        ("10 groups with a class each", 0.9),
+        ("20 speakers × 30 sentences", 0.9),
+    ],
+)
+def test_readable_follows_the_design(name, power):
+    design, effect = designs.DESIGNS[name]
+    false, _ = simulate(partial(designs.readable, design=design, effect=0), 20)
+    assert_no_more_often(false > 0, 0.05)
+    _, found = simulate(partial(designs.readable, design=design, effect=effect), 8)
+    assert found.mean() > power

@@ -154,7 +154,7 @@ def test_all_layers_that_tie_are_named_and_the_change_with_depth(rng):
     noise = [9, 0, 0, 0, 0, 0, 9, 0, 9]
     layers = [X + level * rng.normal(size=X.shape) for level in noise]
     (finding,) = audit(layers, X[:, 0] > 0, random_state=0).findings
-    assert "for the best score among layers “1” to “5” and “7”." in finding
+    assert "layers “1” to “5” and “7” cannot be told apart" in finding
     assert re.search(
         r"rises from 0.\d+ in “0”, and then falls to 0.\d+ in “8”", finding
     )

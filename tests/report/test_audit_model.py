@@ -1,11 +1,11 @@
-import runpy
 import tempfile
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
+import verdicts
 from numpy.testing import assert_allclose
+from simulation import simulate
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -19,10 +19,6 @@ from skrep import (
     probe_layers,
 )
 from skrep.networks._sklearn import mlp_in_torch
-
-RATES = runpy.run_path(
-    str(Path(__file__).parents[2] / "examples/benchmarks/verdicts.py")
-)
 
 
 def test_a_trained_mlp_is_credited(rng, capsys):
@@ -45,7 +41,7 @@ def test_a_trained_mlp_is_credited(rng, capsys):
 
 
 def test_an_untrained_network_is_not_credited():
-    assert not RATES["simulate"](RATES["untrained_model"], 4)[0].any()
+    assert not simulate(verdicts.untrained_model, 4)[0].any()
 
 
 @pytest.mark.slow

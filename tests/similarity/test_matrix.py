@@ -19,7 +19,7 @@ from skrep import (
 )
 from skrep._study._controls import swapped_groups
 from skrep.similarity import _gram_products as _permutation
-from skrep.similarity import _study
+from skrep.similarity import _resampling
 from skrep.similarity.cka import _alignment
 
 NAMES = [
@@ -76,7 +76,7 @@ def test_values_chance_and_pvalues_equal_a_plain_loop(nets, name, grouped):
             groups if grouped else np.arange(60), 19, np.random.default_rng(0)
         )
     )
-    with patch.object(_study, "swapped_groups", return_value=orders):
+    with patch.object(_resampling, "swapped_groups", return_value=orders):
         result = similarity_matrix(
             a, b, measure=name, groups=groups, n_permutations=19, random_state=0
         )

@@ -132,6 +132,7 @@ class RankingMetric(ClassMetric):
     """How well a class's rows are ranked above the rest, averaged over classes."""
 
     needs: tuple[OutputKind, ...] = ("scores", "probabilities")
+    compares_rows = True
 
     def _study_values(self, truth: Array) -> None:
         # Of two classes, the label 1 is positive, as in scikit-learn. Without such a

@@ -69,6 +69,7 @@ class Metric:
     # The size of its scores: how far a perfect one lies above chance.
     unit = 1.0
     has_exact_influences = False
+    compares_rows = True  # with others of their fold, and is no mean over rows
     pools_folds = False  # one score of all folds' rows, and not their mean
     # Whether small folds pull the mean of their scores below the score on fresh rows.
     suffers_in_small_folds = False
@@ -280,6 +281,7 @@ class ExactMetric(Metric):
     lowest = 0.0
     highest = 1.0
     has_exact_influences = True
+    compares_rows = False
 
     def measure(
         self, truth: Array, outputs: Array, weights: Array

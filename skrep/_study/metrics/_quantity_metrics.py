@@ -54,6 +54,7 @@ class Pearson(QuantityMetric):
     name = "pearson"
     title = "Pearson r"
     lowest = -1.0
+    compares_rows = True
 
     def measure(
         self, truth: Array, outputs: Array, weights: Array

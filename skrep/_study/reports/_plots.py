@@ -47,7 +47,7 @@ LEVEL_STYLES = {
 }
 # Columns of verdicts: a hollow dot marks a False, and a symbol marks a True.
 HOLLOW_UNLESS = ("readable", "used")
-SYMBOLS = {"learned": "*"}
+SYMBOLS = {"learned": "*", "above_twins": "^", "reversed": "v"}
 
 
 class Curve(NamedTuple):
@@ -166,7 +166,12 @@ def _draw_values(ax: Any, curve: Curve, color: str) -> list[Any]:
         if name in table:
             mark(~table[name], f"not {name}", marker="o", ms=size, mfc="w")
     for name, where in _symbols(table):
-        mark(where, name.replace("_", " "), marker=SYMBOLS[name], ms=2.4 * size)
+        mark(
+            where,
+            name.replace("_", " "),
+            marker=SYMBOLS[name],
+            ms=(2.4 if name == "learned" else 1.7) * size,
+        )
     return lines
 
 

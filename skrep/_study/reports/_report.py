@@ -124,8 +124,9 @@ class Report(Versioned):
         """Plot the main value with its interval and baselines; needs the plot extra.
 
         It is drawn by layer, with a panel for each target. A star marks a layer that is
-        ``learned``, and a hollow dot one that is not ``readable``. Layers that are
-        named by pairs give a map, and so do more than 24 targets.
+        ``learned``, a triangle one that is only ``above_twins``, and a hollow dot one
+        that is not ``readable``. Layers that are named by pairs give a map, and so do
+        more than 24 targets.
 
         Parameters
         ----------

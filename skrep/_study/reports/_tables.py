@@ -14,17 +14,18 @@ from ..._core._types import Array
 Columns: TypeAlias = Mapping[str, Array]
 
 
-def number(value: float, is_small: bool = False) -> str:
+def number(value: float, is_odd: bool = False) -> str:
     """Format a score, with a dash for one that is missing."""
     if np.isnan(value):
         return "-"
-    return f"{value:z.3g}" if is_small else f"{value:z.3f}"
+    return f"{value:z.3g}" if is_odd else f"{value:z.3f}"
 
 
-def has_small_units(table: Columns) -> bool:
-    """Tell whether three decimals would show a table's chance level as 0."""
+def has_odd_units(table: Columns) -> bool:
+    """Tell whether three decimals do not suit the size of a table's chance level."""
     sizes = np.abs(table.get("chance", np.zeros(1)))
-    return bool(0 < np.nan_to_num(sizes).max(initial=0) < 0.005)
+    size = np.nan_to_num(sizes).max(initial=0)
+    return bool(0 < size < 0.005 or size > 1e4)
 
 
 def bounds_of(table: Columns, name: str) -> tuple[str, str] | None:
@@ -40,7 +41,7 @@ def _cells(table: Columns, name: str) -> list[str]:
         return np.where(values, "yes", "").tolist()
     if values.dtype.kind != "f":
         return [str(value) for value in values.tolist()]
-    show = partial(number, is_small=name != "pvalue" and has_small_units(table))
+    show = partial(number, is_odd=name != "pvalue" and has_odd_units(table))
     cells = [show(value) for value in values]
     if bounds := bounds_of(table, name):
         lows, highs = (table[bound] for bound in bounds)

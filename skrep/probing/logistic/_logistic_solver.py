@@ -157,6 +157,7 @@ def fit_logistic(
                     ),
                     alpha=float(alphas[i]),
                     at_edge=is_improving_at_edge(losses[:, i], best[i], margin),
+                    error=float(losses[best[i], i]),
                     converged=problem.converged,
                 )
             )

@@ -121,6 +121,7 @@ class _System:
                     alpha,
                     at_edge,
                     float(dof[i]),
+                    float(errors[best[i], i]),
                     moments=kept,
                 )
             )

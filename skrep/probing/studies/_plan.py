@@ -56,10 +56,13 @@ def read_targets(
         if probe is not None:
             check_probe_suits(target, probe)
         readings.cautions.extend(doubts_about_placeholders(target))
-        if not is_stated:
-            is_implied = probe is not None or own_scoring is not None
-            readings.cautions.extend(doubts_about_kind(target, is_implied=is_implied))
-        if own_scoring is None:
+        is_implied = probe is not None or own_scoring is not None
+        doubts = (
+            [] if is_stated else list(doubts_about_kind(target, is_implied=is_implied))
+        )
+        readings.cautions.extend(doubts)
+        # Advice on another metric would mislead, if the target is not of this kind.
+        if own_scoring is None and not (doubts and target.n_classes):
             readings.with_default_metric.add(target.name)
         is_stated |= probe is not None
         readings.targets.append(target)

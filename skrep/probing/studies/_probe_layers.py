@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike
 from ..._core._types import Seed
 from ..._inputs._arrays import RowOrder
 from ..._inputs._layers import name_layers
-from ..._inputs._options import check_flag, check_int, check_real, check_rng, draw_seed
+from ..._inputs._options import check_flag, check_int, check_rng, draw_seed
 from ..._study._sweep import Sweep
+from ..._study._verdicts import check_standard
 from ...exceptions import warn_of
 from ._plan import plan_probes, read_targets
 from ._probe_report import ProbeReport
-from ._probe_scores import ProbeScores
+from ._probe_scores import ProbeScores, cautions_about_reversal
 from ._sources import ProbeSources
 
 
@@ -25,7 +26,7 @@ def probe_layers(
     random_layers: Any = None,
     probe: Any = None,
     cv: Any = 5,
-    groups: ArrayLike | None = None,
+    groups: Any = None,
     types: ArrayLike | None = None,
     scoring: Any = None,
     task: str | Mapping[Any, str] | None = None,
@@ -36,6 +37,7 @@ def probe_layers(
     n_controls: int = 5,
     n_random: int = 5,
     confidence: float = 0.95,
+    correction: str = "fwer",
     n_jobs: int | None = None,
     random_state: Seed = None,
     verbose: bool = False,
@@ -66,9 +68,11 @@ def probe_layers(
     cv : int, splitter or iterable of splits, default=5
         An int means shuffled folds that keep `groups` whole, stratified by the first
         class target.
-    groups : array-like of shape (n_samples,), default=None
-        Rows that are not independent, such as the words of a sentence. Intervals then
-        count groups, not rows.
+    groups : array-like of shape (n_samples,), mapping or DataFrame, default=None
+        Rows that are not independent, such as the words of a sentence. Intervals and
+        tests then count groups, not rows. Of several factors, nested ones reduce to the
+        outer one. For crossed ones, such as speakers and sentences, a fold holds out
+        some levels of each.
     types : array-like of shape (n_samples,), default=None
         The type of each row. With it the control is "type", and otherwise "shuffle";
         see `ControlTaskProbe`. The report also shows what a look-up by type scores.
@@ -88,7 +92,8 @@ def probe_layers(
         majority or mean for each value.
     given : array-like of shape (n_samples, ...), default=None
         Numbers that are joined to every layer and twin, and are a baseline themselves.
-        The gain is then what a layer adds to them.
+        The gain is then what a layer adds to them. A probe that chooses its alpha
+        chooses another for them, and up to 8 columns are also expanded into splines.
     keep : bool, default=False
         Whether to keep what `ProbeReport.per_class` and `ProbeReport.get_probe` need.
         It costs one more fit for each layer and target.
@@ -98,11 +103,15 @@ def probe_layers(
         With `inputs` and no `random_layers`, the number of random ReLU networks of
         the same widths that stand in for twins; 0 for none.
     confidence : float, default=0.95
-        The level of the two-sided intervals.
+        The level of the two-sided intervals, and of the verdicts.
+    correction : {"fwer", "fdr"}, default="fwer"
+        How verdicts are corrected for the table. "fwer" bounds the probability of any
+        false finding by ``1 - confidence``. "fdr" bounds the expected share of false
+        ones among the findings, which suits hundreds of targets.
     n_jobs : int, default=None
         The number of layers to probe at once. Linear algebra uses all cores anyway.
     random_state : int, Generator or RandomState, default=None
-        The source of the folds, controls and stand-ins.
+        The source of the folds, controls, stand-ins and random signs.
     verbose : bool, default=False
         Whether to show a progress bar; needs the ``progress`` extra.
 
@@ -136,7 +145,7 @@ def probe_layers(
     # Validate, and fix the folds and controls on which every source is scored.
     n_controls = check_int(n_controls, "n_controls", 0)
     n_random = check_int(n_random, "n_random", 0)
-    confidence = check_real(confidence, "confidence", below=1)
+    standard = check_standard(confidence, correction)
     keep = check_flag(keep, "keep")
     layers = name_layers(layers)
     rng = check_rng(random_state)
@@ -151,6 +160,7 @@ def probe_layers(
         n_controls=n_controls,
     ).with_second_tasks(readings.with_default_metric)
     design = prober.design
+    standard = standard._replace(n_claims=len(layers) * len(design.tasks))
     row_order = RowOrder(y=y, groups=groups, types=types)
     sources = ProbeSources(
         prober, row_order, inputs=inputs, given=given, baselines=baselines
@@ -165,7 +175,7 @@ def probe_layers(
     )
     sweep = Sweep(
         sources.each(layers, random_layers, seeds),
-        sources.scorer(keep),
+        sources.scorer(standard, keep),
         n_jobs=n_jobs,
         verbose=verbose,
         label="Probing",
@@ -175,26 +185,34 @@ def probe_layers(
     # Judge each score against chance and the baselines.
     scores = ProbeScores(sweep, design, layers, list(sources.shared))
     has_twins = sweep.twins_differ and not stand_ins
-    table = scores.table(readings.names, confidence, has_twins)
-    opinions = scores.second_opinions(table, confidence)
-    cautions = [*row_order.cautions, *sweep.cautions()]
+    table = scores.table(
+        readings.names, standard, has_twins=has_twins, is_linear=prober.is_linear
+    )
+    opinions = scores.second_opinions(table)
+    cautions = [*row_order.cautions, *sweep.cautions(), *cautions_about_reversal(table)]
     cautions += [opinion.caution for opinion in opinions.values()]
     warn_of(cautions)
 
     # Report.
+    kept = None
+    if keep:
+        probes = scores.by_cell("probes").items()
+        kept = {
+            "probes": {key: sources.taking_given(own, key[0]) for key, own in probes},
+            "classes": scores.class_table(),
+        }
     return ProbeReport(
         table=table,
-        confidence=confidence,
+        confidence=standard.confidence,
         n_samples=design.n_rows,
-        n_groups=None if design.groups is None else int(design.groups.max()) + 1,
+        n_groups=min((int(own.max()) + 1 for own in design.factors), default=None),
         n_splits=len(design.splits),
         n_twins=sweep.n_twins,
         stand_ins=stand_ins,
         cautions=(*design.cautions, *cautions),
         baselines=scores.of_named_baselines(),
+        correction=standard.correction,
         second_opinions=opinions,
         evidence=scores.by_cell("evidence"),
-        kept={"probes": scores.by_cell("probes"), "classes": scores.class_table()}
-        if keep
-        else None,
+        kept=kept,
     )

@@ -18,7 +18,7 @@ from ..._study.reports._style import literal, panels
 from ..._study.reports._tables import (
     Columns,
     columns_of,
-    has_small_units,
+    has_odd_units,
     number,
     split_by,
 )
@@ -120,15 +120,21 @@ class ProbeReport(Report):
         - ``input_score``, ``given_score``, and ``random_score``, the mean over twins.
         - ``gain``, the score less the strongest of those three and of `baselines`,
           from ``gain_low`` to ``gain_high``.
+        - ``twin_gain``, the score less ``random_score``, from ``twin_gain_low`` to
+          ``twin_gain_high``.
         - ``control`` ("shuffle", "type" or "none"), ``control_score``, and
           ``selectivity``, which is ``score - max(control_score, chance)``.
         - ``lookup_score``: what a look-up by ``types`` scores.
-        - ``verdict``: "at chance" unless ``score_low > chance``; else "no baseline",
-          "above baselines" if ``gain_low > 0``, or "within baselines". It is not
-          corrected for the size of the table.
-        - ``readable``: above chance. ``learned``: also above every baseline, with at
-          least two true twins among them. In each of the two columns, the probability
-          of any false True is at most ``1 - confidence``.
+        - ``verdict``: "at chance" unless ``readable`` or ``score_low > chance``, or
+          "reversed". Otherwise "no baseline", "above baselines" if ``learned`` or
+          ``gain_low > 0``, or "within baselines". It is not corrected for the table.
+        - ``readable``: the layer carries the target. With a ridge or logistic probe
+          that is tested by random signs, whatever the metric; with any other, the score
+          is above chance. ``pvalue`` is its p-value, corrected for the table.
+        - ``reversed``: the predictions clearly go against the target.
+        - ``above_twins``: readable, and better than from two or more true twins.
+        - ``learned``: also above every other baseline. In each of these four columns,
+          false findings are bounded as `correction` says.
         - ``best``: the layer cannot be told from the target's best layer.
     confidence : float
         The level of the intervals.
@@ -153,6 +159,8 @@ class ProbeReport(Report):
         For each layer and target, what paired differences are computed from.
     kept : dict or None
         With ``keep=True``, what `per_class` and `get_probe` return.
+    correction : str
+        How the verdicts are corrected for the table, "fwer" or "fdr".
 
     Examples
     --------
@@ -177,6 +185,7 @@ class ProbeReport(Report):
     second_opinions: dict[str, SecondOpinion] = field(default_factory=dict)
     evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
     kept: dict[str, Any] | None = None
+    correction: str = "fwer"
 
     _value = "score"
     _beside = {  # noqa: RUF012
@@ -230,7 +239,8 @@ class ProbeReport(Report):
         It is fitted to all the rows that any fold trained on. With K folds that is
         every row that has the target. With one fixed split, it is the probe that was
         scored. It takes a plain array of shape (n_samples, n_features): the flattened
-        layer, followed by the columns of ``given`` if there were any.
+        layer, followed by the columns of ``given`` if there were any. If those were
+        expanded into splines, it is a Pipeline that expands them first.
 
         Parameters
         ----------
@@ -288,6 +298,11 @@ class ProbeReport(Report):
 
     def _parts(self) -> dict[str, Columns]:
         marks = np.where(_unsupported(self.table), UNSUPPORTED, "")
+        if "above_twins" in self.table:
+            beats_only_twins = self.table["above_twins"] & ~self.table["learned"]
+            marks = np.strings.add(
+                marks, np.where(beats_only_twins, ", above twins", "")
+            )
         table = self.table | {"verdict": np.strings.add(self.table["verdict"], marks)}
         return dict(split_by(table, "target"))
 
@@ -301,7 +316,11 @@ class ProbeReport(Report):
             "selectivity": "selectivity",
         }
         if table is self.table:  # a summary, which counts the corrected verdicts
-            return headers | {"readable": "readable", "learned": "learned"}
+            return headers | {
+                "readable": "readable",
+                "above_twins": "above twins",
+                "learned": "learned",
+            }
         if len(table["layer"]) > 1:
             headers["best"] = "best"
         return headers | {"verdict": "verdict"}
@@ -322,7 +341,7 @@ class ProbeReport(Report):
         """Return a target's heading, with the numbers that all its layers share."""
         if not table["metric"][0]:
             return target
-        show = partial(number, is_small=has_small_units(table))
+        show = partial(number, is_odd=has_odd_units(table))
         parts = [
             f"chance {show(table['chance'][0])}",
             f"inputs {show(table['input_score'][0])}",
@@ -420,6 +439,6 @@ def _unsupported(table: dict[str, Array]) -> Array:
     """Tell which verdicts claim more than the corrected columns do."""
     if "readable" not in table:  # stored by a release without them
         return np.zeros(len(table["verdict"]), dtype=bool)
-    claims_reading = ~np.isin(table["verdict"], ["at chance", "undefined"])
+    claims_reading = ~np.isin(table["verdict"], ["at chance", "reversed", "undefined"])
     claims_learning = table["verdict"] == "above baselines"
     return (claims_reading & ~table["readable"]) | (claims_learning & ~table["learned"])

@@ -1,7 +1,8 @@
 """Judge a finished sweep of probes, and lay it out as the columns of a report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import numpy as np
 from ..._core._types import Array
 from ..._inputs._layers import Layers
 from ..._study._design import Design, Task
-from ..._study._evidence import selectivity, tail_for
+from ..._study._evidence import selectivity
 from ..._study._sweep import Source, Sweep
-from ..._study._verdicts import judge, ties_with_best
+from ..._study._verdicts import Claim, Standard, Verdict, judge, ties_with_best
 from ..._study.metrics._metric import mean_of_defined
-from ..._study.reports._tables import Columns, columns_of, split_by
+from ..._study.reports._tables import Columns, columns_of, listing, rows_of, split_by
+from ...exceptions import Caution
 from ._prober import LayerScores
-from ._second_opinion import SecondOpinion, weigh
+from ._second_opinion import SecondOpinion, second_opinion
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,12 @@ class ProbeScores:
     shared: list[Source]  # the baselines that enter the gain of every layer
 
     def table(
-        self, targets: Sequence[str], confidence: float, has_twins: bool
+        self,
+        targets: Sequence[str],
+        standard: Standard,
+        *,
+        has_twins: bool,
+        is_linear: bool,
     ) -> dict[str, Array]:
         """Return a row for each layer and target. `has_twins` means two true ones."""
         rows = {
@@ -37,32 +44,47 @@ class ProbeScores:
             for name in self.layers
             for target in targets
         }
+        cells = list(product(self.design.tasks, self.layers))
+        claims = [self._claim(name, task, is_linear) for task, name in cells]
+        tests = [self.sweep.of_layer(name).test for name in self.layers]
+        verdicts = judge(claims, tests, standard, has_twins=has_twins)
+        are_best = []
         for task in self.design.tasks:
             evidence = [
                 self.sweep.of_layer(name).evidence[task.name] for name in self.layers
             ]
-            ties = ties_with_best(evidence, confidence)
-            for name, is_best in zip(self.layers, ties, strict=True):
-                rows[name, task.name] = self._row(
-                    name, task, is_best, confidence, has_twins
-                )
+            are_best += ties_with_best(evidence, standard.confidence)
+        for (task, name), verdict, is_best in zip(
+            cells, verdicts, are_best, strict=True
+        ):
+            rows[name, task.name] = self._row(name, task, verdict, is_best)
         return columns_of(list(rows.values()))
 
+    def _claim(self, name: str, task: Task, is_linear: bool) -> Claim:
+        own = self.sweep.of_layer(name)
+        return Claim(
+            question=task.name,
+            evidence=own.evidence[task.name],
+            chance=task.chance,
+            interval=own.evidence[task.name].interval,
+            baselines=[
+                self.sweep.results[source].evidence[task.name] for source in self.shared
+            ],
+            twins=[twin.evidence[task.name] for twin in self.sweep.of_twins(name)],
+            outcome=own.test.outcomes.get(task.name),
+            is_by_signs=is_linear,
+        )
+
     def _row(
-        self, name: str, task: Task, is_best: bool, confidence: float, has_twins: bool
+        self, name: str, task: Task, verdict: Verdict, is_best: bool
     ) -> dict[str, Any]:
         own = self.sweep.of_layer(name)
-        twins = [scores.evidence[task.name] for scores in self.sweep.of_twins(name)]
-        shared = [
-            [self.sweep.results[source].evidence[task.name]] for source in self.shared
+        twins = [twin.evidence[task.name] for twin in self.sweep.of_twins(name)]
+        given = [
+            self._score_of(source, task)
+            for source in self.shared
+            if source.kind == "given"
         ]
-        verdict = judge(
-            own.evidence[task.name],
-            task.chance,
-            [*shared, twins] if twins else shared,
-            confidence=confidence,
-            n_claims=len(self.layers) * len(self.design.tasks),
-        )
         score = verdict.score.value
         control_score = own.control_scores[task.name]
         return {
@@ -78,12 +100,11 @@ class ProbeScores:
             "control_score": control_score,
             "selectivity": selectivity(score, control_score, task.chance),
             "verdict": verdict.words,
-            "readable": verdict.is_readable,
-            "learned": verdict.beats_baselines and has_twins,
+            **verdict.columns(),
             "best": is_best,
             "n_test": task.sample.n_rows,
             "lookup_score": self._score_of(Source("types"), task),
-            "given_score": self._score_of(Source("given"), task),
+            "given_score": max(given, default=np.nan),
         }
 
     def _score_of(self, source: Source, task: Task) -> float:
@@ -107,26 +128,14 @@ class ProbeScores:
             for target, value in getattr(self.sweep.of_layer(name), part).items()
         }
 
-    def second_opinions(
-        self, table: Columns, confidence: float
-    ) -> dict[str, SecondOpinion]:
+    def second_opinions(self, table: Columns) -> dict[str, SecondOpinion]:
         """Return what another metric finds for the targets that their default hides."""
         opinions = {}
-        tail = tail_for(confidence, len(self.layers) * len(self.design.tasks))
         by_target = split_by(table, "target")
         for task in self.design.tasks:
-            if task.second is None:
-                continue
-            first = {}
-            second = {}
-            for name, is_readable in zip(
-                self.layers, by_target[task.name]["readable"], strict=True
-            ):
-                own = self.sweep.of_layer(name)
-                first[name] = own.evidence[task.name]
-                if not (task.metric.for_classes and is_readable):
-                    second[name] = own.second_evidence[task.name]
-            if opinion := weigh(task.second, first, second, tail):
+            by_layer = (self.sweep.of_layer(name).second_scores for name in self.layers)
+            second = np.array([own.get(task.name, np.nan) for own in by_layer])
+            if opinion := second_opinion(task, by_target[task.name], second):
                 opinions[task.name] = opinion
         return opinions
 
@@ -170,3 +179,14 @@ def _control_name(design: Design, task: Task) -> str:
     if task.answers.shape[1] == 1:
         return "none"
     return "shuffle" if design.types is None else "type"
+
+
+def cautions_about_reversal(table: Columns) -> Iterator[Caution]:
+    """Yield a caution for each target that some layer predicts the wrong way round."""
+    for target, own in split_by(rows_of(table, table["reversed"]), "target").items():
+        yield Caution(
+            "reversed",
+            f"Target {target!r} is predicted the wrong way round from "
+            f"{listing(own['layer'].tolist())}. That happens when the folds split "
+            "pairs of similar rows with opposite targets. Pass the pairs as groups=.",
+        )

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from ..._core._types import Array, Rows, Seed
 from ..._inputs._arrays import RowOrder
 from ..._inputs._layers import layer_name, name_layers
-from ..._inputs._options import check_option, check_real, check_rng
+from ..._inputs._options import check_option, check_rng
 from ..._study._sweep import Source, Sweep, network_then_twins
-from ..._study._verdicts import judge
+from ..._study._verdicts import Claim, check_standard, judge
 from ..._study.metrics._metric import Metric, mean_of_defined
 from ..._study.metrics._scoring import METRICS, metric_title
 from ..._study.reports._plots import Scale, plot_map
@@ -35,10 +35,12 @@ class TransferReport(Report):
     table : dict of str to ndarray of shape (n_layers * n_targets * n_domains**2,)
         A row for each ``layer``, ``target``, ``train`` domain and ``test`` domain. The
         columns ``metric``, ``score``, ``score_low``, ``score_high``, ``chance``,
-        ``random_score``, ``gain``, ``gain_low``, ``gain_high``, ``readable``,
-        ``learned`` and ``n_test`` are as in `ProbeReport`. Chance is that of the test
-        domain. Between domains, the bounds of a score also allow for the luck of the
-        training rows. They reach chance if the probe is at chance in its own domain.
+        ``random_score``, ``gain``, ``gain_low``, ``gain_high``, ``pvalue``,
+        ``readable``, ``reversed``, ``above_twins``, ``learned``, ``twin_gain`` with its
+        bounds, and ``n_test`` are as in `ProbeReport`. Chance is that of the test
+        domain. Between domains, ``readable`` also needs a score above chance, and the
+        bounds of a score also allow for the luck of the training rows. They reach
+        chance if the probe is at chance in its own domain.
     confidence : float
         The level of the intervals and verdicts.
     n_twins : int
@@ -108,6 +110,8 @@ class TransferReport(Report):
     def _headers(self, table: Columns) -> dict[str, str]:
         names = ["layer", "train", "test", "score", "chance", "readable"]
         headers = {name: name for name in names}
+        if "reversed" in self.table and self.table["reversed"].any():
+            headers["reversed"] = "reversed"
         if self.n_twins:
             headers |= {
                 "random_score": "untrained",
@@ -119,8 +123,8 @@ class TransferReport(Report):
     def _notes(self) -> list[str]:
         return [
             f"The intervals are at {100 * self.confidence:g}%. Each yes is corrected "
-            "for the whole table. Between domains, a yes also needs the probe to be "
-            "above chance in its own domain.",
+            "for the whole table. Between domains, it also allows for the luck of the "
+            "training rows.",
         ]
 
 
@@ -141,6 +145,7 @@ def probe_transfer(
     task: str | Mapping[Any, str] | None = None,
     missing: str = "raise",
     confidence: float = 0.95,
+    correction: str = "fwer",
     n_jobs: int | None = None,
     random_state: Seed = None,
     verbose: bool = False,
@@ -167,7 +172,8 @@ def probe_transfer(
         Folds of all the rows. An int means shuffled folds that keep `groups` whole,
         stratified by the domain and the first class target.
     groups : array-like of shape (n_samples,), default=None
-        Rows that are not independent, such as a sentence and its translations.
+        Rows that are not independent, such as a sentence and its translations. Several
+        factors must be nested.
     scoring : str, scorer, Metric or mapping of target to one, default=None
         As in `probe_layers`. "roc_auc" and "pearson" ignore a shift between domains,
         which "accuracy" and "r2" count as a failure.
@@ -177,6 +183,8 @@ def probe_transfer(
         "drop" leaves out, for each target, the rows in which it is None, NaN or NA.
     confidence : float, default=0.95
         The level of the two-sided intervals.
+    correction : {"fwer", "fdr"}, default="fwer"
+        As in `probe_layers`.
     n_jobs : int, default=None
         The number of layers to probe at once.
     random_state : int, Generator or RandomState, default=None
@@ -205,11 +213,20 @@ def probe_transfer(
     >>> probe_transfer(X, y, domains, random_state=0).table["score"].round()
     array([1., 0., 0., 1.])
     """
-    confidence = check_real(confidence, "confidence", below=1)
+    standard = check_standard(confidence, correction)
     layers = name_layers(layers)
     readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing=missing)
     rng = check_rng(random_state)
-    transfer = Transfer(readings, domains, probe=probe, cv=cv, groups=groups, rng=rng)
+    transfer = Transfer(
+        readings,
+        domains,
+        probe=probe,
+        cv=cv,
+        groups=groups,
+        rng=rng,
+        standard=standard,
+        n_layers=len(layers),
+    )
     warn_of(transfer.cautions)
     row_order = RowOrder(y=y, domains=domains, groups=groups)
 
@@ -226,48 +243,52 @@ def probe_transfer(
         total=len(layers) if random_layers is None else None,
     )
 
-    rows = []
-    routes = product(readings.names, transfer.names, transfer.names)
-    for name, route in product(layers, [Route(*own) for own in routes]):
-        row = layers.columns_for(name) | route._asdict()
-        if route in transfer.tasks:
-            n_claims = len(layers) * len(transfer.tasks)
-            row |= _judge_route(transfer, sweep, name, route, confidence, n_claims)
-        rows.append(row)
+    rows = {}
+    for name, *parts in product(layers, readings.names, transfer.names, transfer.names):
+        route = Route(*parts)
+        rows[name, route] = layers.columns_for(name) | route._asdict()
+    cells = [(name, route) for name, route in rows if route in transfer.tasks]
+    claims = [_claim(transfer, sweep, name, route) for name, route in cells]
+    tests = [sweep.of_layer(name).test for name in layers]
+    verdicts = judge(claims, tests, transfer.standard, has_twins=sweep.twins_differ)
+    for (name, route), claim, verdict in zip(cells, claims, verdicts, strict=True):
+        rows[name, route] |= {
+            "metric": transfer.tasks[route].metric.name,
+            **verdict.score.columns("score"),
+            "chance": claim.chance,
+            "random_score": mean_of_defined(twin.score for twin in claim.twins),
+            **verdict.gain.columns("gain"),
+            **verdict.columns(),
+            "n_test": claim.evidence.sample.n_rows,
+        }
     cautions = [*row_order.cautions, *sweep.cautions()]
     warn_of(cautions)
     return TransferReport(
-        columns_of(rows), confidence, sweep.n_twins, (*transfer.cautions, *cautions)
+        columns_of(list(rows.values())),
+        standard.confidence,
+        sweep.n_twins,
+        (*transfer.cautions, *cautions),
     )
 
 
-def _judge_route(
-    transfer: Transfer,
-    sweep: Sweep[TransferScores],
-    name: str,
-    route: Route,
-    confidence: float,
-    n_claims: int,
-) -> dict[str, Any]:
-    """Return the numbers and verdicts of one layer on one route."""
-    task = transfer.tasks[route]
+def _claim(
+    transfer: Transfer, sweep: Sweep[TransferScores], name: str, route: Route
+) -> Claim:
+    """Return what one layer is judged by on one route."""
     own = sweep.of_layer(name)
-    twins = [twin.evidence[route] for twin in sweep.of_twins(name)]
-    verdict = judge(
-        own.evidence[route],
-        task.chance,
-        [twins] if twins else [],
-        confidence=confidence,
-        n_claims=n_claims,
-        interval=partial(transfer.interval, own, route, confidence),
+    evidence = own.evidence[route]
+    chance = transfer.tasks[route].chance
+    outcome = own.test.outcomes.get(route)
+    # A direction may carry over while the probe fails, as it does after a shift.
+    if outcome is not None and route.train != route.test and evidence.score <= chance:
+        outcome = outcome._replace(highest=-np.inf, pvalue=1.0)
+    return Claim(
+        question=route,
+        evidence=evidence,
+        chance=chance,
+        interval=partial(transfer.interval, own, route),
+        baselines=[],
+        twins=[twin.evidence[route] for twin in sweep.of_twins(name)],
+        outcome=outcome,
+        is_by_signs=transfer.is_linear,
     )
-    return {
-        "metric": task.metric.name,
-        **verdict.score.columns("score"),
-        "chance": task.chance,
-        "random_score": mean_of_defined(twin.score for twin in twins),
-        **verdict.gain.columns("gain"),
-        "readable": verdict.is_readable,
-        "learned": verdict.beats_baselines and sweep.twins_differ,
-        "n_test": task.sample.n_rows,
-    }

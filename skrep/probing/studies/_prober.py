@@ -18,11 +18,13 @@ from ..._study._predictions import ClassCounts, Predictions
 from ..._study.metrics._metric import Metric
 from ...exceptions import Caution
 from .._fitter import Fitter
-from .._linear_probe import fitter_for
+from .._linear_probe import fitter_for, is_built_in
 from ..logistic._logistic import LogisticProbeCV
 from ..ridge._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
 from ..ridge._ridge_fitter import RidgeFitter
-from ._second_opinion import needs_second_opinion, second_task
+from ._second_opinion import second_metric
+
+CLEAR_TAIL = 1e-4
 
 
 @dataclass(eq=False)
@@ -33,9 +35,10 @@ class LayerScores:
     control_scores: dict[str, float] = field(default_factory=dict)
     cautions: set[Caution] = field(default_factory=set)
     # These are filled only on request.
-    second_evidence: dict[str, Evidence] = field(default_factory=dict)
+    second_scores: dict[str, float] = field(default_factory=dict)
     class_counts: dict[str, ClassCounts] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
+    test: Any = None  # the `Randomisation` of the targets that are not plain
 
 
 class Job(NamedTuple):
@@ -68,6 +71,7 @@ class Prober:
             Job(design.with_tasks(tasks), fitters[kind])
             for (kind, _), tasks in together.items()
         ]
+        self.is_linear = all(map(is_built_in, self.probes.values()))
         self.streams = all(job.fitter.streams for job in self.jobs)
 
     def with_second_tasks(self, targets: Collection[str]) -> "Prober":
@@ -76,7 +80,7 @@ class Prober:
         for task in self.design.tasks:
             if task.name in targets:
                 offers = fitter_for(self.probes[task.name], self.design.seed).offers
-                task = replace(task, second=second_task(self.design, task, offers))
+                task = replace(task, second=second_metric(task, offers))
             tasks.append(task)
         return Prober(self.design.with_tasks(tasks), self.probe)
 
@@ -139,10 +143,12 @@ class Prober:
         *,
         count_classes: bool = False,
         keep_probes: bool = False,
+        n_given: int = 0,
     ) -> LayerScores:
-        """Cross-validate every task on one layer."""
+        """Cross-validate every task on one layer, whose last columns may be given."""
         scores = LayerScores()
-        for design, fitter in self.jobs:
+        for design, plain_fitter in self.jobs:
+            fitter = plain_fitter.with_given(n_given, layer.shape[1])
             predictions = Predictions(design, fitter.offers, with_labels=count_classes)
             trains = {i: train for i, (train, _) in enumerate(predictions.splits)}
             for models in fitter.fit(design, layer, trains):
@@ -152,12 +158,14 @@ class Prober:
             for task in design.tasks:
                 scores.evidence[task.name] = predictions.evidence(task)
                 scores.control_scores[task.name] = predictions.control_score(task)
-                if task.second and needs_second_opinion(
-                    task, scores.evidence[task.name]
-                ):
-                    scores.second_evidence[task.name] = predictions.evidence(
-                        task.second
-                    )
+                # An accuracy that is above chance hides nothing, and AUC takes time.
+                is_shown = (
+                    task.target.n_classes
+                    and scores.evidence[task.name].interval(CLEAR_TAIL).low
+                    > task.chance
+                )
+                if task.second and not is_shown:
+                    scores.second_scores[task.name] = predictions.second_score(task)
                 if count_classes and task.target.n_classes:
                     scores.class_counts[task.name] = predictions.class_counts(task)
                 if keep_probes:

@@ -1,16 +1,21 @@
 """The arrays that `probe_layers` scores: layers, twins and the shared baselines."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, SplineTransformer
 
 from ..._core._relu_network import stand_in_layers
+from ..._core._rows import map_rows
 from ..._core._types import Array, Rows
-from ..._inputs._arrays import RowOrder
+from ..._inputs._arrays import RowOrder, check_matrix
 from ..._inputs._labels import check_labels, holds_labels
 from ..._inputs._layers import Layers, name_layers
 from ..._inputs._targets import Target
@@ -19,7 +24,14 @@ from ..._study._evidence import Evidence
 from ..._study._leaks import LeakCheck
 from ..._study._predictions import Outputs, Predictions, Request
 from ..._study._sweep import Source, network_then_twins
+from ..._study._verdicts import Standard
+from ..._study.randomisation._blocks import Blocks, blocks_of
 from ._prober import LayerScores, Prober
+
+# Given columns are expanded into splines if they are at most this many.
+MAX_CURVED_COLUMNS = 8
+# Together, the splines have at most one column for this many rows.
+ROWS_PER_SPLINE = 10
 
 
 class Keys(NamedTuple):
@@ -70,6 +82,14 @@ class ProbeSources:
                 )
             raise
         self.given: Rows = self.shared.get(Source("given"))
+        self.splines = None if self.given is None else _fit_splines(self.given)
+        if self.splines is not None:
+            # Splines cost a little where no relation is curved, so a layer must beat
+            # the given columns both with them and without.
+            self.given = self.splines.transform(
+                map_rows(np.asarray, self.given, self.given.shape[1])
+            )
+            self.shared[Source("given", "splines")] = self.given
 
     def each(
         self, layers: Layers, random_layers: Any, stand_in_seeds: Sequence[int]
@@ -86,11 +106,28 @@ class ProbeSources:
         if (types := self.prober.design.types) is not None:
             yield Source("types"), Keys(types[1])
 
-    def scorer(self, keep: bool) -> Callable[[Any, Source], LayerScores]:
+    def scorer(self, standard: Standard, keep: bool) -> "SourceScorer":
         """Return the function that scores one source. It holds no arrays."""
         n_given = 0 if self.given is None else self.given.shape[1]
-        leaks = LeakCheck(self.prober.design)
-        return partial(_score, self.prober, self.without_controls, leaks, n_given, keep)
+        design = self.prober.design
+        return SourceScorer(
+            self.prober,
+            self.without_controls,
+            LeakCheck(design),
+            blocks_of(design),
+            standard,
+            n_given,
+            keep,
+        )
+
+    def taking_given(self, probe: Any, name: str) -> Any:
+        """Return a layer's fitted probe, made to take the plain given columns."""
+        if self.splines is None:
+            return probe
+        step = FunctionTransformer(
+            partial(with_splines, self.splines, self._widths[name])
+        )
+        return make_pipeline(step, probe)
 
     def _prober_for(self, source: Source) -> Prober:
         return self.prober if source.kind == "layer" else self.without_controls
@@ -113,28 +150,67 @@ class ProbeSources:
         return self._prober_for(source).join(layer, self.given, source.label)
 
 
-def _score(
-    prober: Prober,
-    without_controls: Prober,
-    leaks: LeakCheck,
-    n_given: int,
-    keep: bool,
-    rows: Rows | Keys,
-    source: Source,
-) -> LayerScores:
-    """Score one source. Only the network's own layers get controls and leak checks."""
-    design = prober.design
-    if isinstance(rows, Keys):
-        return LayerScores(
-            {t.name: score_lookup(design, t, rows.codes) for t in design.tasks}
+@dataclass(frozen=True)
+class SourceScorer:
+    """Scores one source. Only the network's own layers get controls and are tested."""
+
+    prober: Prober
+    without_controls: Prober
+    leaks: LeakCheck
+    blocks: Blocks
+    standard: Standard
+    n_given: int
+    keep: bool
+
+    def __call__(self, rows: Rows | Keys, source: Source) -> LayerScores:
+        design = self.prober.design
+        if isinstance(rows, Keys):
+            return LayerScores(
+                {t.name: score_lookup(design, t, rows.codes) for t in design.tasks}
+            )
+        if source.kind == "twin":
+            return self.without_controls.score(
+                rows, count_classes=self.keep, n_given=self.n_given
+            )
+        if source.kind != "layer":
+            return self.without_controls.score(rows)
+
+        scores = self.prober.score(
+            rows, count_classes=self.keep, keep_probes=self.keep, n_given=self.n_given
         )
-    if source.kind != "layer":
-        return without_controls.score(
-            rows, count_classes=keep and source.kind == "twin"
-        )
-    scores = prober.score(rows, count_classes=keep, keep_probes=keep)
-    scores.cautions |= leaks.cautions(rows, rows.shape[1] - n_given)
-    return scores
+        scores.cautions |= self.leaks.cautions(rows, rows.shape[1] - self.n_given)
+        tail = self.standard.plain_tail
+        in_doubt = {
+            task.name: task
+            for task in design.tasks
+            if scores.evidence[task.name].interval(tail).low <= task.chance
+        }
+        scores.test = self.standard.new_test(design.seed)
+        scores.test.add_tasks(rows, in_doubt, self.blocks)
+        return scores
+
+
+def _fit_splines(given: Rows) -> ColumnTransformer | None:
+    """Return what adds cubic splines to a few columns, or None if it adds none."""
+    n_rows, width = given.shape
+    if width > MAX_CURVED_COLUMNS:
+        return None
+    values = map_rows(np.asarray, given, width)
+    n_knots = min(round(n_rows**0.25) + 1, n_rows // (ROWS_PER_SPLINE * width) - 1)
+    steps: list[Any] = []
+    for i, column in enumerate(values.T):
+        knots = np.unique(np.quantile(column, np.linspace(0, 1, max(n_knots, 2))))
+        if n_knots >= 2 and len(np.unique(column)) > 2:
+            spline = SplineTransformer(knots=knots[:, None], include_bias=False)
+            steps.append((str(i), spline, [i]))
+    steps.append(("plain", "passthrough", list(range(width))))
+    return ColumnTransformer(steps).fit(values) if len(steps) > 1 else None
+
+
+def with_splines(splines: ColumnTransformer, n_units: int, X: ArrayLike) -> Array:
+    """Expand the given columns, which follow a layer's units."""
+    values = np.asarray(check_matrix(X, "X"), dtype=float)
+    return np.hstack([values[:, :n_units], splines.transform(values[:, n_units:])])
 
 
 class LookupTable:

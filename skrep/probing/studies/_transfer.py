@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,11 @@ from ..._study._evidence import Evidence, Interval, tail_for
 from ..._study._folds import inner_splits, make_splits
 from ..._study._predictions import Predictions, add_predictions
 from ..._study._sweep import Source
+from ..._study._verdicts import Standard
+from ..._study.randomisation._blocks import blocks_between, blocks_of
+from ..._study.randomisation._signs import Randomisation
 from ...exceptions import Caution, prefixed
+from .._linear_probe import is_built_in
 from ._plan import Readings
 from ._prober import Job, Prober
 
@@ -61,6 +66,7 @@ class TransferScores(NamedTuple):
     # Between two domains, the scores of probes that each lacked some training rows.
     refits: dict[Route, list[float]]
     cautions: set[Caution]
+    test: Randomisation  # of the routes that are not plainly above chance
 
 
 class Transfer:
@@ -75,6 +81,8 @@ class Transfer:
         cv: Any,
         groups: ArrayLike | None,
         rng: np.random.Generator,
+        standard: Standard,
+        n_layers: int,
     ) -> None:
         targets = readings.targets
         n_rows = len(targets[0].values)
@@ -112,7 +120,11 @@ class Transfer:
             except ValueError as error:
                 raise ValueError(f"{where}: {error}") from None
             # One copy of the groups serves all pairs.
-            designs[train, test] = replace(design, groups=group_codes)
+            factors = [] if group_codes is None else [group_codes]
+            has_own_folds = not (cv is None or isinstance(cv, Integral))
+            designs[train, test] = replace(
+                design, factors=factors, groups=group_codes, has_own_folds=has_own_folds
+            )
             if a == b:
                 self.cautions += [
                     prefixed(f"In domain {test!r}:", c) for c in design.cautions
@@ -133,6 +145,9 @@ class Transfer:
             tasks = [task for task in design.tasks if task.name in scored]
             self.probers[pair] = Prober(design.with_tasks(tasks), probe)
             self.tasks |= {Route(task.name, *pair): task for task in tasks}
+        self.standard = standard._replace(n_claims=n_layers * len(self.tasks))
+        self.seed = seed
+        self.is_linear = probe is None or is_built_in(probe)
         self.cautions += _classes_not_trained_on(self.tasks)
 
     def check_layer(self, layer: ArrayLike, name: str) -> Rows:
@@ -155,7 +170,7 @@ class Transfer:
         together = defaultdict(list)
         for trial in [*routes, *refitted]:
             together[tuple(task.name for task in trial.job.design.tasks)].append(trial)
-        scores = TransferScores({}, {}, set())
+        scores = TransferScores({}, {}, set(), self.standard.new_test(self.seed))
         for trials in together.values():
             all_predictions = [trial.predictions for trial in trials]
             scores.cautions.update(_fill(trials[0].job, all_predictions, layer))
@@ -166,11 +181,27 @@ class Transfer:
         for trial in refitted:
             for route, task in trial.tasks():
                 scores.refits[route] = trial.predictions.fold_scores(task)
+        if source.kind == "layer":
+            self._test(layer, scores)
         return scores
 
-    def interval(
-        self, scores: TransferScores, route: Route, confidence: float, tail: float
-    ) -> Interval:
+    def _test(self, layer: Rows, scores: TransferScores) -> None:
+        """Test by random signs the routes whose scores leave doubt."""
+        for (train, test), prober in self.probers.items():
+            routes = {
+                Route(task.name, train, test): task for task in prober.design.tasks
+            }
+            in_doubt = {
+                route: task
+                for route, task in routes.items()
+                if self.interval(scores, route, self.standard.plain_tail).low
+                <= task.chance
+            }
+            if in_doubt:
+                blocks = (blocks_of if train == test else blocks_between)(prober.design)
+                scores.test.add_tasks(layer, in_doubt, blocks, is_between=train != test)
+
+    def interval(self, scores: TransferScores, route: Route, tail: float) -> Interval:
         """Return a route's score with its bounds.
 
         A direction that is partly luck can still score well in another domain, if that
@@ -181,7 +212,7 @@ class Transfer:
             return evidence.interval(tail)
         score, low, high = evidence.interval_over_training(scores.refits[route], tail)
         home = route._replace(test=route.train)
-        at_home = scores.evidence[home].interval(tail_for(confidence))
+        at_home = scores.evidence[home].interval(tail_for(self.standard.confidence))
         if at_home.low > self.tasks[home].chance:
             return Interval(score, low, high)
         # The direction may be all luck, and then the refits show too little of it.

@@ -8,19 +8,28 @@ import numpy as np
 
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._pca import axes_memory, drop_leading, regress_out, total_squares
+from ..._core._rows import find_remote
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import check_pair
+from ..._inputs._labels import check_groups
 from ..._inputs._options import check_flag, check_int
 from ..._inputs._targets import as_columns, check_targets
 from ..._study.metrics._outputs import represent
 from ...exceptions import Caution, warn_of
 from ._alignment import gram_sums
 from ._carriers import carrier_cautions
-from ._hsic import GramSums, min_rows
+from ._debiasing import Debiaser
+from ._hsic import GramSums, gram_norms, min_rows
 
 
 def linear_cka(
-    A: Any, B: Any, *, debiased: bool = False, drop_top: int = 0, confounds: Any = None
+    A: Any,
+    B: Any,
+    *,
+    debiased: bool = False,
+    drop_top: int = 0,
+    confounds: Any = None,
+    groups: Any = None,
 ) -> float:
     """Return ``‖AᵀB‖² / (‖AᵀA‖·‖BᵀB‖)`` for centred columns, in Frobenius norms.
 
@@ -37,6 +46,9 @@ def linear_cka(
         What to regress out of both sides first. Floats are quantities; integers and
         strings are categories. Residuals are tied to each other, so with few rows for
         each confound even debiased CKA of unrelated layers is above 0.
+    groups : array-like of shape (n_samples,), default=None
+        Rows that are not independent. Debiased CKA then leaves out the pairs of rows
+        within a group, so that it stays near 0 for unrelated layers.
 
     Returns
     -------
@@ -69,10 +81,27 @@ def linear_cka(
     drop_top = check_int(drop_top, "drop_top", 0)
     cost = axes_memory if drop_top else None
     views = check_pair(A, B, min_rows=min_rows(debiased), cost=cost, streams=True)
+    codes = check_groups(groups, views[0].shape[0])
     sums, left = sums_of_pair(views, debiased, drop_top, confounds)
     cautions = undefined_cautions(sums.is_defined(debiased), sums.is_live, ["A", "B"])
     warn_of(cautions or carrier_cautions(left, ["A", "B"], debiased=debiased))
+    if debiased and codes is not None and not cautions:
+        return debiased_cka_of_groups(left, codes)
     return float(sums.cka(debiased)[0, 1])
+
+
+def debiased_cka_of_groups(views: Sequence[Rows], groups: Array) -> float:
+    """Return debiased CKA without the pairs of rows that share a group."""
+    layers = [
+        view.gather() if find_remote(view) else np.asarray(view) for view in views
+    ]
+    by_group, whole = Debiaser(groups, 2).products_by_group(
+        layers, [(0, 0), (1, 1), (0, 1)]
+    )
+    products = by_group.sum(axis=1)
+    return float(
+        np.minimum(products[2] / gram_norms(products[:2], whole[:2]).prod(), 1)
+    )
 
 
 def sums_of_pair(

@@ -16,10 +16,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from ..._compat import Versioned
+from ..._config import config_context
 from ..._core._linalg import matmul, reciprocal
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._moments import Moments, centre, find_origin, merge_moments, moments_of
-from ..._core._pca import axes_memory, leading_eigen, principal_axes
+from ..._core._pca import axes_memory, drop_leading, leading_eigen, principal_axes
 from ..._core._rows import map_rows, work_dtype
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import (
@@ -28,12 +29,13 @@ from ..._inputs._arrays import (
     check_matrix,
     unchanged_on_error,
 )
-from ..._inputs._labels import check_weights, require_y
+from ..._inputs._labels import check_groups, check_weights, require_y
 from ..._inputs._options import check_flag, check_int
 from ...exceptions import warn_of
 from ._carriers import carrier_cautions
-from ._cka import linear_cka, sums_of_pair, undefined_cautions
+from ._cka import debiased_cka_of_groups, linear_cka, sums_of_pair, undefined_cautions
 from ._hsic import GramSums, min_rows
+from ._permutation_test import cka_permutation_test
 
 # The views are A, B, and the two columns of their squared norms.
 PAIRS = tuple(combinations_with_replacement(range(3), 2))
@@ -173,6 +175,10 @@ class LinearCKA(Versioned, BaseEstimator):
 
     __name__ = "linear_cka"  # make_scorer shows it
 
+    # Requested by default, so that switching metadata routing on is enough.
+    __metadata_request__fit = {"groups": True}  # noqa: RUF012
+    __metadata_request__score = {"groups": True}  # noqa: RUF012
+
     def __init__(self, debiased: bool = False, *, drop_top: int = 0) -> None:
         self.debiased = debiased
         self.drop_top = drop_top
@@ -211,7 +217,24 @@ class LinearCKA(Versioned, BaseEstimator):
             self.chance_ = float(sums.chance(self.debiased)[0, 1])
             self.top_share_ = top_share
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def _allow_for_groups(self, views: Sequence[Rows], groups: Array) -> None:
+        self._stream = None
+        if np.isnan(self.cka_):
+            return
+        left = [
+            np.asarray(drop_leading(own, self.drop_top)) if self.drop_top else own
+            for own in views
+        ]
+        if self.debiased:
+            self.cka_ = debiased_cka_of_groups(left, groups)
+            return
+        with config_context(silence=["far_rows", "one_direction"]):  # fit gives these
+            test = cka_permutation_test(
+                *left, groups=groups, n_permutations=19, random_state=0
+            )
+        self.chance_ = test.chance
+
+    def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
         """Compare two representations.
 
         Parameters
@@ -220,6 +243,9 @@ class LinearCKA(Versioned, BaseEstimator):
             One representation.
         y : array-like of shape (n_samples, ...)
             The other.
+        groups : array-like of shape (n_samples,), default=None
+            Rows that are not independent, as in `linear_cka`. The chance level of
+            plain CKA then comes from exchanging groups. No batch can be added later.
 
         Returns
         -------
@@ -243,6 +269,8 @@ class LinearCKA(Versioned, BaseEstimator):
                 sums, left = sums_of_pair(views, self.debiased, self.drop_top)
                 share = _top_share(left, sums)
             self._store(sums, share)
+            if (codes := check_groups(groups, n)) is not None:
+                self._allow_for_groups(views, codes)
             if not self.drop_top:  # otherwise top_share_ describes what is left
                 warn_of(carrier_cautions(views, ["X", "y"], debiased=self.debiased))
         return self
@@ -276,8 +304,9 @@ class LinearCKA(Versioned, BaseEstimator):
             stream = None if first else self._stream
             if not first and stream is None:
                 raise ValueError(
-                    "partial_fit cannot continue a fit that kept no moments, as one on "
-                    "more columns than rows does. Use partial_fit for every batch."
+                    "partial_fit cannot continue a fit that kept no moments, as one "
+                    "with groups, or on more columns than rows, does. Use partial_fit "
+                    "for every batch."
                 )
             if stream and views[1].shape[1] != (width := len(stream.origins[1])):
                 raise ValueError(
@@ -287,7 +316,9 @@ class LinearCKA(Versioned, BaseEstimator):
             self._store(*self._stream.sums(self.drop_top))
         return self
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None
+    ) -> float:
         """Return the CKA of these rows alone; nothing that was fitted enters it.
 
         Parameters
@@ -298,6 +329,8 @@ class LinearCKA(Versioned, BaseEstimator):
             The other.
         sample_weight : array-like of shape (n_samples,), default=None
             How often each row counts. Debiased CKA takes no weights.
+        groups : array-like of shape (n_samples,), default=None
+            Rows that are not independent, as in `linear_cka`.
 
         Returns
         -------
@@ -307,15 +340,17 @@ class LinearCKA(Versioned, BaseEstimator):
         views = self._check(X, y, reset=False)
         weights = check_weights(sample_weight, views[0].shape[0])
         if weights is None or not np.ptp(weights):
-            return self(*views)
+            return self(*views, groups=groups)
         if self.debiased:
             raise ValueError("Debiased CKA is not defined for unequal sample_weight.")
         sums = self._extend(None, views, weights).sums(self.drop_top)[0]
         return _defined_cka(sums, debiased=False)
 
-    def __call__(self, A: Any, B: Any) -> float:
+    def __call__(self, A: Any, B: Any, *, groups: Any = None) -> float:
         """Return `linear_cka` of A and B, with this estimator's options."""
-        return linear_cka(A, B, debiased=self.debiased, drop_top=self.drop_top)
+        return linear_cka(
+            A, B, debiased=self.debiased, drop_top=self.drop_top, groups=groups
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -36,6 +36,11 @@ class Debiaser:
     def __init__(self, groups: Array, n_layers: int) -> None:
         self.groups = groups
         self.sizes = np.bincount(groups)
+        if len(self.sizes) < MIN_UNITS:
+            raise ValueError(
+                f"Debiased CKA needs at least {MIN_UNITS} groups, got "
+                f"{len(self.sizes)}."
+            )
         n_entries = np.square(self.sizes.astype(float)).sum()
         check_memory(
             float64_bytes(n_entries, n_copies=n_layers + 6),

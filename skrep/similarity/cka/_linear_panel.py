@@ -84,10 +84,6 @@ class LinearPanel(Panel):
 
     def _debiaser(self) -> Debiaser:
         groups = np.arange(self.grid.n_samples) if self.groups is None else self.groups
-        if (n_groups := groups.max() + 1) < MIN_UNITS:
-            raise ValueError(
-                f"Debiased CKA needs at least {MIN_UNITS} groups, got {n_groups}."
-            )
         return Debiaser(groups, len(self.grid.layers))
 
     def _products_by_group(self) -> tuple[Array, Array]:

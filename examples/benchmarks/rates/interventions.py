@@ -1,23 +1,17 @@
-"""How often is intervention_test right, and what does it cost?
-
-Run: python examples/benchmarks/interventions.py [trials] [a part of a design's name]
- or: python examples/benchmarks/interventions.py cost
+"""How often is intervention_test right?
 
 The networks have a planted truth. Each layer holds a signal, which the output is made
 from, and a concept, which is either that signal's sign or independent of it.
 """
 
-import sys
-import time
-import warnings
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from joblib import Parallel, delayed
+from simulation import Table, rates
 
-from skrep import LogisticProbe, intervention_test
+from skrep import Edit, LogisticProbe, intervention_test
 
 
 class Outcome(NamedTuple):
@@ -135,83 +129,73 @@ DESIGNS = {
 }
 
 
-def run_trial(design, seed, **options):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the report keeps its cautions
-        return design(np.random.default_rng(seed), **options)
+class Mirror(Edit):
+    """An edit of a user's own, which mirrors each row along the class means' gap."""
+
+    def fit(self, X, concept):
+        gap = X[concept == 1].mean(axis=0) - X[concept == 0].mean(axis=0)
+        self.direction = torch.tensor(gap / np.linalg.norm(gap))
+        self.middle = torch.tensor(X.mean(axis=0))
+        return self
+
+    def apply(self, units, rows):
+        amounts = (units - self.middle) @ self.direction
+        return units - 2 * amounts[..., None] * self.direction
 
 
-def rates(n_trials, **options):
-    trials = (delayed(run_trial)(study, seed, **options) for seed in range(n_trials))
-    return Outcome(*np.mean(Parallel(-1)(trials), axis=0))
+def rates_of_method(name, method, n_trials):
+    """Return the outcome for an unused concept, and how often a used one is found."""
+    options = DESIGNS[name] | {"method": method}
+    unused = Outcome(*rates(study, n_trials, **options))
+    # Some designs differ only where the concept is not used, or cannot be.
+    has_no_use = "concept" in name or options.get("gap") == 0
+    return unused, None if has_no_use else rates(
+        study, n_trials, is_used=True, **options
+    )[0]
 
 
-def main(n_trials=100, name_part=""):
-    erase = "Erase: false | found | not carried over"
-    print(f"| Design | {erase} | Swap: false | found | Nothing to lose |")
-    print("|---|---|---|---|---|---|---|")
-    for name, options in DESIGNS.items():
-        if name_part not in name:
-            continue
-        cells = []
-        for method in ("erase", "swap"):
-            if method == "swap" and options.get("is_quantity"):
-                cells += ["", ""]
-                continue
-            run = partial(rates, int(n_trials), method=method, **options)
-            unused = run()
-            cells.append(f"{unused.used:.1%}")
-            # Some designs differ only where the concept is not used, or cannot be.
-            has_no_use = "concept" in name or options.get("gap") == 0
-            cells.append("" if has_no_use else f"{run(is_used=True).used:.1%}")
-            if method == "erase":
-                cells.append(f"{unused.uncarried:.1%}")
-        cells.append(f"{unused.unable:.1%}")
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+def rates_of_design(name, n_trials):
+    unused, found = rates_of_method(name, "erase", n_trials)
+    cells = [unused.used, found, unused.uncarried]
+    if DESIGNS[name].get("is_quantity"):
+        return [*cells, None, None, unused.unable]
+    unused, found = rates_of_method(name, "swap", n_trials)
+    return [*cells, unused.used, found, unused.unable]
 
 
-def cost(n_rows=240, n_tokens=5, n_controls=10):
-    """Time distilgpt2's test, and in turn with it the bare passes that it needs."""
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    ids = torch.randint(1000, 9000, (n_rows, n_tokens))
-    concept = np.arange(n_rows) % 2
-    layers = ["hidden_1", "hidden_4"]
-
-    @torch.no_grad()
-    def bare():
-        for batch in ids.repeat(1 + len(layers) * (1 + n_controls), 1).split(32):
-            model(batch)
-
-    def test(method):
-        intervention_test(
-            model,
-            {"input_ids": ids},
-            concept,
-            output=lambda out: out.logits[:, -1, 0] > out.logits[:, -1, 1],
-            layers=layers,
-            method=method,
-            n_controls=n_controls,
-        )
-
-    jobs = {
-        "bare": bare,
-        "erase": partial(test, "erase"),
-        "swap": partial(test, "swap"),
-    }
-    seconds = dict.fromkeys(jobs, np.inf)
-    warnings.simplefilter("ignore")  # the inputs mean nothing
-    for name, job in 2 * list(jobs.items()):
-        start = time.perf_counter()
-        job()
-        seconds[name] = min(seconds[name], time.perf_counter() - start)
-    for name, own in seconds.items():
-        print(f"{name}: {own:.1f} s, {own / seconds['bare']:.2f} of the bare passes")
+def rates_of_own_edit(name, n_trials):
+    unused, found = rates_of_method(name, Mirror(), n_trials)
+    return [unused.used, found]
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["cost"]:
-        cost()
-    else:
-        main(*sys.argv[1:])
+TABLES = {
+    "Interventions": Table(
+        """
+`intervention_test`, on networks whose truth is planted. "False" is the share of whole
+tables in which an unused concept is `used` anywhere. "Found" is how often a used
+concept is found, under the correction for 12 layers. "Not carried over" and "Nothing to
+lose" are the rates of those two cautions for the unused concept.
+""",
+        [
+            "Design",
+            "Erase: false",
+            "found",
+            "not carried over",
+            "Swap: false",
+            "found",
+            "Nothing to lose",
+        ],
+        {name: partial(rates_of_design, name) for name in DESIGNS},
+        n_trials=100,
+    ),
+    "An edit of one's own": Table(
+        "The same for an `Edit` that mirrors each row along the gap between the "
+        "classes.",
+        ["Design", "False", "Found"],
+        {
+            name: partial(rates_of_own_edit, name)
+            for name in ["300 rows of 16 units, 3 layers", "The concept cannot be read"]
+        },
+        n_trials=100,
+    ),
+}

@@ -1,18 +1,14 @@
 """How often are the verdicts and intervals of probe_transfer right?
 
-Run: python examples/benchmarks/transfer.py [trials] [a part of a design's name]
-
 Each study has a source domain and a goal domain. The goal holds the target in one unit.
 The source holds it in the same unit, in another, or in none.
 """
 
-import sys
-import warnings
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from joblib import Parallel, delayed
+from simulation import Table, simulate
 from sklearn.model_selection import ShuffleSplit
 
 from skrep import LogisticProbe, RandomReLUFeatures, probe_transfer
@@ -24,6 +20,7 @@ ROUTE = 1
 
 class Route(NamedTuple):
     readable: bool
+    pvalue: float
     score: float
     low: float
     high: float
@@ -72,7 +69,7 @@ def study(
         random_state=rng,
         **options,
     ).table
-    columns = ("readable", "score", "score_low", "score_high")
+    columns = ("readable", "pvalue", "score", "score_low", "score_high")
     return Route(*(table[column][ROUTE] for column in columns))
 
 
@@ -122,51 +119,50 @@ def beside_twins(rng, is_real):
     return report.table["learned"]
 
 
-def run_trial(design, seed):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a probe of noise has its alpha at the edge
-        return design(np.random.default_rng(seed))
-
-
-def run_trials(design, n_trials):
-    trials = (delayed(run_trial)(design, seed) for seed in range(int(n_trials)))
-    return np.array(Parallel(-1)(trials))
-
-
-def simulate(n_trials, source_unit, options):
-    """Return each field of `Route`, by trial."""
-    design = partial(study, source_unit=source_unit, **options)
-    return Route(*run_trials(design, n_trials).T)
-
-
 def coverage(routes):
     """Return how often an interval holds the mean score over all the studies."""
     truth = routes.score.mean()
     return ((routes.low <= truth) & (truth <= routes.high)).mean()
 
 
-def main(n_trials=300, name_part=""):
-    print("| Design | False: none | other | Found | Covers: none | other | same |")
-    print("|---|---|---|---|---|---|---|")
-    for name, options in DESIGNS.items():
-        if name_part in name:
-            # This is what the correction for 12 layers comes to.
-            corrected = options | {"confidence": 1 - 0.05 / 12}
-            nowhere, elsewhere, alike = (
-                simulate(n_trials, unit, options) for unit in (None, 1, 0)
-            )
-            rates = [
-                nowhere.readable.mean(),
-                elsewhere.readable.mean(),
-                simulate(n_trials, 0, corrected).readable.mean(),
-                *map(coverage, [nowhere, elsewhere, alike]),
-            ]
-            print(f"| {name} | {' | '.join(f'{r:.1%}' for r in rates)} |", flush=True)
-    if name_part in "learned":
-        false = run_trials(partial(beside_twins, is_real=False), n_trials).any(axis=1)
-        found = run_trials(partial(beside_twins, is_real=True), n_trials)[:, ROUTE]
-        print(f"\n`learned`: any false {false.mean():.1%}, found {found.mean():.1%}")
+def rates_of_route(options, n_trials):
+    def routes(source_unit, **others):
+        return Route(
+            *simulate(study, n_trials, source_unit=source_unit, **options, **others)
+        )
+
+    nowhere, elsewhere, alike = map(routes, (None, 1, 0))
+    return [
+        nowhere.readable.mean(),
+        elsewhere.readable.mean(),
+        # This is what the correction for 12 layers comes to.
+        (alike.pvalue <= 0.05 / 12).mean(),
+        *map(coverage, [nowhere, elsewhere, alike]),
+    ]
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def rates_beside_twins(n_trials):
+    false = simulate(beside_twins, n_trials, is_real=False).any(axis=0)
+    return [false.mean(), simulate(beside_twins, n_trials, is_real=True)[ROUTE].mean()]
+
+
+TABLES = {
+    "Transfer between domains": Table(
+        """
+`probe_transfer`, scored by AUC unless the row says otherwise. The goal domain holds the
+target strongly in one unit. The source holds it in no unit ("none"), in another
+("other"), or in the same one ("same"). "False" is how often the route is `readable` in
+the first two cases. "Found" is how often it is in the third, under the correction for
+12 layers. A 95% interval "covers" if it holds the mean score of all the studies.
+""",
+        ["Design", "False: none", "other", "Found", "Covers: none", "other", "same"],
+        {name: partial(rates_of_route, options) for name, options in DESIGNS.items()},
+        n_trials=100,
+    ),
+    "Transfer beside twins": Table(
+        "Whether any row is falsely `learned`, and whether a layer that holds γ is.",
+        ["Design", "Any false", "Found"],
+        {"4 random layers, 5 twins": rates_beside_twins},
+        n_trials=100,
+    ),
+}

@@ -1,19 +1,15 @@
 """How often are the verdicts, intervals and cautions of probe_layers right?
 
-Run: python examples/benchmarks/verdicts.py [trials] [a part of a design's name]
-
 Each design simulates one study, and says whether an event happened in it and whether
-the report had a caution. The script prints the rates as Markdown tables.
+the report had a caution.
 """
 
-import sys
-import warnings
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from joblib import Parallel, delayed
 from scipy.signal import lfilter
+from simulation import Table, rates
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import (
     GroupKFold,
@@ -24,7 +20,13 @@ from sklearn.model_selection import (
     TimeSeriesSplit,
 )
 
-from skrep import LogisticProbe, RandomReLUFeatures, audit_model, probe_layers
+from skrep import (
+    LogisticProbe,
+    RandomReLUFeatures,
+    audit_model,
+    probe_layers,
+    recall_at_fpr,
+)
 from skrep.datasets import make_damped_oscillations
 
 CLASS_METRICS = [
@@ -111,7 +113,7 @@ def random_layer(rng, X):
 def noise_with_folds(rng, cv, n_rows):
     y = rng.permutation(n_rows) % 2
     report = study(rng, rng.normal(size=(n_rows, 8)), y, cv=cv)
-    return outcome(report.table["verdict"] != "at chance", report)
+    return outcome(~np.isin(report.table["verdict"], ["at chance", "reversed"]), report)
 
 
 def noise_in_groups(rng, sizes, cv=5, offset=1.0):
@@ -121,20 +123,20 @@ def noise_in_groups(rng, sizes, cv=5, offset=1.0):
     X += offset * rng.normal(size=(len(sizes), 8))[groups]
     y = (rng.permutation(len(sizes)) % 2)[groups]
     report = study(rng, X, y, groups=groups, cv=cv)
-    return outcome(report.table["verdict"] != "at chance", report)
+    return outcome(~np.isin(report.table["verdict"], ["at chance", "reversed"]), report)
 
 
 def unrelated_series(rng, **options):
     values = lfilter([1], [1, -0.9], rng.normal(size=(300, 33)), axis=0)
     report = study(rng, values[:, 1:], values[:, 0], **options)
-    return outcome(report.table["verdict"] != "at chance", report)
+    return outcome(~np.isin(report.table["verdict"], ["at chance", "reversed"]), report)
 
 
 def noise_beside_a_trend(rng):
     y = np.linspace(0, 3, 300) + rng.normal(size=300)
     X = rng.normal(size=(300, 8))
     report = study(rng, X, y, cv=TimeSeriesSplit(5), scoring="pooled_r2")
-    return outcome(report.table["verdict"] != "at chance", report)
+    return outcome(~np.isin(report.table["verdict"], ["at chance", "reversed"]), report)
 
 
 # Coverage. Each draw returns a layer and a target, and the truth is the score on
@@ -176,6 +178,8 @@ def in_groups(rng, n, size=30, is_class=False):
 def fresh_score(report, layer, X, y):
     name = str(report.table["metric"][0])
     probe = report.get_probe(layer)
+    if name.startswith("recall at"):
+        return recall_at_fpr(0.05)(probe, X, y)
     if name == "pearson":
         return np.corrcoef(probe.predict(X), y)[0, 1]
     return get_scorer(name.removeprefix("pooled_"))(probe, X, y)
@@ -330,8 +334,8 @@ covers = partial(partial, interval_covers)
 differs = partial(partial, difference_covers)
 learned = partial(partial, real_layer_is_learned)
 
-TABLES = {
-    "A false finding (at most 5%)": {
+DESIGNS = {
+    "False findings": {
         "Any `readable`: 12 noise layers, 3 targets, accuracy": noise_table,
         **{
             f"Any `readable`: 12 noise layers, {name}": partial(
@@ -386,13 +390,31 @@ TABLES = {
         ),
         "Not at chance: a trend, `TimeSeriesSplit`, pooled_r2": noise_beside_a_trend,
     },
-    "The 95% interval covers (at least 92%)": {
+    "Coverage": {
         **{
             f"Score: 300 rows, {name}": covers(
                 draw=draw_for(name), n_rows=300, scoring=name
             )
             for name in METRICS
         },
+        **{
+            f"Score: 300 rows, the scorer {name}": covers(
+                draw=draw, n_rows=300, scoring=name
+            )
+            for name, draw in [
+                ("matthews_corrcoef", classes),
+                ("neg_mean_squared_error", quantity),
+            ]
+        },
+        "Score: 600 rows, recall at 5% FPR": covers(
+            draw=classes, n_rows=600, scoring=recall_at_fpr(0.05)
+        ),
+        "Score: 10 groups, roc_auc": covers(
+            draw=partial(in_groups, is_class=True),
+            n_rows=300,
+            group_size=30,
+            scoring="roc_auc",
+        ),
         "Score: 5,000 rows, accuracy": covers(draw=classes, n_rows=5000),
         "Score: one split with 90 held-out rows, accuracy": covers(
             draw=classes, n_rows=300, cv=ONE_SPLIT
@@ -458,7 +480,7 @@ TABLES = {
             best_holds, draw=quantity, levels=np.linspace(0.5, 0.55, 12)
         ),
     },
-    "A true finding": {
+    "Power": {
         "Above baselines: γ, accuracy": above_baselines,
         "Above baselines: γ, accuracy, 200 groups": partial(
             above_baselines, grouped=True
@@ -490,7 +512,7 @@ TABLES = {
         ),
         "`best` leaves out a much worse layer": worse_layer_is_not_best,
     },
-    "A caution": {
+    "Cautions": {
         "Any, on clean rows: 100 rows of classes": partial(
             clean_rows, draw=classes, n_rows=100
         ),
@@ -524,29 +546,35 @@ TABLES = {
 }
 
 
-def run_trial(design, seed):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the report keeps its cautions
-        return design(np.random.default_rng(seed))
+EVENTS = {
+    "False findings": "A false finding",
+    "Coverage": "Covers",
+    "Power": "A true finding",
+    "Cautions": "That caution",
+}
+TEXTS = {
+    "False findings": """
+These four tables are of `probe_layers`. A false finding should come in at most 5% of
+studies.
 
-
-def simulate(design, n_trials, n_jobs=None):
-    """Return whether the event happened and whether there was a caution, by trial."""
-    trials = (delayed(run_trial)(design, seed) for seed in range(n_trials))
-    return np.transpose(Parallel(n_jobs)(trials))
-
-
-def main(n_trials=300, name_part=""):
-    for title, designs in TABLES.items():
-        print(f"\n| Design | {title} | With a caution |\n|---|---|---|")
-        for name, design in designs.items():
-            if name_part in name:
-                happened, cautioned = simulate(design, int(n_trials), n_jobs=-1)
-                print(
-                    f"| {name} | {happened.mean():.1%} | {cautioned.mean():.0%} |",
-                    flush=True,
-                )
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+- A study has five folds, or three if it has twins, unless its row says otherwise.
+- It uses the default probe, except that log-loss uses `LogisticProbe()`.
+- γ and ω are the damping and the frequency of `make_damped_oscillations`. Untrained
+  nets hold little of γ and much of ω.
+""",
+    "Coverage": """
+A 95% interval should cover the true score in at least 92% of studies. That is taken to
+be the score, on 20,000 fresh rows, of the probe that `get_probe` returns.
+""",
+    "Power": "How often something that is there is found.",
+    "Cautions": "How often a caution comes, where it should and where it should not.",
+}
+TABLES = {
+    title: Table(
+        TEXTS[title],
+        ["Design", EVENTS[title], "With any caution"],
+        {name: partial(rates, design) for name, design in own.items()},
+        n_trials=300 if title == "Coverage" else 100,
+    )
+    for title, own in DESIGNS.items()
+}

@@ -1,14 +1,9 @@
-"""How often are the intervals, p-values and cautions of similarity_matrix right?
+"""How often are the intervals, p-values and cautions of similarity_matrix right?"""
 
-Run: python examples/benchmarks/similarity.py [trials] [a part of a table's name]
-"""
-
-import sys
-import warnings
 from functools import partial
 
 import numpy as np
-from joblib import Parallel, delayed
+from simulation import Table, rates, simulate
 
 from skrep import cka_matrix, compare_similarity, similarity_matrix
 
@@ -101,106 +96,85 @@ def is_cautioned(rng, n_rows=500, width=100, decay=0.0, n_far=0, loud=0.0, relu=
     return bool(cka_matrix(X).cautions)
 
 
-def run_trial(design, seed):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return design(np.random.default_rng(seed))
-
-
-def simulate(n_trials, design, **options):
-    design = partial(design, **options)
-    return np.array(
-        Parallel(-1)(delayed(run_trial)(design, i) for i in range(n_trials))
-    )
-
-
-def print_table(header, rows):
-    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    for name, rates in rows:
-        print(f"| {name} | {' | '.join(f'{rate:.1%}' for rate in rates)} |", flush=True)
-
-
 ROWS = [1] * 150
 GROUPS = [5] * 30
+DEBIASED_DESIGNS = {
+    "300 rows of 20 columns": {"sizes": [1] * 300},
+    "30 rows": {"sizes": [1] * 30},
+    "100 rows of 1,000 columns": {"sizes": [1] * 100, "width": 1000},
+    "300 rows of 2 columns": {"sizes": [1] * 300, "width": 2},
+    "Heavy tails (t₅)": {"sizes": [1] * 300, "tails": 5},
+    "40 groups of 8": {"sizes": [8] * 40},
+    "10 groups of 30": {"sizes": [30] * 10},
+    "30 groups of 1 to 30": {"sizes": range(1, 31)},
+    "30 groups of 1 to 30, 500 columns": {"sizes": range(1, 31), "width": 500},
+}
+LAYERS = {
+    "Normal rows": {},
+    "30 rows of 10 columns": {"n_rows": 30, "width": 10},
+    "Sparse ReLU units": {"relu": True},
+    "Variances that fall as 1/k": {"decay": 1.0},
+    "One row is 20 times as long": {"n_far": 1},
+    "8% of rows are": {"n_far": 40},
+    "One direction has half of the variance": {"loud": 10.0},
+}
 
 
-def debiased(n_trials):
-    designs = {
-        "300 rows of 20 columns": {"sizes": [1] * 300},
-        "30 rows": {"sizes": [1] * 30},
-        "100 rows of 1,000 columns": {"sizes": [1] * 100, "width": 1000},
-        "300 rows of 2 columns": {"sizes": [1] * 300, "width": 2},
-        "Heavy tails (t₅)": {"sizes": [1] * 300, "tails": 5},
-        "40 groups of 8": {"sizes": [8] * 40},
-        "10 groups of 30": {"sizes": [30] * 10},
-        "30 groups of 1 to 30": {"sizes": range(1, 31)},
-        "30 groups of 1 to 30, 500 columns": {"sizes": range(1, 31), "width": 500},
-    }
-    print_table(
+def coverage(measure, n_trials):
+    for sizes in (ROWS, GROUPS):
+        values, low, high = simulate(
+            intervals_of, n_trials, measure=measure, sizes=sizes
+        )
+        truth = values.mean(axis=-1, keepdims=True)
+        yield from ((low <= truth) & (truth <= high)).mean(axis=-1)
+
+
+def pvalue_rates(measure, n_trials):
+    for sizes in (ROWS[:90], [3] * 15 + [5] * 9):
+        for shared in (0.0, 0.4):
+            yield from rates(
+                any_pvalue, n_trials, measure=measure, sizes=sizes, shared=shared
+            )
+
+
+TABLES = {
+    "Intervals of debiased CKA": Table(
+        """
+How often 95% intervals cover a true CKA, or a true difference, and how often
+`compare_similarity` finds a difference of 0.1.
+""",
         ["Design", "CKA 0", "0.5", "0.9", "Difference 0.1", "0", "0.1 is found"],
-        (
-            (name, simulate(n_trials, cka_is_covered, **d).mean(axis=0))
-            for name, d in designs.items()
-        ),
-    )
-
-
-def others(n_trials):
-    def coverage(measure):
-        for sizes in (ROWS, GROUPS):
-            values, low, high = simulate(
-                n_trials, intervals_of, measure=measure, sizes=sizes
-            ).transpose(1, 0, 2)
-            truth = values.mean(axis=0)
-            yield from ((low <= truth) & (truth <= high)).mean(axis=0)
-
-    print_table(
+        {
+            name: partial(rates, cka_is_covered, **own)
+            for name, own in DEBIASED_DESIGNS.items()
+        },
+        n_trials=200,
+    ),
+    "Intervals of other measures": Table(
+        """
+How often they cover the measure's mean over fresh samples, on 150 rows of 20 columns,
+in groups of 5 or not.
+""",
         ["Measure", "Unrelated", "Related", "Unrelated, groups", "Related, groups"],
-        ((f"`{measure}`", list(coverage(measure))) for measure in MEASURES),
-    )
-
-
-def pvalues(n_trials):
-    def rates(measure):
-        for sizes in (ROWS[:90], [3] * 15 + [5] * 9):
-            for shared in (0.0, 0.4):
-                yield simulate(
-                    n_trials, any_pvalue, measure=measure, sizes=sizes, shared=shared
-                ).mean()
-
-    print_table(
+        {f"`{name}`": partial(coverage, name) for name in MEASURES},
+        n_trials=200,
+    ),
+    "P-values of similarity": Table(
+        """
+3 × 3 layers of widths 3, 8 and 25, on 90 rows. "Found" is for one pair of layers that
+shares 40% of its variance.
+""",
         ["Measure", "Any false", "Found", "Any false, groups", "Found, groups"],
-        (
-            (f"`{measure}`", list(rates(measure)))
-            for measure in ["debiased_cka", *MEASURES]
-        ),
-    )
-
-
-def cautions(n_trials):
-    designs = {
-        "Normal rows": {},
-        "30 rows of 10 columns": {"n_rows": 30, "width": 10},
-        "Sparse ReLU units": {"relu": True},
-        "Variances that fall as 1/k": {"decay": 1.0},
-        "One row is 20 times as long": {"n_far": 1},
-        "8% of rows are": {"n_far": 40},
-        "One direction has half of the variance": {"loud": 10.0},
-    }
-    print_table(
+        {
+            f"`{name}`": partial(pvalue_rates, name)
+            for name in ["debiased_cka", *MEASURES]
+        },
+        n_trials=1000,
+    ),
+    "Cautions about CKA": Table(
+        "How often far rows or one direction are said to carry the value.",
         ["Layer", "With a caution"],
-        (
-            (name, [simulate(n_trials, is_cautioned, **d).mean()])
-            for name, d in designs.items()
-        ),
-    )
-
-
-def main(n_trials=200, name_part=""):
-    for table in (debiased, others, pvalues, cautions):
-        if name_part in table.__name__:
-            table(int(n_trials))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        {name: partial(rates, is_cautioned, **own) for name, own in LAYERS.items()},
+        n_trials=200,
+    ),
+}

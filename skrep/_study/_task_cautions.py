@@ -1,0 +1,151 @@
+"""Notice targets and folds on which a score or a verdict cannot be trusted."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._core._types import Array
+from .._inputs._targets import Target
+from ..exceptions import Caution
+
+if TYPE_CHECKING:
+    from ._design import Task
+
+# With fewer units, random signs have under 20 patterns, so no p-value can be 0.05.
+MIN_DECIDING_UNITS = 6
+
+# A normal quantity has a kurtosis of 3. Its rows over its kurtosis is the number of
+# rows that carry its variance.
+HEAVY_KURTOSIS = 8
+
+
+MIN_CARRYING_ROWS = 40
+
+# A fold of this many rows is flat if its variance is under this share of the median.
+MIN_FLAT_ROWS = 10
+FLAT_SHARE = 0.01
+
+# Targets may repeat by design in groups that are smaller, as those of pairs do.
+MIN_PATTERN_ROWS = 8
+
+
+def cautions_about(task: "Task", factors: Sequence[Array]) -> Iterator[Caution]:
+    """Yield what limits a task's scores, whatever the layer."""
+    truths = [task.target.values[test] for _, test in task.splits]
+    yield from _few_units(task, factors)
+    if len(factors) == 1:
+        yield from _repeated_pattern(task.target, factors[0])
+    if not task.target.n_classes:
+        yield from _heavy_tails(task)
+        yield from _flat_fold(task, truths)
+    elif task.metric.needs == ("probabilities",) and np.isinf(task.metric.lowest):
+        yield from _unseen_classes(task)
+    yield from task.metric._cautions(task.name, truths)
+
+
+def _few_units(task: "Task", factors: Sequence[Array]) -> Iterator[Caution]:
+    if min(map(np.count_nonzero, task.unit_shares)) < 2:
+        yield Caution(
+            "one_unit",
+            f"Target {task.name!r} is scored on a single row or group, which gives no "
+            "interval. Hold out several.",
+        )
+        return
+    counts = [
+        np.count_nonzero(np.bincount(own[task.target.known_rows])) for own in factors
+    ]
+    n_units = min(counts, default=len(task.target.values[task.target.known_rows]))
+    if n_units < MIN_DECIDING_UNITS:
+        yield Caution(
+            "few_units",
+            f"Target {task.name!r} has only {n_units} "
+            f"{'groups' if factors else 'rows'}, too few to decide anything but "
+            "the plainest effect. A layer that is not readable may still hold it. "
+            "Collect ten or more.",
+        )
+
+
+def _repeated_pattern(target: Target, groups: Array) -> Iterator[Caution]:
+    """Yield a caution if groups seem to share their items, as speakers do sentences."""
+    codes = groups[target.known_rows]
+    sizes = np.bincount(codes)
+    size = np.bincount(sizes[sizes > 0]).argmax()
+    is_usual = sizes[codes] == size
+    if size < MIN_PATTERN_ROWS or is_usual.sum() < max(3 * size, len(codes) / 2):
+        return
+    order = np.argsort(codes[is_usual], kind="stable")
+    patterns = target.values[target.known_rows][is_usual][order].reshape(-1, size)
+    first = patterns[0]
+    counts = np.unique_counts(first).counts
+    # A balanced design also repeats its classes, but in blocks or in turn.
+    is_regular = np.count_nonzero(np.diff(first)) < len(counts)
+    is_regular |= np.array_equal(first[len(counts) :], first[: -len(counts)])
+    is_same_order = (patterns == first).all() and not is_regular
+    has_odd_counts = np.ptp(counts) > 0 and counts.min() > 1
+    is_telling = has_odd_counts or not target.n_classes
+    if is_same_order or (is_telling and (np.sort(patterns) == np.sort(first)).all()):
+        yield Caution(
+            "repeated_pattern",
+            f"Target {target.name!r} repeats in the same pattern in "
+            f"{len(patterns)} groups. If they share their items, as speakers may "
+            "share sentences, a probe can "
+            "learn the items by heart. Pass both factors, as in "
+            "groups={'speaker': ..., 'sentence': ...}.",
+        )
+
+
+def _flat_fold(task: "Task", truths: Sequence[Array]) -> Iterator[Caution]:
+    """Yield a caution if a quantity varies so little in a fold that R² runs away."""
+    if task.metric.name != "r2":
+        return
+    variances = np.array([truth.var() for truth in truths])
+    is_flat = variances < FLAT_SHARE * np.median(variances)
+    is_flat &= np.array([len(truth) for truth in truths]) >= MIN_FLAT_ROWS
+    if is_flat.any():
+        fold = int(is_flat.argmax())
+        yield Caution(
+            "flat_fold",
+            f"Target {task.name!r} hardly varies in fold {fold}, counted from 0: its "
+            f"deviation is {np.sqrt(variances[fold]):.2g} there, and usually "
+            f"{np.sqrt(np.median(variances)):.2g}. R² in that fold may be far below 0, "
+            "and swamp the mean. Pass scoring='pooled_r2'.",
+        )
+
+
+def _unseen_classes(task: "Task") -> Iterator[Caution]:
+    """Yield a caution if a fold holds out a class that it does not train on."""
+    values = task.target.values
+    n_unseen = sum(
+        (~np.isin(values[test], values[train])).sum() for train, test in task.splits
+    )
+    if n_unseen:
+        yield (
+            Caution(
+                "unseen_class",
+                f"Target {task.name!r} has held-out rows ({n_unseen:,}) of a class "
+                "that their fold did not train on. Such a class gets a probability of "
+                f"0, which can outweigh all other rows in the {task.metric.title}. "
+                "Merge rare classes, or replace them with None and pass "
+                "missing='drop'.",
+            )
+        )
+
+
+def _heavy_tails(task: "Task") -> Iterator[Caution]:
+    """Yield a caution if a few rows hold much of a quantity's variance."""
+    values = task.target.values[task.target.known_rows]
+    gaps = values - values.mean()
+    squares = np.square(gaps / np.abs(gaps).max())
+    kurtosis = np.square(squares).mean() / squares.mean() ** 2
+    n_carrying = task.sample.n_rows / kurtosis
+    if kurtosis > HEAVY_KURTOSIS and n_carrying < MIN_CARRYING_ROWS:
+        yield (
+            Caution(
+                "heavy_tails",
+                f"Target {task.name!r} has heavy tails: about "
+                f"{np.ceil(n_carrying):.0f} scored rows carry its variance, so "
+                f"{task.metric.title} may be further from its value on new rows than "
+                "its interval says. Probe the target's logarithm or its ranks.",
+            )
+        )

@@ -1,0 +1,1 @@
+"""The test by random signs of whether a layer carries a target."""

@@ -1,0 +1,109 @@
+"""Deal a design's independent units into the blocks that get random signs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._core._types import Array
+from .._design import Design
+
+# Units are merged into at most this many blocks. More would add little power.
+N_BLOCKS = 64
+
+
+# Crossed factors have a block for each combination, and so need more.
+N_CROSSED_BLOCKS = 600
+
+
+class Blocks(NamedTuple):
+    """The blocks of a study's rows."""
+
+    of_row: Array  # (n_rows,); -1 for a row that no fold uses
+    links: Array  # (n_blocks, n_blocks); whether one may train and the other be scored
+    units: Array  # (n_blocks, n_signs); 1 for each sign that a block gets
+    # The runs of a series may drift together, so only what happens within them counts.
+    are_runs: bool = False
+
+    def among(self, rows: Array) -> "Blocks":
+        """Return the blocks of some rows, less those that are empty or have no link."""
+        is_kept = (
+            np.bincount(self.of_row[rows] + 1, minlength=len(self.links) + 1)[1:] > 0
+        )
+        is_kept &= self.links[:, is_kept].any(axis=1)
+        places = np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1)
+        of_row = np.full_like(self.of_row, -1)
+        of_row[rows] = places[self.of_row[rows]]
+        links = self.links[is_kept][:, is_kept]
+        return Blocks(of_row, links, self.units[is_kept], self.are_runs)
+
+
+def blocks_of(design: Design) -> Blocks:
+    """Deal a design's units into blocks. Those of one held-out fold are not linked."""
+    rng = np.random.default_rng(design.seed)
+    if len(design.factors) > 1:
+        return _crossed_blocks(design.factors, rng)
+    (units,) = design.unit_codes
+    # A unit's home is the first fold that holds it out. Those that only train share
+    # one.
+    fold_of_row = np.full(design.n_rows, -1, dtype=np.int32)
+    for train, _ in design.splits:
+        fold_of_row[train] = len(design.splits)
+    for fold, (_, test) in reversed(list(enumerate(design.splits))):
+        fold_of_row[test] = fold
+    used = np.flatnonzero(fold_of_row >= 0)
+    present, firsts = np.unique(units[used], return_index=True)
+    homes = (
+        fold_of_row[used[firsts]]
+        if design.has_own_folds
+        else rng.permutation(len(present))
+    )
+    homes = np.unique(homes, return_inverse=True)[1]
+    n_homes = min(homes.max() + 1, N_BLOCKS)
+    homes = homes * n_homes // (homes.max() + 1)
+
+    each = N_BLOCKS // n_homes
+    block_of_unit = np.full(units.max() + 1, -1, dtype=np.int16)
+    block_of_unit[present] = each * homes + _dealt(homes, each, rng)
+    home_of_block = np.arange(N_BLOCKS) // each
+    links = home_of_block[:, None] != home_of_block
+    of_row = np.where(fold_of_row < 0, -1, block_of_unit[units])
+    return Blocks(of_row, links, np.eye(N_BLOCKS), are_runs=design.run_length > 1)
+
+
+def blocks_between(design: Design) -> Blocks:
+    """Link the blocks of a design's training rows only to its held-out ones."""
+    (units,) = design.unit_codes
+    trains, tests = (np.concatenate(own) for own in zip(*design.splits, strict=True))
+    sides = np.zeros(units.max() + 1, dtype=int)
+    sides[units[trains]] += 1
+    sides[units[tests]] += 2
+    each = N_BLOCKS // 2
+    parts = _dealt(sides, each, np.random.default_rng(design.seed))
+    of_row = np.full(design.n_rows, -1, dtype=np.int16)
+    of_row[trains] = parts[units[trains]]
+    of_row[tests] = each + parts[units[tests]]
+    side, sign = np.divmod(np.arange(N_BLOCKS), each)
+    if not (
+        sides == 3
+    ).any():  # no unit is on both sides, so each block has its own sign
+        sign = np.arange(N_BLOCKS)
+    links = (side[:, None] != side) & (sign[:, None] != sign)
+    return Blocks(of_row, links, np.eye(N_BLOCKS)[sign])
+
+
+def _crossed_blocks(factors: Sequence[Array], rng: np.random.Generator) -> Blocks:
+    """Return a block for each set of levels, linked to those that share none."""
+    n_parts = int(N_CROSSED_BLOCKS ** (1 / len(factors)))
+    shape = [n_parts] * len(factors)
+    parts = [(rng.permutation(codes.max() + 1) % n_parts)[codes] for codes in factors]
+    units = np.hstack([np.eye(n_parts)[own.ravel()] for own in np.indices(shape)])
+    of_row = np.ravel_multi_index(parts, shape).astype(np.int16)
+    return Blocks(of_row, units @ units.T == 0, units)
+
+
+def _dealt(kinds: Array, n_parts: int, rng: np.random.Generator) -> Array:
+    """Deal the items of each kind out evenly, in a random order."""
+    parts = np.empty(len(kinds), dtype=np.intp)
+    parts[np.lexsort((rng.random(len(kinds)), kinds))] = np.arange(len(kinds)) % n_parts
+    return parts

@@ -1,0 +1,233 @@
+"""What a ridge probe that is trained on one block of rows gains on another.
+
+Each block has a covariance of the layer with the target. For two blocks, the product of
+their covariances in the metric of a ridge probe is the one's centred prediction times
+the other's centred target. It needs only moments, and no fit.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from ..._core._columns import TargetColumns, n_columns
+from ..._core._linalg import eigh, lower_gram, matmul, reciprocal
+from ..._core._moments import moments_of, standardise
+from ..._core._rows import reduce_rows, row_blocks
+from ..._core._types import Array, Rows
+from ..._inputs._targets import Target, as_columns
+from ._blocks import Blocks
+
+# A large penalty suits a target in the layer's main directions, and a small one a
+# target in faint ones. Both are tried, and the draws allow for the choice.
+ALPHAS = (1.0, 1e-3)
+
+
+# More classes than this are mixed at random into this many columns.
+MAX_CLASS_COLUMNS = 32
+
+
+# One pass over a layer sums at most this many values.
+MAX_SUMS = 2**23
+
+
+class Products(NamedTuple):
+    """What the blocks of one target show about each other."""
+
+    by_alpha: Array  # (n_alphas, n_blocks, n_blocks); 0 where there is no link
+    means: Array  # (n_blocks, n_columns); of the target, whose variance is 1 in all
+    blocks: Blocks
+
+
+class RidgeGeometry:
+    """The inner products of a ridge probe on standardised rows, at any penalty."""
+
+    def __init__(self, layer: Rows, rows: Array) -> None:
+        self.layer = layer
+        self.rows = rows
+        self.is_wide = layer.shape[1] > len(rows) and isinstance(layer, np.ndarray)
+        moments = moments_of([layer], [] if self.is_wide else [(0, 0)], rows)
+        self.mean = moments.means[0]
+        self.scale = moments.inverse_scale(0)
+        if self.is_wide:
+            matrix = np.zeros((len(rows), len(rows)))
+            for _, Z in self._columns():
+                lower_gram(Z.T, add_to=matrix)
+        else:
+            matrix = moments.products[0, 0] * self.scale * self.scale[:, None]
+        values, self.vectors = eigh(matrix / len(rows))
+        self.values = np.maximum(values, 0)
+
+    def _columns(self) -> Iterator[tuple[slice, Array]]:
+        for own in row_blocks(*self.layer.shape[::-1], at_least=1024):
+            Z = standardise(
+                self.layer[self.rows, own], self.mean[own], self.scale[own], float
+            )
+            yield own, Z
+
+    def rotate(self, vectors: Array) -> Array:
+        """Return standardised vectors in the coordinates that `weights` are for."""
+        if not self.is_wide:
+            return matmul(vectors, self.vectors)
+        with_rows = sum(matmul(vectors[:, own], Z.T) for own, Z in self._columns())
+        return np.hstack([vectors, matmul(with_rows, self.vectors)])
+
+    def weights(self, alpha: float) -> Array:
+        """Return the weight of each coordinate."""
+        if not self.is_wide:
+            return 1 / (self.values + alpha)
+        # By Woodbury's identity, what the rows span is taken off the plain product.
+        taken_off = 1 / (len(self.rows) * (self.values + alpha))
+        return np.concatenate([np.ones(self.layer.shape[1]), -taken_off]) / alpha
+
+
+def block_products(
+    layer: Rows, targets: Sequence[Target], blocks: Blocks, geometry: RidgeGeometry
+) -> Iterator[Products]:
+    """Yield the products of each target. All must have the rows of `blocks`."""
+    n_blocks = len(blocks.links)
+    rows = np.flatnonzero(blocks.of_row >= 0)
+    sizes = np.bincount(blocks.of_row[rows], minlength=n_blocks)[:, None]
+    widest = min(
+        max(n_columns(target.n_classes) for target in targets), MAX_CLASS_COLUMNS
+    )
+    step = max(MAX_SUMS // (n_blocks * (layer.shape[1] + 1) * widest), 1)
+    job = partial(
+        _block_sums, n_blocks=n_blocks, mean=geometry.mean, scale=geometry.scale
+    )
+    for start in range(0, len(targets), step):
+        Y = as_columns(
+            [_standardised(own, rows) for own in targets[start : start + step]]
+        )
+        ((sums, squares),) = reduce_rows(
+            [layer, Y, blocks.of_row], [(job, rows)], _add_up
+        )
+        means = sums / sizes[:, None]
+        rotated = geometry.rotate(means[:, :, 1:].reshape(-1, layer.shape[1]))
+        rotated = rotated.reshape(n_blocks, means.shape[1], -1)
+        x = rotated[:, 0]
+        middle = (_steadiness(means[:, 0, 1:])[:, None] * x).sum(axis=0)
+        metrics = [
+            BlockMetric(x, middle, geometry.weights(alpha), blocks) for alpha in ALPHAS
+        ]
+
+        edges = 1 + np.cumsum([0, *np.minimum(Y.widths, MAX_CLASS_COLUMNS)])
+        for own in map(slice, edges[:-1], edges[1:]):
+            y = means[:, own, 0]
+            within = rotated[:, own] - y[:, :, None] * x[:, None]
+            # Every block counts equally, and so does every class.
+            variance = (squares[:, own] / sizes).mean(axis=0) - y.mean(axis=0) ** 2
+            inverse = reciprocal(np.sqrt(np.maximum(variance, 0) * y.shape[1]))
+            y = np.zeros_like(y) if blocks.are_runs else (y - y.mean(axis=0)) * inverse
+            within *= inverse[:, None]
+            yield Products(
+                np.array([metric.products(y, within) for metric in metrics]), y, blocks
+            )
+
+
+def _steadiness(means: Array) -> Array:
+    """Return weights for the blocks' means, which are low for those far out."""
+    squares = np.square(means - np.median(means, axis=0)).sum(axis=1)
+    weights = 1 / np.maximum(squares, np.median(squares) or 1)
+    return weights / weights.sum()
+
+
+class BlockMetric:
+    """Products between blocks at one alpha, given the blocks' means `x`.
+
+    A block's covariance is the part within it, plus its mean of the layer times its
+    mean of the target. Centring those means on all blocks would make unrelated blocks
+    seem to agree. So each block's products are centred on the blocks that it is linked
+    to, which leaves their sum unbiased however few they are.
+    """
+
+    def __init__(self, x: Array, middle: Array, weights: Array, blocks: Blocks) -> None:
+        self.weights = weights
+        self.links = blocks.links
+        self.n_links = self.links.sum(axis=1)
+        # The layer's spread is taken about a steady middle. Its mean follows the blocks
+        # that vary most, and would make them agree with each other.
+        self.middle = middle
+        size = max((middle**2 * weights).sum(), 0)
+        self.share = 1 / (1 + size + np.sqrt(1 + size))
+        self.x = self._about_middle(x)
+
+        kernel = matmul(self.x * weights, self.x.T)
+        # With two sides, a constant may move from one's offsets to the other's.
+        equations = np.diag(self.n_links + 1e-7) + self.links
+        factor = linalg.cho_factor(equations, check_finite=False)
+        offsets = linalg.cho_solve(factor, (kernel * self.links).sum(axis=1))
+        self.kernel = kernel - offsets - offsets[:, None]
+
+    def _about_middle(self, vectors: Array) -> Array:
+        """Shorten vectors along the middle, as adding it to the covariance would."""
+        amounts = (vectors * (self.weights * self.middle)).sum(axis=-1, keepdims=True)
+        return vectors - self.share * amounts * self.middle
+
+    def products(self, y: Array, within: Array) -> Array:
+        """Return each two linked blocks' product, given their parts for one target."""
+        within = self._about_middle(within)
+        weighted = within * self.weights
+        inside = matmul(weighted.reshape(len(y), -1), within.reshape(len(y), -1).T)
+
+        crossed = matmul(weighted.reshape(y.size, -1), self.x.T).reshape(*y.shape, -1)
+        linked_mean = (crossed * self.links[:, None]).sum(axis=2) / self.n_links[
+            :, None
+        ]
+        mixed = np.einsum("ukv,vk->uv", crossed - linked_mean[:, :, None], y)
+
+        between = self.kernel * matmul(y, y.T)
+        return (inside + mixed + mixed.T + between) * self.links
+
+
+def _standardised(target: Target, rows: Array) -> Target:
+    """Take away a quantity's offset and units, which would spoil its squares."""
+    if target.classes is not None:
+        return target
+    gaps = target.values - target.values[rows].mean()
+    return replace(target, values=gaps / (np.abs(gaps[rows]).max() or 1))
+
+
+def _block_sums(
+    X: Rows,
+    Y: TargetColumns,
+    of_row: Array,
+    *,
+    rows: Array,
+    n_blocks: int,
+    mean: Array,
+    scale: Array,
+) -> tuple[Array, Array]:
+    """Return each block's sum of [1, y]ᵀ[1, x], and of the squares of [1, y]."""
+    mixers = [_class_mixer(width) for width in Y.widths]
+    n_outputs = 1 + sum(mixer.shape[1] for mixer in mixers)
+    mixer = sparse.block_diag(mixers, format="csr")
+    sums = np.zeros((n_blocks, n_outputs, 1 + X.shape[1]))
+    squares = np.zeros((n_blocks, n_outputs))
+    rows = rows[np.argsort(of_row[rows], kind="stable")]
+    for some in row_blocks(X.shape[0], X.shape[1] + Y.shape[1], rows):
+        x = standardise(np.asarray(X[some]), mean, scale, float)
+        y = np.column_stack(
+            [np.ones(len(some)), np.asarray(Y[some], dtype=float) @ mixer]
+        )
+        present, starts = np.unique(of_row[some], return_index=True)
+        sums[present, :, 0] += np.add.reduceat(y, starts)
+        squares[present] += np.add.reduceat(y**2, starts)
+        for block, own in zip(
+            present, map(slice, starts, [*starts[1:], None]), strict=True
+        ):
+            sums[block, :, 1:] += matmul(y[own].T, x[own])
+    return sums, squares
+
+
+def _class_mixer(width: int) -> Array:
+    if width <= MAX_CLASS_COLUMNS:
+        return np.eye(width)
+    return np.random.default_rng(0).normal(size=(width, MAX_CLASS_COLUMNS))
+
+
+def _add_up(parts: Sequence[tuple[Array, Array]]) -> tuple[Any, Any]:
+    return sum(sums for sums, _ in parts), sum(squares for _, squares in parts)
