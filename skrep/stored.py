@@ -13,11 +13,13 @@ from ._study.metrics._class_metrics import RecallAtFPR
 from .probing._selectivity import SelectivityScorer
 from .probing.studies._second_opinion import SecondOpinion
 from .probing.studies._sources import with_splines
+from .similarity._measure import FunctionMeasure
 from .similarity.cka._cka_estimator import CKAStream
 
 PARTS = (
     CKAStream,
     Evidence,
+    FunctionMeasure,
     Moments,
     NeighborIndex,
     RecallAtFPR,

@@ -146,6 +146,7 @@ def test_a_scorer_that_cannot_serve_is_refused(data, scoring, error, words):
         quick(data[0], data[1]["quantity"], scoring=scoring)
 
 
+@pytest.mark.slow
 def test_scorers_reach_every_study(data):
     X, y = data[0], data[1]["words"]
     options = {"scoring": "matthews_corrcoef", "random_state": 0}

@@ -31,6 +31,7 @@ def test_settings_nest_and_come_back(monkeypatch):
             set_config(memory_gib=bad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("require", ["sharedmem", None])
 def test_settings_reach_the_workers_and_what_feeds_them(require):
     def report(when_drawn):
@@ -84,6 +85,7 @@ def study(X, y):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*edge of its grid")
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((90, 5), "f8"), ((60, 200), "f4"), ((9000, 150), "f2")]

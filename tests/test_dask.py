@@ -124,6 +124,7 @@ def test_survives_a_killed_worker(client, tmp_path, name):
     assert marker.exists()
 
 
+@pytest.mark.slow
 def test_joblibs_dask_backend(client):
     def tasks_run():
         return sum(

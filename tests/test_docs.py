@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from sklearn import config_context
 
+import skrep
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
@@ -23,13 +25,13 @@ def words_and_numbers(text):
     ids=lambda p: p.name,
 )
 def test_page(page, capsys, monkeypatch, tmp_path, pyplot):
-    if page.name in ("interventions.md", "tutorial.md"):
+    if page.name in ("extending.md", "interventions.md", "tutorial.md"):
         pytest.importorskip("torch")
     if page.name == "models.md":
         pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     namespace = {}
-    with config_context():
+    with config_context(), skrep.config_context():
         for code, shown in BLOCK.findall(page.read_text("utf-8")):
             exec(code, namespace)
             words, numbers = words_and_numbers(capsys.readouterr().out)

@@ -110,6 +110,7 @@ def test_a_job_past_the_limit_is_refused_before_its_rows_are_read(name):
         JOBS[name](X, np.resize([-1.0, 1, 4.5], 200_000))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
 def test_the_refusal_comes_before_any_allocation_fails():
     code = """

@@ -25,6 +25,11 @@ LEAST_TAIL = 1e-12
 # A reversed score must also lie a standard error below chance, which is this tail.
 REVERSED_TAIL = 0.16
 
+# With fewer groups, an interval both misses much and is too sure of its far tail. So an
+# outside probe's gets only this share of the level, and the signs get the rest.
+FEW_GROUPS = 30
+INTERVAL_SHARE = 0.2
+
 
 class Standard(NamedTuple):
     """How sure a study must be, and of how many claims."""
@@ -147,22 +152,32 @@ def _corrected_pvalues(
 ) -> Array:
     """Return how surely each score is above chance, corrected for the table."""
     highest = np.max([test.highest for test in tests], axis=0)
-    alone = []
-    in_table = []
-    for claim in claims:
-        if not claim.is_by_signs:
-            alone.append(_least_tail(lambda t, c=claim: c.interval(t).low - c.chance))
-            in_table.append(alone[-1] * max(len(claims), 2))
-        elif claim.outcome is None:
-            alone.append(standard.plain_tail)
-            in_table.append(alone[-1] * len(claims))
-        else:
-            alone.append(claim.outcome.pvalue)
-            n_reached = count_reaching(highest, claim.outcome.highest)
-            in_table.append((1 + n_reached) / (1 + standard.n_draws))
+    alone, in_table = np.transpose(
+        [_pvalues(claim, highest, standard) for claim in claims]
+    )
     if standard.correction == "fdr":
-        return false_discovery_control(alone)
+        return false_discovery_control(np.minimum(alone, 1))
     return np.minimum(in_table, 1)
+
+
+def _pvalues(claim: Claim, highest: Array, standard: Standard) -> Array:
+    """Return a claim's p-value alone, and in the table whose draws are `highest`."""
+    by_signs = standard.plain_tail * np.array([1, standard.n_claims])
+    if claim.outcome is not None:
+        n_reached = count_reaching(highest, claim.outcome.highest)
+        by_signs = np.array(
+            [claim.outcome.pvalue, (1 + n_reached) / (1 + len(highest))]
+        )
+    if claim.is_by_signs:
+        return by_signs
+
+    tail = _least_tail(lambda own: claim.interval(own).low - claim.chance)
+    by_interval = tail * np.array([1, max(standard.n_claims, 2)])
+    sample = claim.evidence.sample
+    has_few_groups = sample.n_groups is not None and sample.n_effective < FEW_GROUPS
+    if not has_few_groups or claim.evidence.score <= claim.chance:
+        return by_interval
+    return np.minimum(by_interval / INTERVAL_SHARE, by_signs / (1 - INTERVAL_SHARE))
 
 
 def _least_tail(margin: Callable[..., float]) -> float:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from .._core._types import Array
 from .._inputs._torch import is_module, outermost_hugging_face
-from .._study._verdicts import Standard
+from .._study._verdicts import FEW_GROUPS, Standard
 from .._study.metrics._scoring import metric_title
 from .._study.reports._tables import join_names
 from .._version import __version__
@@ -160,6 +160,12 @@ def _sentences(
         )
     else:
         yield "We called a layer readable if its score's interval was above chance."
+        samples = [own.sample for own in probes.evidence.values()]
+        if any(own.n_groups and own.n_effective < FEW_GROUPS for own in samples):
+            yield (
+                "Since groups were few, a randomisation test of linear dependence by "
+                "random signs had four fifths of the level."
+            )
     how = "the maximum over the table" if is_by_signs else "Bonferroni's method"
     if probes.correction == "fdr":
         how = "Benjamini and Hochberg's method"

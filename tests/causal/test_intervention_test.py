@@ -57,6 +57,7 @@ def answer(output):
 PLACES = {"layers": ["early", "late"], "positions": {"second": 1, "end": "last"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["erase", "swap"])
 def test_finds_where_a_planted_concept_is_read_and_used(sentences, method):
     inputs, used, unused = sentences

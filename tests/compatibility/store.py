@@ -144,6 +144,18 @@ def make_results(net, layers, X, y, metadata):
         skrep.describe_layers(layers, y, random_layers=twins, random_state=0),
         audited,
         audited.uses["y"],
+        skrep.Report({"layer": ["a", "b"], "score": [0.5, 0.9], "chance": [0.5, 0.5]}),
+        skrep.probe_layers(
+            {("hidden", i): layer for i, layer in enumerate(layers.values())},
+            {"first": y == 0, "constant": np.ones(90)},
+            scoring=skrep.recall_at_fpr(0.2),
+            groups={"group": metadata["groups"], "type": metadata["types"]},
+            given=X[:, 3],
+            cv=2,
+            keep=True,
+            correction="fdr",
+            random_state=0,
+        ),
     ]
 
 
@@ -156,6 +168,7 @@ def store(folder):
         "y": y,
         "estimators": make_estimators(net, X, y, metadata),
         "results": make_results(net, layers, X, y, metadata),
+        "parts": [skrep.recall_at_fpr(0.2), skrep.make_measure(skrep.rsa)],
         # A pickled search names its scorer, and a Pipeline may name any function.
         "names": {n: getattr(skrep, n) for n in skrep.__all__ if n != "datasets"},
     }

@@ -77,6 +77,7 @@ def test_stored_objects_open_whole(fixture, stored_again):
         assert_allclose(found, values, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", FIXTURES)
 def test_stored_results_still_print_and_plot(fixture, pyplot):
     pytest.importorskip("pandas")
@@ -146,6 +147,7 @@ def test_state_from_a_later_release_is_refused(fixture):
             thing.__setstate__(state)
 
 
+@pytest.mark.slow
 def test_an_old_pickle_opens_before_skrep_is_imported():
     code = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
     path = HERE / "v1_complete/objects.pickle"

@@ -60,6 +60,7 @@ def test_digits_and_raw_wine(seed):
     assert one_nn(MCR2Embedding(random_state=seed).fit(*split[::2]), *split) >= 0.94
 
 
+@pytest.mark.slow
 def test_a_thousand_instances_of_four_copies(rng):
     signal, y = rng.normal(size=(1000, 16)), np.arange(4000) % 1000
     X_train, X_test = (
@@ -120,6 +121,7 @@ def test_in_a_search():
     assert search.cv_results_["mean_test_accuracy"].min() > 0.9
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_weights_and_fits_fewer_wrong_labels(rng):
     X, y = load_digits(return_X_y=True)
     X, y = X[:600], y[:600]

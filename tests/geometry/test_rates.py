@@ -84,6 +84,7 @@ def test_optima_are_reached_from_poor_starts(rng, pyplot):
     )
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(1, 12), min_size=2, max_size=7),
     st.integers(1, 9),

@@ -54,6 +54,7 @@ def test_an_interrupted_run_changes_nothing(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_never_looks_complete(tmp_path):
     code = """
 import os, sys, numpy

@@ -51,6 +51,7 @@ def test_shuffled_labels_do_not_compress_beyond_their_counts(data, rng):
     assert skewed.chance_compression_ == pytest.approx(1 / entropy, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The compression")
 @pytest.mark.parametrize("probe", [None, DecisionTreeClassifier()], ids=repr)
 def test_a_class_of_one_gives_a_finite_code(data, probe):
@@ -63,6 +64,7 @@ def test_a_class_of_one_gives_a_finite_code(data, probe):
     assert rare == pytest.approx(usual, rel=0.1)
 
 
+@pytest.mark.slow
 def test_form_of_the_data_does_not_matter(data, disguise):
     X, y = data
     mdl = MDLProbe(fractions=[0.05], random_state=0)
@@ -71,6 +73,7 @@ def test_form_of_the_data_does_not_matter(data, disguise):
     )
 
 
+@pytest.mark.slow
 def test_in_a_pipeline_and_with_bad_options(data, routing):
     X, y = data[0][::7], data[1][::7]
     pipe, cv = (

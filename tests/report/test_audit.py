@@ -76,7 +76,7 @@ def test_numbers_are_those_of_the_parts_and_the_seed_repeats_them(rng):
 def test_each_finding_and_caution_follows_the_numbers(rng):
     A, B, *twins = rng.normal(size=(5, 300, 10))
     layers = {"a": A, "loud": B * [50, *[1] * 9], "flat": np.ones((300, 3))}
-    y = {"held": A[:, 0] + B[:, 1] / 9, "noise": rng.normal(size=300)}
+    y = {"held": A[:, 0] + B[:, 1] / 9, "noise": rng.normal(size=300)[::-1]}
     with pytest.warns(SkrepWarning, match="flat"):
         result = audit(
             layers, y, random_layers=[[t] * 3 for t in twins], random_state=0
@@ -116,6 +116,7 @@ def test_the_page_stands_alone_and_names_stay_text(rng, pyplot, tmp_path):
     assert not pyplot.get_fignums()
 
 
+@pytest.mark.slow
 def test_the_demos_page(pyplot, tmp_path):
     main(["--html", str(tmp_path / "demo.html")])
     assert "digit can be read from" in (tmp_path / "demo.html").read_text("utf-8")

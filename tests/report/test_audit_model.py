@@ -40,6 +40,7 @@ def test_a_trained_mlp_is_credited(rng, capsys):
     assert "7/7" in bars
 
 
+@pytest.mark.slow
 def test_an_untrained_network_is_not_credited():
     assert not simulate(verdicts.untrained_model, 4)[0].any()
 
@@ -71,6 +72,7 @@ def test_memory_does_not_grow_with_twins_and_no_file_is_left(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 # A twin's random square matrix is nearly singular, and wants a very small alpha.
 @pytest.mark.filterwarnings("ignore:For a twin.*alpha is at the edge")
 @pytest.mark.parametrize("as_loader", [False, True])

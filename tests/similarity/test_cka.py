@@ -241,6 +241,7 @@ def test_permutation_test(rng, width):
     assert test.null.mean() == pytest.approx(LinearCKA().fit(A, B).chance_, abs=0.003)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 0.1])
 @pytest.mark.parametrize("width", [3, 120])
 def test_permutation_test_moves_whole_groups(rng, noise, width):

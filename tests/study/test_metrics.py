@@ -243,6 +243,7 @@ def test_pca_curve_equals_a_pipeline(rng, name):
     assert METRICS[name].title in repr(curve)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_erasure_test_scores_any_form_of_head(rng, name, n_classes):

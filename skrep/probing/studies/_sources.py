@@ -73,7 +73,9 @@ class ProbeSources:
             arrays[Source("baseline", name)] = data
         try:
             # The baselines that enter the gain of every layer.
-            self.shared = {own: self._check(data, own) for own, data in arrays.items()}
+            self.shared: dict[Source, Any] = {
+                own: self._check(data, own) for own, data in arrays.items()
+            }
         except ValueError as error:
             if any(task.target.is_known is not None for task in prober.design.tasks):
                 error.add_note(

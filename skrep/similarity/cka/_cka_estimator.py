@@ -173,6 +173,8 @@ class LinearCKA(Versioned, BaseEstimator):
     (0.34, 0.34)
     """
 
+    _stream: CKAStream | None
+
     __name__ = "linear_cka"  # make_scorer shows it
 
     # Requested by default, so that switching metadata routing on is enough.
@@ -257,7 +259,7 @@ class LinearCKA(Versioned, BaseEstimator):
             n = views[0].shape[0]
             width = views[0].shape[1] + views[1].shape[1]
             check_enough_rows(n, min_rows(self.debiased))
-            self._stream: CKAStream | None = None
+            self._stream = None
             needs_rows = self.debiased and self.drop_top
             if not needs_rows and width <= max(2 * n, ALWAYS_STREAMED_WIDTH):
                 self._stream = self._extend(None, views)
