@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.model_selection import GroupKFold, KFold, cross_val_score
 
@@ -403,7 +404,7 @@ def test_each_code_is_worded_once_and_is_in_the_manual():
         for path in root.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(node, ast.Call)
-        and re.search(r"(^Caution|_note)$", ast.unparse(node.func))
+        and re.search(r"(^Caution|\._note)$", ast.unparse(node.func))
         and isinstance(node.args[0], ast.Constant)
     ]
     page = (Path(__file__).parents[1] / "docs/cautions.md").read_text("utf-8")
@@ -439,3 +440,26 @@ def test_a_subclass_pickles_and_is_fitted_as_it_says(data):
 class Backwards(RidgeProbe):
     def predict(self, X):
         return -super().predict(X)
+
+
+def test_a_rare_class_keeps_a_jackknife_interval_wide(rng):
+    y = np.arange(200) < 8
+    X = rng.normal(size=(200, 1)) + 1.5 * y[:, None]
+    for seed in range(4):
+        table = probe_layers(
+            X, y, scoring=recall_at_fpr(0.1), cv=4, n_controls=0, random_state=seed
+        ).table
+        wilson = binomtest(round(8 * table["score"][0]), 8).proportion_ci(
+            method="wilson"
+        )
+        assert table["score_low"] <= wilson.low + 0.01
+        assert table["score_high"] >= wilson.high - 0.01
+
+
+def test_scorers_that_fall_back_on_a_number_are_noticed(data):
+    X, y = data[0], data[1]["words"] == "yes"
+    with pytest.raises(ValueError, match="larger folds"):
+        quick(X[:20], y[:20], scoring="matthews_corrcoef", cv=KFold(20))
+    with pytest.warns(SkrepWarning, match="a constant guess has a perfect recall"):
+        quick(X, y, scoring="recall")
+    assert quick(X, y, scoring="positive_likelihood_ratio").table["score"] > 3

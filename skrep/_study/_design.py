@@ -149,6 +149,7 @@ class Design:
             cost_of_a_miss=metric.cost_of_a_miss,
             fingerprint=_fingerprint(target, splits, self.units),
             unit=metric.unit,
+            is_by_parts=not metric.has_exact_influences,
         )
         chance = _chance(target, metric, splits)
         answers = target.values[:, None]

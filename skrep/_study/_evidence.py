@@ -49,6 +49,9 @@ class Sample:
     fingerprint: int
     # The size of the metric's scores.
     unit: float = 1.0
+    # A jackknife sees no variance in a score that only jumps, so `n_draws` sets a
+    # floor.
+    is_by_parts: bool = False
 
     @property
     def resolution(self) -> float:
@@ -101,6 +104,10 @@ class Evidence:
         elif np.isfinite(lowest):
             span = highest - lowest
             share = (self.score - lowest) / span
+            if self.sample.is_by_parts:
+                variance = max(
+                    variance, span**2 * share * (1 - share) / self.sample.n_draws
+                )
             bounds = _wilson(share, variance / span**2, self.sample.n_draws, critical)
             low = lowest + span * bounds[0]
             high = lowest + span * bounds[1] + self.bias
@@ -114,6 +121,8 @@ class Evidence:
                 shortfall * (factor - 1), critical * self.sample.one_miss
             )
             high = highest - (shortfall - self.bias) / factor
+            if self.sample.is_by_parts:
+                high = max(high, self.score + critical * self.sample.one_miss)
         low = max(min(low, self.score - resolution), lowest)
         high = min(max(high, self.score + resolution), highest)
         return Interval(self.score, float(low), float(high))

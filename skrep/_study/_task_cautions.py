@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # With fewer units, random signs have under 20 patterns, so no p-value can be 0.05.
 MIN_DECIDING_UNITS = 6
+MIN_CROSSED_ROWS = 30
 
 # A normal quantity has a kurtosis of 3. Its rows over its kurtosis is the number of
 # rows that carry its variance.
@@ -36,6 +37,20 @@ def cautions_about(task: "Task", factors: Sequence[Array]) -> Iterator[Caution]:
     yield from _few_units(task, factors)
     if len(factors) == 1:
         yield from _repeated_pattern(task.target, factors[0])
+    if len(factors) > 1 and task.sample.n_rows < MIN_CROSSED_ROWS:
+        yield Caution(
+            "few_rows_scored",
+            f"Target {task.name!r} is scored on only {task.sample.n_rows} rows, since "
+            "a fold scores only those with held-out levels of every crossed factor. "
+            "Use fewer folds.",
+        )
+    if task.chance >= task.metric.highest and not task.metric.has_exact_influences:
+        yield Caution(
+            "chance_is_perfect",
+            f"For target {task.name!r}, a constant guess has a perfect "
+            f"{task.metric.title}, so no score can be above chance. Choose another "
+            "metric.",
+        )
     if not task.target.n_classes:
         yield from _heavy_tails(task)
         yield from _flat_fold(task, truths)

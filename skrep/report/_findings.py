@@ -105,7 +105,8 @@ def _about_target(
         )
         return
 
-    opening = f"{target} can be read from layer “{row['layer']}” ({score})"
+    joined = "" if np.isnan(row["given_score"]) else " with the given columns"
+    opening = f"{target} can be read from layer “{row['layer']}”{joined} ({score})"
     yield opening + _against_baselines(probes, row)
     ties = table["best"] & readable
     ties[top] = True

@@ -19,7 +19,9 @@ import skrep
 
 def attributes(thing):
     """Return the public attributes of a result or an estimator, as plain data."""
-    if isinstance(thing, BaseEstimator) or dataclasses.is_dataclass(thing):
+    if isinstance(thing, BaseEstimator | skrep.Report) or dataclasses.is_dataclass(
+        thing
+    ):
         public = {k: v for k, v in vars(thing).items() if not k.startswith("_")}
         return {"class": type(thing).__name__, **attributes(public)}
     if isinstance(thing, Mapping):
@@ -152,7 +154,6 @@ def make_results(net, layers, X, y, metadata):
             groups={"group": metadata["groups"], "type": metadata["types"]},
             given=X[:, 3],
             cv=2,
-            keep=True,
             correction="fdr",
             random_state=0,
         ),
@@ -168,7 +169,11 @@ def store(folder):
         "y": y,
         "estimators": make_estimators(net, X, y, metadata),
         "results": make_results(net, layers, X, y, metadata),
-        "parts": [skrep.recall_at_fpr(0.2), skrep.make_measure(skrep.rsa)],
+        "parts": [
+            skrep.recall_at_fpr(0.2),
+            skrep.make_measure(skrep.rsa),
+            skrep.stored.with_splines,
+        ],
         # A pickled search names its scorer, and a Pipeline may name any function.
         "names": {n: getattr(skrep, n) for n in skrep.__all__ if n != "datasets"},
     }

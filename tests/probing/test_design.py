@@ -147,6 +147,8 @@ def test_crossed_factors_are_both_held_out(speech):
     assert both.table["readable"].tolist() == [False, True]
     assert (both.n_groups, codes(both)) == (20, [])
     assert "overlapping_folds" in codes(study(X, y, groups=groups, cv=KFold(3)))
+    three = groups | {"room": np.random.default_rng(0).integers(7, size=600)}
+    assert "few_rows_scored" in codes(study(X, y, groups=three, cv=7))
     audit = skrep.audit(X, y, groups=groups, n_controls=1, random_state=0)
     assert "one_factor" in codes(audit)
     assert audit.pca["y", "0"].scores.max() < 0.9

@@ -258,8 +258,9 @@ class RecallAtFPR(Metric):
         labels = self.classes.tolist()
         if len(labels) != 2 or self.pos_label not in labels:
             raise ValueError(
-                f"recall_at_fpr needs two classes, of which one is pos_label="
-                f"{self.pos_label!r}; got {labels[:5]}."
+                "recall_at_fpr needs two classes, of which one is "
+                f"pos_label={self.pos_label!r}; got {labels[:5]}. Pass the class to be "
+                "found as pos_label=."
             )
         self.positive = labels.index(self.pos_label)
 
@@ -286,8 +287,9 @@ class RecallAtFPR(Metric):
         return np.array([np.count_nonzero(own != self.positive) for own in truths])
 
     def _shares(self, truth: Array) -> Array:
-        is_positive = truth == self.positive
-        return (is_positive + self.fpr) / (is_positive + self.fpr).sum()
+        # The positive rows carry the score. The others only set the threshold.
+        shares = (truth == self.positive) + 1e-9
+        return shares / shares.sum()
 
     def _cautions(self, target: str, truths: Sequence[Array]) -> Iterator[Caution]:
         fewest = self._count_negatives(truths).min()

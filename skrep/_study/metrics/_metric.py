@@ -257,6 +257,9 @@ class Metric:
 
     def _shares(self, truth: Array) -> Array:
         """Return the share of a fold's score that rests on each of its rows."""
+        if self.n_classes == 2 and self.compares_rows:  # the rarer class may carry it
+            counts = np.bincount(truth)
+            return 1 / (np.count_nonzero(counts) * counts[truth])
         return np.full(len(truth), 1 / len(truth))
 
     def _cautions(self, target: str, truths: Sequence[Array]) -> Iterator[Caution]:

@@ -107,6 +107,11 @@ class ScorerMetric(Metric):
             outputs = outputs[:, 0]
         return self._call(Replay(outputs, self.needs, labels), labels[truth], weights)
 
+    def _is_defined(self, truth: Array) -> bool:
+        """Notice also the 0 that scikit-learn gives to a fold that lacks a class."""
+        perfect = self._try(truth, self._as_outputs(truth), np.ones(len(truth)))
+        return bool(np.isfinite(perfect)) and not (self.highest == 1 and perfect == 0)
+
     def _call(self, model: "Replay", y: Array, weights: Array | None = None) -> float:
         options = {}
         if weights is not None and np.ptp(weights):
@@ -148,8 +153,13 @@ class ScorerMetric(Metric):
         weights = np.ones(len(truth))
         perfect = self.score(truth, self._as_outputs(truth), weights)
         super()._study_values(truth)
-        # Errors are 0 at best and shares are 1. Any other best depends on the rows.
-        if abs(perfect) < RESOLUTION * self.unit or abs(perfect - 1) < 1e-12:
+        # Errors are 0 at best and shares are 1. Any other best depends on the rows. A
+        # ratio that perfect predictions leave undefined is higher after a few errors.
+        blurred = np.where(np.arange(len(truth)) % 7, truth, np.roll(truth, 1))
+        is_best = not self._try(truth, self._as_outputs(blurred), weights) > perfect
+        if is_best and (
+            abs(perfect) < RESOLUTION * self.unit or abs(perfect - 1) < 1e-12
+        ):
             self.highest = float(round(perfect))
         if self.n_classes and self.highest == 1:
             all_wrong = self._as_outputs((truth + 1) % self.n_classes)

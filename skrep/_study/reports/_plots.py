@@ -258,7 +258,7 @@ def _plot_cells(
     # The marks stand in a corner of their cells, clear of the numbers and each other.
     for number, (name, where, marker) in enumerate(marks):
         x = j[where] + (0.3 if number else -0.3)
-        style = {"ls": "", "marker": marker, "mfc": "w", "mec": "k", "mew": 0.5}
+        style = {"ls": "", "marker": marker, "mfc": "k", "mec": "w", "mew": 0.5}
         ax.plot(x, i[where] - 0.3, label=name.replace("_", " "), **style)
     if marks:
         ax.legend(

@@ -19,6 +19,7 @@ from ..._study.reports._tables import (
     Columns,
     columns_of,
     has_odd_units,
+    has_values,
     number,
     split_by,
 )
@@ -389,6 +390,12 @@ class ProbeReport(Report):
             folds = f"Means of {min(counts)} to {max(counts)} folds"
         yield f"{folds}, with {100 * self.confidence:g}% intervals over {over}."
         yield "Gain is the score less the strongest baseline."
+        if has_values(self.table, "given_score"):
+            yield "Scores and verdicts are of each layer joined with the given columns."
+        if np.any(
+            self.table.get("readable", False) & (self.table["score_low"] <= self.chance)
+        ):
+            yield "Some layers are readable by a test that ignores the metric."
         if "readable" not in self.table:
             yield "The verdicts are not corrected for their number."
         elif _unsupported(self.table).any():
