@@ -156,6 +156,10 @@ def _upgrade_from_3(class_names: set[str], state: dict[str, Any]) -> None:
         state["cautions"] = type(state["cautions"])(coded)
     if "ProbeReport" in class_names:
         state["correction"] = "fwer"
+    if "ControlTaskProbe" in class_names and "probe_" in state:
+        state["_shuffles_across_groups"] = True
+    if "LayerFeatures" in class_names:
+        state.update(positions="all", tokenizer=None)
 
 
 UPGRADES = [_upgrade_from_1, _upgrade_from_2, _upgrade_from_3]

@@ -25,7 +25,7 @@ from ..probing._leace import concept_whitening, erasure_memory
 from ..probing.studies._plan import check_probe_suits
 from ..probing.studies._prober import Prober
 from ._carry_over import UNCHECKED, CarryOver, failure_caution
-from ._edits import Edit, TrainingRows, find_edit
+from ._edits import Controls, Edit, TrainingRows, find_edit
 
 # Any erasure that is fitted to a sample leaves a trace in other rows.
 MAX_SHARE_LEFT = 1 / 3
@@ -127,17 +127,26 @@ class EditStudy:
     def fit_edits(self, layer: Rows) -> Iterator[FoldEdits]:
         """Yield the edits of each fold."""
         rng = np.random.default_rng(self._control_seed)
-        views = [layer, self.design.columns, self._noise(rng)]
+        noise = self._noise(rng)
+        views = [layer, self.design.columns, noise]
         pairs = [*CONTROL_PAIRS, *self.edit._pairs]
         concepts = [task.target for task in self.design.tasks]
         trains = [train for train, _ in self.design.splits]
         all_moments = moments_of_sets(views, pairs, trains, dtype=float)
         for train, moments in zip(trains, all_moments, strict=True):
             edit = self.edit._fit_fold(
-                TrainingRows(layer, train, concepts, moments, self._rank, self._draws)
+                TrainingRows(
+                    layer,
+                    train,
+                    concepts,
+                    moments,
+                    self._rank,
+                    self._draws,
+                    noise[:, :: self._rank],
+                )
             )
             controls = random_directions(moments, edit.directions, self.n_controls, rng)
-            others = [edit.along(directions) for directions in controls.directions]
+            others = edit.controls(controls)
             yield FoldEdits([edit, *others], controls.noise_share)
 
     def _noise(self, rng: np.random.Generator) -> Array:
@@ -247,14 +256,6 @@ def _doubts(concepts: Sequence[Target], task: Any) -> Iterator[Caution]:
         yield from doubts_about_placeholders(target)
         if kinds[target.name] is None:
             yield from doubts_about_kind(target)
-
-
-class Controls(NamedTuple):
-    """Random directions to compare an edit's own with."""
-
-    directions: list[Array]  # each with the lengths and mutual angles of the edit's
-    # How much of the squared length of the edit's own directions is sampling noise.
-    noise_share: float
 
 
 def random_directions(

@@ -1,6 +1,6 @@
 """Edits of a layer: each is fitted to training rows, and applied to a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -20,6 +20,19 @@ from ..probing._leace import Erasure, fit_erasure
 # The directions of a user's edit are found from at most this many training rows.
 MAX_SURVEYED_ROWS = 2000
 
+# If more of a concept's direction than this is sampling noise, a user's edit may do
+# harm by luck. Its controls then go where it goes when it is fitted to shuffled
+# concepts.
+MAX_NOISE_SHARE = 0.25
+
+
+class Controls(NamedTuple):
+    """Random directions to compare an edit's own with."""
+
+    directions: list[Array]  # each with the lengths and mutual angles of the edit's
+    # How much of the squared length of the edit's own directions is sampling noise.
+    noise_share: float
+
 
 class TrainingRows(NamedTuple):
     """What one fold gives an edit to learn from."""
@@ -30,6 +43,8 @@ class TrainingRows(NamedTuple):
     moments: Moments  # of the layer and the concept, on `rows`
     rank: int  # the most directions that the controls can have
     draws: Array  # a uniform number for each row, the same in every fold
+    # A concept of pure noise for each control, as (n_rows, n_controls).
+    noise: Array
 
 
 class Edit:
@@ -116,15 +131,29 @@ class Edit:
         rows = training.rows
         labels = [own.labels(own.values[rows]) for own in training.concepts]
         concept = labels[0] if len(labels) == 1 else np.column_stack(labels)
-        edit = deepcopy(self).fit(read(training.layer[rows]), concept)
+        X = read(training.layer[rows])
+        surveyed = subsample(len(rows), MAX_SURVEYED_ROWS, np.random.default_rng(0))
+        units = torch.from_numpy(X[surveyed])[:, None]
+
+        def shifts_of(edit: Edit) -> Array:
+            moved = apply_checked(edit, units, rows[surveyed]) - units
+            return as_array(moved)[:, 0].astype(float)
+
+        def decoy(number: int) -> Edit | None:
+            ranks = training.noise[rows, number].argsort(kind="stable").argsort()
+            fitted = self._fitted_copy(X, concept[np.lexsort(labels)][ranks])
+            return None if np.array_equal(shifts_of(fitted), shifts) else fitted
+
+        edit = self._fitted_copy(X, concept)
+        shifts = shifts_of(edit)
+        leading = np.linalg.svd(shifts, full_matrices=False).Vh[: training.rank]
+        return UserEdit(edit, leading, decoy)
+
+    def _fitted_copy(self, X: Array, concept: Array) -> "Edit":
+        edit = deepcopy(self).fit(X.copy(), concept)
         if not isinstance(edit, Edit):
             raise TypeError(f"{type(self).__name__}.fit must return the fitted Edit.")
-
-        rows = rows[subsample(len(rows), MAX_SURVEYED_ROWS, np.random.default_rng(0))]
-        units = torch.from_numpy(read(training.layer[rows]))[:, None]
-        shifts = as_array(apply_checked(edit, units, rows) - units)[:, 0].astype(float)
-        leading = np.linalg.svd(shifts, full_matrices=False).Vh[: training.rank]
-        return UserEdit(edit, leading, leading)
+        return edit
 
 
 class FittedEdit(Protocol):
@@ -137,8 +166,8 @@ class FittedEdit(Protocol):
     def apply(self, units: Any, rows: Array) -> Any:
         """Do what `Edit.apply` does."""
 
-    def along(self, directions: Array) -> "FittedEdit":
-        """Return the edit that moves rows by the same amounts in other directions."""
+    def controls(self, random: Controls) -> Sequence[Any]:
+        """Return edits that move rows by the same amounts in other directions."""
 
 
 def apply_checked(edit: Edit, units: Any, rows: Array) -> Any:
@@ -153,27 +182,44 @@ def apply_checked(edit: Edit, units: Any, rows: Array) -> Any:
 
 
 class UserEdit(NamedTuple):
-    """A user's edit, which is turned from its own directions into `directions`."""
+    """A user's edit, as one fold has fitted it."""
 
     edit: Edit
-    own_directions: Array  # orthonormal; those in which it moves training rows most
-    directions: Array
+    directions: Array  # orthonormal; those in which it moves training rows most
+    # Fits it to the shuffled concept of some control. None if that changes nothing.
+    decoy: Callable[[int], Edit | None]
 
     def apply(self, units: Any, rows: Array) -> Any:
-        edited = apply_checked(self.edit, units, rows)
-        if self.directions is self.own_directions:
-            return edited
-        shifts = edited.float() - units.float()
-        amounts = shifts @ shifts.new_tensor(self.own_directions).T
-        # What lies outside the leading directions is made up for by a longer step.
-        amounts[..., 0] += (amounts == 0).all(-1)
-        amounts *= shifts.norm(dim=-1, keepdim=True) / amounts.norm(
-            dim=-1, keepdim=True
-        )
-        return (units + amounts @ shifts.new_tensor(self.directions)).to(units.dtype)
+        return apply_checked(self.edit, units, rows)
 
-    def along(self, directions: Array) -> "UserEdit":
-        return self._replace(directions=directions)
+    def controls(self, random: Controls) -> list["UserControl"]:
+        is_luck = random.noise_share > MAX_NOISE_SHARE
+        return [
+            UserControl(self, directions, self.decoy(number) if is_luck else None)
+            for number, directions in enumerate(random.directions)
+        ]
+
+
+class UserControl(NamedTuple):
+    """Moves each row as far as a user's edit does, in the way that a decoy goes.
+
+    A row that no decoy moves is turned from the edit's directions into `directions`.
+    """
+
+    real: UserEdit
+    directions: Array
+    decoy: Edit | None
+
+    def apply(self, units: Any, rows: Array) -> Any:
+        shifts = self.real.apply(units, rows).float() - units.float()
+        amounts = shifts @ shifts.new_tensor(self.real.directions).T
+        amounts[..., 0] += (amounts == 0).all(-1)
+        ways = amounts @ shifts.new_tensor(self.directions)
+        if self.decoy is not None:
+            others = apply_checked(self.decoy, units, rows).float() - units.float()
+            ways = others.where(others.any(-1, keepdim=True), ways)
+        ways *= shifts.norm(dim=-1, keepdim=True) / ways.norm(dim=-1, keepdim=True)
+        return (units + ways).to(units.dtype)
 
 
 @dataclass(frozen=True)
@@ -203,8 +249,8 @@ class FittedErase(NamedTuple):
     def apply(self, units: Any, rows: Array) -> Any:
         return erase_tensor(self.erasure, units)
 
-    def along(self, directions: Array) -> "FittedErase":
-        return FittedErase(self.erasure.along(directions))
+    def controls(self, random: Controls) -> list["FittedErase"]:
+        return [FittedErase(self.erasure.along(own)) for own in random.directions]
 
 
 class Swap(Edit):
@@ -253,8 +299,8 @@ class FittedSwap(NamedTuple):
         moved = units + torch.tensor(shifts, dtype=dtype)[:, None].to(units.device)
         return moved.to(units.dtype)
 
-    def along(self, directions: Array) -> "FittedSwap":
-        return self._replace(directions=directions)
+    def controls(self, random: Controls) -> list["FittedSwap"]:
+        return [self._replace(directions=own) for own in random.directions]
 
 
 def find_edit(method: Any, shrinkage: Any) -> Edit:

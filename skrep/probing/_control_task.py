@@ -17,6 +17,7 @@ from .._inputs._labels import (
     check_labels,
     check_quantities,
     check_weights,
+    group_leaders,
     require_y,
 )
 from .._inputs._options import check_int, check_option, check_rng, draw_seed
@@ -157,6 +158,9 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
     __metadata_request__fit = {"types": True, "groups": True}  # noqa: RUF012
     __metadata_request__score = {"types": True, "groups": True}  # noqa: RUF012
 
+    # A probe that an earlier release fitted is scored on the shuffles that it knew.
+    _shuffles_across_groups = False
+
     def __init__(
         self,
         probe: Any = None,
@@ -227,6 +231,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             self._control = check_option(self.control, "control", ("shuffle", "type"))
             n_controls = check_int(self.n_controls, "n_controls")
             self._seed = draw_seed(check_rng(self.random_state))
+            self._shuffles_across_groups = False
             warn_of_row_order(X=X, y=y, types=types, groups=groups)
             X = unwrap(X)
             y = _check_target(probe, y)
@@ -333,6 +338,9 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             warn_of(few_types_seen(seen))
         else:
             groups = check_groups(groups, len(y))
+            is_varied = groups is not None and group_leaders(y, groups) is None
+            if is_varied and self._shuffles_across_groups:
+                groups = None
             ys = shuffled_targets(y, groups, n_controls, (self._seed, 1))
         control_score = mean_score(metric, self.controls_, X, ys, weights)
         chance = mean_chance(metric, [y], weights)

@@ -44,11 +44,12 @@ def test_the_statistic_is_centred_prediction_times_centred_target(seed, width):
     side = np.arange(12) < 7
     blocks = Blocks(of_row, side[:, None] != side, np.eye(12))
     geometry = RidgeGeometry(X, np.arange(48))
-    (found,) = block_products(X, [Target("y", y, None)], blocks, geometry)
+    (found,) = block_products(geometry, [Target("y", y, None)], blocks)
 
     Z, y = StandardScaler().fit_transform(X), y / y.std()
     means = Z.reshape(12, 4, width).mean(axis=1)
-    about = Z - _steadiness(means) @ means
+    turned = (geometry.layer - geometry.mean) * geometry.scale  # if the layer is wide
+    about = Z - _steadiness(turned.reshape(12, 4, -1).mean(axis=1)) @ means
     train, test = side[of_row], ~side[of_row]
     for alpha, products in zip(ALPHAS, found.by_alpha, strict=True):
         cross = Z[train].T @ (y[train] - y[train].mean()) / train.sum()

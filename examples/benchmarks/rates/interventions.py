@@ -121,6 +121,11 @@ DESIGNS = {
         "is_quantity": True,
         "noise": 0,
     },
+    "The concept is faint beside the signal": {
+        "concept_gap": 1.5,
+        "signal_scale": 10.0,
+        "gap": 1.0,
+    },
     "The concept cannot be read": {
         "concept_gap": 0.0,
         "signal_scale": 10.0,
@@ -194,7 +199,12 @@ lose" are the rates of those two cautions for the unused concept.
         ["Design", "False", "Found"],
         {
             name: partial(rates_of_own_edit, name)
-            for name in ["300 rows of 16 units, 3 layers", "The concept cannot be read"]
+            for name in [
+                "300 rows of 16 units, 3 layers",
+                "The signal is a tenth of the largest unit",
+                "The concept is faint beside the signal",
+                "The concept cannot be read",
+            ]
         },
         n_trials=100,
     ),

@@ -43,51 +43,40 @@ class Products(NamedTuple):
 
 
 class RidgeGeometry:
-    """The inner products of a ridge probe on standardised rows, at any penalty."""
+    """A layer, with the axes of a ridge probe on some of its rows, standardised."""
 
     def __init__(self, layer: Rows, rows: Array) -> None:
-        self.layer = layer
-        self.rows = rows
-        self.is_wide = layer.shape[1] > len(rows) and isinstance(layer, np.ndarray)
-        moments = moments_of([layer], [] if self.is_wide else [(0, 0)], rows)
+        is_wide = layer.shape[1] > layer.shape[0] and isinstance(layer, np.ndarray)
+        moments = moments_of([layer], [] if is_wide else [(0, 0)], rows)
         self.mean = moments.means[0]
         self.scale = moments.inverse_scale(0)
-        if self.is_wide:
-            matrix = np.zeros((len(rows), len(rows)))
-            for _, Z in self._columns():
-                lower_gram(Z.T, add_to=matrix)
+        if is_wide:
+            layer = _in_span_of_rows(layer, self.mean, self.scale)
+            self.mean, self.scale = np.zeros(len(layer)), np.ones(len(layer))
+            matrix = lower_gram(layer[rows])
         else:
             matrix = moments.products[0, 0] * self.scale * self.scale[:, None]
+        self.layer = layer
         values, self.vectors = eigh(matrix / len(rows))
         self.values = np.maximum(values, 0)
 
-    def _columns(self) -> Iterator[tuple[slice, Array]]:
-        for own in row_blocks(*self.layer.shape[::-1], at_least=1024):
-            Z = standardise(
-                self.layer[self.rows, own], self.mean[own], self.scale[own], float
-            )
-            yield own, Z
 
-    def rotate(self, vectors: Array) -> Array:
-        """Return standardised vectors in the coordinates that `weights` are for."""
-        if not self.is_wide:
-            return matmul(vectors, self.vectors)
-        with_rows = sum(matmul(vectors[:, own], Z.T) for own, Z in self._columns())
-        return np.hstack([vectors, matmul(with_rows, self.vectors)])
-
-    def weights(self, alpha: float) -> Array:
-        """Return the weight of each coordinate."""
-        if not self.is_wide:
-            return 1 / (self.values + alpha)
-        # By Woodbury's identity, what the rows span is taken off the plain product.
-        taken_off = 1 / (len(self.rows) * (self.values + alpha))
-        return np.concatenate([np.ones(self.layer.shape[1]), -taken_off]) / alpha
+def _in_span_of_rows(layer: Array, mean: Array, scale: Array) -> Array:
+    """Return a square array whose rows have the standardised rows' inner products."""
+    gram = np.zeros((len(layer), len(layer)))
+    for own in row_blocks(*layer.shape[::-1], at_least=1024):
+        lower_gram(
+            standardise(layer[:, own], mean[own], scale[own], float).T, add_to=gram
+        )
+    values, vectors = eigh(gram)
+    return vectors * np.sqrt(np.maximum(values, 0))
 
 
 def block_products(
-    layer: Rows, targets: Sequence[Target], blocks: Blocks, geometry: RidgeGeometry
+    geometry: RidgeGeometry, targets: Sequence[Target], blocks: Blocks
 ) -> Iterator[Products]:
     """Yield the products of each target. All must have the rows of `blocks`."""
+    layer = geometry.layer
     n_blocks = len(blocks.links)
     rows = np.flatnonzero(blocks.of_row >= 0)
     sizes = np.bincount(blocks.of_row[rows], minlength=n_blocks)[:, None]
@@ -106,12 +95,13 @@ def block_products(
             [layer, Y, blocks.of_row], [(job, rows)], _add_up
         )
         means = sums / sizes[:, None]
-        rotated = geometry.rotate(means[:, :, 1:].reshape(-1, layer.shape[1]))
+        rotated = matmul(means[:, :, 1:].reshape(-1, layer.shape[1]), geometry.vectors)
         rotated = rotated.reshape(n_blocks, means.shape[1], -1)
         x = rotated[:, 0]
         middle = (_steadiness(means[:, 0, 1:])[:, None] * x).sum(axis=0)
         metrics = [
-            BlockMetric(x, middle, geometry.weights(alpha), blocks) for alpha in ALPHAS
+            BlockMetric(x, middle, 1 / (geometry.values + alpha), blocks)
+            for alpha in ALPHAS
         ]
 
         edges = 1 + np.cumsum([0, *np.minimum(Y.widths, MAX_CLASS_COLUMNS)])

@@ -61,9 +61,7 @@ class Randomisation:
                 continue
             trains = np.unique(np.concatenate([train for train, _ in first.splits]))
             geometry = RidgeGeometry(layer, trains)
-            found = block_products(
-                layer, [tasks[key].target for key in keys], own, geometry
-            )
+            found = block_products(geometry, [tasks[key].target for key in keys], own)
             for key, products in zip(keys, found, strict=True):
                 self._add(key, products, is_between=is_between)
 
