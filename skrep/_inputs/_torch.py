@@ -1,14 +1,22 @@
 """Run a user's torch module and leave it as it was. torch is imported only if it is."""
 
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ._arrays import is_tensor
+
+LOWEST_VERSIONS = {"torch": (2, 6), "transformers": (4, 57)}
+
+_lock = threading.RLock()
+# For each change that is in force, how to undo it and who still needs it.
+_changes: dict[Any, tuple[ExitStack, set[object]]] = {}
 
 
 def is_module(model: Any) -> bool:
@@ -23,16 +31,72 @@ def is_hugging_face(model: Any) -> bool:
 
 
 @contextmanager
-def without_fast_path() -> Iterator[None]:
-    """Switch off torch's fused attention, whose nested tensors lose the padding."""
-    import torch
+def shared_change(key: Any, change: Callable[[ExitStack], Any]) -> Iterator[None]:
+    """Keep a change in force while any thread needs it.
 
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    The first to come calls `change`, which says on the stack how it is undone. The last
+    to leave undoes it.
+    """
+    holder = object()
     try:
-        torch.backends.mha.set_fastpath_enabled(False)
+        with _lock:
+            undo, holders = _changes.setdefault(key, (ExitStack(), set()))
+            holders.add(holder)
+            if len(holders) == 1:
+                change(undo)
         yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+        with _lock:
+            undo, holders = _changes.get(key, (ExitStack(), set()))
+            holders.discard(holder)
+            if not holders:
+                _changes.pop(key, None)
+                undo.close()
+
+
+@contextmanager
+def running_eagerly() -> Iterator[None]:
+    """Switch off compiled and fused code, in which no hook sees a layer as it is."""
+    _check_versions()
+    with (
+        shared_change(("thread", threading.get_ident()), lambda undo: None),
+        shared_change("fused attention", _switch_off_fused_attention),
+        # Nothing can be compiled before this module is imported, which is slow.
+        shared_change("compiler", _switch_off_compiler)
+        if "torch._dynamo" in sys.modules
+        else nullcontext(),
+    ):
+        yield
+
+
+def has_work_of_its_own() -> bool:
+    """Tell whether skrep is running or following a model for the present thread."""
+    return ("thread", threading.get_ident()) in _changes
+
+
+def _check_versions() -> None:
+    for name, lowest in LOWEST_VERSIONS.items():
+        version = str(getattr(sys.modules.get(name), "__version__", ""))
+        numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        if numbers and numbers < lowest:
+            raise ImportError(
+                f"To run a model, skrep needs {name} {lowest[0]}.{lowest[1]} or later. "
+                f"Version {version} is installed."
+            )
+
+
+def _switch_off_fused_attention(undo: ExitStack) -> None:
+    import torch
+
+    attention = torch.backends.mha
+    undo.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+    attention.set_fastpath_enabled(False)
+
+
+def _switch_off_compiler(undo: ExitStack) -> None:
+    import torch
+
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 @contextmanager
@@ -40,18 +104,38 @@ def evaluating(model: Any) -> Iterator[None]:
     """Switch off dropout and gradients, then give each submodule its mode back."""
     import torch
 
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with without_fast_path(), torch.inference_mode(False), torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        # A module may do more in train() than set a flag. Parents come first, since
-        # their train() also sets their children.
-        with torch.inference_mode(False):
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)
+    def set_to_eval(undo: ExitStack) -> None:
+        undo.callback(_set_modes, [(own, own.training) for own in model.modules()])
+        model.eval()
+
+    with (
+        running_eagerly(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        shared_change(("mode", id(model)), set_to_eval),
+    ):
+        yield
+
+
+def _set_modes(modes: Sequence[tuple[Any, bool]]) -> None:
+    # A module may do more in train() than set a flag. Parents come first, since their
+    # train() also sets their children.
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+
+
+def count_virtual_tokens(model: Any) -> int:
+    """Return how many learned tokens PEFT's prompt or prefix tuning puts first."""
+    if "peft" not in sys.modules:
+        return 0
+    tuned = (
+        own for own in model.modules() if isinstance(own, sys.modules["peft"].PeftModel)
+    )
+    return max(
+        (getattr(own.active_peft_config, "num_virtual_tokens", 0) for own in tuned),
+        default=0,
+    )
 
 
 def uncompiled(model: Any) -> Any:

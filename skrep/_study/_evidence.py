@@ -170,9 +170,13 @@ class Evidence:
 
         The bounds allow for the luck of the controls. They also allow for this score's
         own luck, in so far as its edit is itself random, which `noise_share` gives.
+        That is the luck of fitting, so it stands in for the doubling of the variance.
         """
         mean = mean_evidence(controls)
-        margin = self._margin(mean.influence - self.influence, tail)
+        influence = mean.influence - self.influence
+        if len(controls) > 1 and self.sample.n_folds > 1:
+            influence = influence / np.sqrt(2)
+        margin = self._margin(influence, tail)
         if len(controls) > 1:
             spread = np.std([control.score for control in controls], ddof=1)
             spread *= np.sqrt(noise_share + 1 / len(controls))

@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 from .._inputs._arrays import check_matrix, is_tensor
 from .._inputs._torch import is_module, uncompiled
 from ..exceptions import Caution, warn_of
-from ..networks.sites._editor import Editor
+from ..networks.sites._follower import Block, Visit, following
 from ..networks.sites._positions import check_positions
 from ..networks.sites._site import Site
-from ..networks.sites._writer import on_units
+from ..networks.sites._writer import Change, on_units
 from ..probing._eraser import ConceptEraser
 from ._edits import Edit, apply_checked
 
@@ -26,6 +26,7 @@ def intervene(
     edit: Any,
     *,
     positions: Any = "all",
+    tokenizer: Any = None,
     layout: str | None = None,
 ) -> Iterator[None]:
     """Edit one layer in every forward pass inside a ``with`` block.
@@ -44,11 +45,13 @@ def intervene(
         A vector is added to the units at each position, and a fitted eraser or `Edit`
         is applied to them. A function gets a copy of the whole layer as a tensor with
         its rows first, and returns one of that shape, which is used at `positions`.
-    positions : {"all", "first", "last"}, int, array of int or mapping, default="all"
-        Where to edit: one index for all rows, an index for each row, or all the values
-        of a mapping. An index counts real tokens and not padding, from the end if it is
-        negative. It is ignored for a layer without positions. While generating with a
-        cache, "last" is the last token of the prompt and then each new one.
+    positions : str, int, array, slice or mapping, default="all"
+        Where to edit, as in `extract_layers`; a mapping stands for all of its values.
+        "generated" gives the new tokens of ``generate``, and "prompt" the others. While
+        generating with a cache, "last" is the last token of the prompt and then each
+        new one.
+    tokenizer : transformers tokenizer, default=None
+        Tells which ids are special, and where the messages of a chat are.
     layout : str, default=None
         The role of each axis, as in `extract_layers`, where no experiment settles it.
 
@@ -73,16 +76,26 @@ def intervene(
             f"layer must be one name, got {layer!r}. For several layers, enter one "
             "intervene for each."
         )
-    indices = list(check_positions(positions).values())
-    editor = Editor(uncompiled(model), layer, _as_function(edit), indices, layout)
-    with editor.installed():
+    model = uncompiled(model)
+    selection = check_positions(positions, model, tokenizer)
+    function = _as_function(edit)
+    writers = set()
+
+    def prepare(visit: Visit) -> None:
+        change = Change(
+            partial(function, visit.writer.site), selection.positions.values()
+        )
+        visit.writer.add_edit(visit.hooks, visit.step.batch, change)
+        writers.add(visit.writer)
+
+    with following(Block(model, layer, layout, selection, prepare, is_editing=True)):
         yield
-    if not editor.has_written:
+    if not any(writer.has_written for writer in writers):
         caution = Caution(
             "never_edited",
             f"Layer {layer!r} was never edited. Inside the block, call model(...) or "
-            "its generate, and not its forward or a version that is already compiled. "
-            "A position must be one that the text reaches.",
+            "its generate, and not its forward. A position must be one that the text "
+            "reaches.",
         )
         warn_of([caution], stacklevel=3)
 

@@ -19,7 +19,7 @@ from .._study.metrics._outputs import METHODS
 from .._study.reports._tables import columns_of, listing
 from ..exceptions import warn_of
 from ..networks.running._feed import Feed
-from ..networks.sites._positions import check_one_for_each_row, check_positions
+from ..networks.sites._positions import check_positions
 from ..networks.twins._torch_twin import calibrate
 from ._answers import AnswerReader
 from ._edit_study import (
@@ -52,6 +52,7 @@ def intervention_test(
     y: Any = None,
     layers: Any = None,
     positions: Any = "last",
+    tokenizer: Any = None,
     method: str | Edit = "erase",
     cv: Any = 5,
     groups: ArrayLike | None = None,
@@ -76,8 +77,8 @@ def intervention_test(
     ----------
     model : torch module
         The whole model, up to its prediction. It runs with dropout off.
-    inputs : array-like of shape (n_samples, ...), dict of them, or DataLoader
-        What the model takes, as in `extract_layers`.
+    inputs : array-like of shape (n_samples, ...), dict of them, DataLoader, or list
+        What the model takes, or texts or chats, as in `extract_layers`.
     concept : array-like of shape (n_samples,) or (n_samples, k), mapping or DataFrame
         What to edit. Floats are quantities; integers and strings are classes.
     output : callable
@@ -89,9 +90,12 @@ def intervention_test(
         What the predictions are scored against. None is the concept.
     layers : str or list of str, default=None
         As in `extract_layers`.
-    positions : {"all", "first", "last"}, int, array of int or mapping, default="last"
-        As in `intervene`, except that each entry of a mapping is tested by itself.
-        With "all", probes and edits are fitted to each row's mean over its positions.
+    positions : str, int, array, slice or mapping, default="last"
+        As in `extract_layers`. Each entry of a mapping is tested by itself. Where
+        several tokens are selected, probes and edits are fitted to each row's mean over
+        them.
+    tokenizer : transformers tokenizer, default=None
+        The model's own, if `inputs` holds texts or chats.
     method : {"erase", "swap"} or Edit, default="erase"
         "erase" applies a `ConceptEraser`. "swap" adds the difference of class means
         that moves each row to another class; it is the stronger edit, and needs fewer
@@ -171,10 +175,9 @@ def intervention_test(
     size = check_int(
         DEFAULT_BATCH_SIZE if batch_size is None else batch_size, "batch_size"
     )
-    feed = Feed(model, inputs, BATCHES_AT_A_TIME * size)
-    indices = check_positions(positions)
-    for index in indices.values():
-        check_one_for_each_row(index, feed.n_rows)
+    selection = check_positions(positions, model, tokenizer)
+    feed = Feed(model, selection.encode(inputs), BATCHES_AT_A_TIME * size)
+    selection.check_rows(feed.n_rows)
     warn_of_row_order(inputs=inputs, concept=concept, y=y, groups=groups)
     if y is None:
         targets = check_targets(concept, feed.n_rows, task=task, role="Concept")
@@ -198,7 +201,7 @@ def intervention_test(
 
     with evaluating(model):
         calibrate(model, feed)
-        passes = Passes(model, feed, size, layers, layout, indices)
+        passes = Passes(model, feed, size, layers, layout, selection)
         early_cautions = [*study.cautions, *passes.cautions(output)]
         warn_of(early_cautions)
         n_cells = len(set(passes.cells.values()))

@@ -5,7 +5,6 @@ pass holds rows of one length, each with its own edit.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,10 +23,17 @@ from .._study.reports._tables import listing
 from ..exceptions import Caution
 from ..networks.running._batch import Batch, InputAxis
 from ..networks.running._feed import Feed
+from ..networks.running._hooks import Hooks
 from ..networks.running._limits import padding_cautions
 from ..networks.running._places import Runner, main_tensor, map_tensors
-from ..networks.sites._pooling import at_index
-from ..networks.sites._positions import NAMED_POSITIONS, Index, index_of_rows
+from ..networks.sites._pooling import at_position, positions_by_site
+from ..networks.sites._positions import (
+    ALL,
+    LAST_TOKEN,
+    Position,
+    Selection,
+    check_positions,
+)
 from ..networks.sites._reader import Batching, Reader, SiteValues
 from ..networks.sites._site import Site
 from ..networks.sites._writer import Change, Writer, on_units
@@ -68,11 +74,12 @@ class Passes:
         batch_size: int,
         layers: Any,
         layout: Any,
-        indices: Mapping[str, Index],
+        selection: Selection,
     ) -> None:
         self.feed = feed
         self.batch_size = batch_size
-        self.indices = indices
+        self.selection = selection
+        selection.check_rows(feed.n_rows)
         _, self.first = next(iter(feed))
         self.reader = Reader(model, self.first, layers, layout)
         self.runner = Runner(model)
@@ -83,20 +90,27 @@ class Passes:
         # For each cell of the table, the one that is run. They differ where a layer has
         # no positions.
         self.cells: dict[Cell, Cell] = {}
+        self.positions: dict[Cell, Position] = {}
+        by_site = positions_by_site(self.reader, self.first, selection)
         for site in self.reader.sites:
-            for name in indices:
-                own = name if site.position_axes() else next(iter(indices))
-                self.cells[Cell(site.name, name)] = Cell(site.name, own)
+            cells = {
+                Cell(site.name, str(name)): own
+                for name, own in by_site[site.name].items()
+            }
+            self.positions |= cells
+            for cell in cells:
+                self.cells[cell] = cell if site.position_axes() else next(iter(cells))
 
     def cautions(self, output: Callable[..., Any]) -> Iterator[Caution]:
         """Yield what would make the edits or the outputs other than they seem."""
         yield from padding_cautions(self.runner.model, self.first)
+        yield from self.selection.cautions(self.first)
         pair = self.first.take([0, self.first.n_rows - 1])
         returned = self.runner.run(pair)
         yield from unread_layers(self.runner, pair, returned, self.writers)
         if not takes_second_argument(output, "rows"):
             yield from padded_outputs(self.first, self.reader.fixed, returned)
-        if any(index is NAMED_POSITIONS["last"] for index in self.indices.values()):
+        if LAST_TOKEN in self.positions.values():
             yield from corners_of_images(self.first, self.reader.sites)
 
     def _rows_by_length(self) -> Iterator[tuple[Array, Batch]]:
@@ -123,7 +137,7 @@ class Passes:
         """Return the rows at each cell that is run."""
         found: dict[Cell, Array] = {}
         for rows, batch in self._batches():
-            for own, by_site in self.reader.read(batch, partial(self._at_cells, rows)):
+            for own, by_site in self.reader.read(batch, self._at_cells):
                 parts = {
                     cell: values
                     for by_cell in by_site.values()
@@ -137,13 +151,9 @@ class Passes:
             check_finite(values, name=f"Layer {cell.layer!r}")
         return found
 
-    def _at_cells(self, rows: Array, reading: SiteValues) -> dict[Cell, Array]:
+    def _at_cells(self, reading: SiteValues) -> dict[Cell, Array]:
         cells = {c for c in self.cells.values() if c.layer == reading.site.name}
-        rows = rows[reading.rows]
-        return {
-            cell: at_index(reading, index_of_rows(self.indices[cell.position], rows))
-            for cell in cells
-        }
+        return {cell: at_position(reading, self.positions[cell]) for cell in cells}
 
     def _allocate(self, parts: Mapping[Cell, Array]) -> dict[Cell, Array]:
         n_rows = self.feed.n_rows
@@ -226,13 +236,15 @@ class Passes:
                 batch.take([0, 0]), rows.repeat(2), output, trial, twice
             )
             return raw[:1]
-        editing: Any = nullcontext()
-        if trial is not None and trial.cell is not None and plan is not None:
-            writer = self.writers[trial.cell.layer]
-            function = partial(on_units, writer.site, partial(_edit_rows, trial, plan))
-            index = index_of_rows(self.indices[trial.cell.position], rows)
-            editing = writer.editing(batch, Change(function, [index]))
-        with editing:
+        with Hooks() as hooks:
+            if trial is not None and trial.cell is not None and plan is not None:
+                writer = self.writers[trial.cell.layer]
+                function = partial(
+                    on_units, writer.site, partial(_edit_rows, trial, plan)
+                )
+                writer.add_edit(
+                    hooks, batch, Change(function, [self.positions[trial.cell]])
+                )
             returned = self.runner.run(batch)
         return as_array(output(returned, rows))
 
@@ -281,7 +293,9 @@ def own_predictions(
     model = uncompiled(model)
     feed = Feed(model, inputs, BATCHES_AT_A_TIME * DEFAULT_BATCH_SIZE)
     with evaluating(model):
-        passes = Passes(model, feed, DEFAULT_BATCH_SIZE, layers, None, {"all": None})
+        passes = Passes(
+            model, feed, DEFAULT_BATCH_SIZE, layers, None, check_positions("all", model)
+        )
         return passes.predict_all(output)
 
 
@@ -290,10 +304,11 @@ def unread_layers(
 ) -> Iterator[Caution]:
     """Yield a caution for layers that can be scrambled without changing `returned`."""
     before = _tensors_in(returned)
-    scramble = Change(lambda values: 1 - values.roll(1, -1), [None])
+    scramble = Change(lambda values: 1 - values.roll(1, -1), [ALL])
     unread = []
     for name, writer in writers.items():
-        with writer.editing(pair, scramble):
+        with Hooks() as hooks:
+            writer.add_edit(hooks, pair, scramble)
             after = _tensors_in(runner.run(pair))
         if before and all(a.equal(b) for a, b in zip(before, after, strict=False)):
             unread.append(name)

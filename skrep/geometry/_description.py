@@ -16,6 +16,7 @@ from .._core._types import Array
 from .._core.search._dimension import two_neighbor_dimension
 from .._core.search._index import NeighborIndex
 from .._core.search._neighbor_scores import Neighborhoods
+from .._study._carriers import carrier_cautions
 from .._study._sweep import Source
 from ..exceptions import Caution
 from ._coding import class_rows, rate_of_unit_rows
@@ -85,7 +86,9 @@ class Describer:
             figures |= self._beside_shuffles(
                 "collapse", lambda codes: measure_collapse(centred, codes).within_class
             )
-        return Description(figures, [])
+        return Description(
+            figures, carrier_cautions([layer], ["these activations"], is_cka=False)
+        )
 
     def _class_rate(self, unit: Array, codes: Array) -> float:
         bits = (

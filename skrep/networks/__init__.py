@@ -5,6 +5,7 @@ from ._features import LayerFeatures
 from ._folder import load_layers
 from ._list import LayerList, list_layers
 from ._random_relu import RandomReLUFeatures
+from ._watch import watch
 from .text._words import extract_spans, extract_words
 from .twins._twin import random_twin
 
@@ -18,4 +19,5 @@ __all__ = [
     "list_layers",
     "load_layers",
     "random_twin",
+    "watch",
 ]

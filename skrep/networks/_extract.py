@@ -1,7 +1,6 @@
 """Read the layers of a network."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,14 @@ from .._core._progress import progress
 from .._core._types import Array
 from .._inputs._options import check_flag, check_int, check_option
 from .._inputs._torch import evaluating, is_module, uncompiled
-from ..exceptions import Caution, warn_of
 from ._sklearn import hidden_layers, layer_names, network_inputs
 from ._store import Part, collect
+from ._torch_layers import TorchLayers
 from .running._feed import Feed
-from .running._limits import padding_cautions
 from .sites._choose import select_layers
-from .sites._pooling import POOLINGS, pool
-from .sites._reader import Reader
-from .twins._torch_twin import calibrate
+from .sites._heads import check_split
+from .sites._pooling import POOLINGS
+from .sites._positions import check_positions, is_all
 
 
 def extract_layers(
@@ -26,7 +24,10 @@ def extract_layers(
     inputs: Any,
     *,
     layers: Any = None,
+    positions: Any = "all",
     pooling: Any = None,
+    split: str | int | None = None,
+    tokenizer: Any = None,
     layout: str | Mapping[str, str] | None = None,
     return_index: bool = False,
     batch_size: int | None = None,
@@ -46,21 +47,42 @@ def extract_layers(
     model : estimator or torch module
         A fitted MLP or `RandomReLUFeatures`, alone or at the end of a Pipeline, or any
         torch module.
-    inputs : array-like of shape (n_samples, ...), dict of them, or DataLoader
-        What the model takes. A dict is passed by keyword, less any ``labels``. Padding
-        is marked by its ``attention_mask``, ``decoder_attention_mask``, ``pixel_mask``,
-        or torch's ``src_key_padding_mask`` and ``tgt_key_padding_mask``. A loader must
-        not shuffle, and of its tuples the first item is used.
+    inputs : array-like of shape (n_samples, ...), dict of them, DataLoader, or list
+        What the model takes, or with a `tokenizer` a list of texts or of chats. A chat
+        is a list of dicts with a ``role`` and a ``content``. A dict is passed by
+        keyword, less any ``labels``. Padding is marked by its ``attention_mask``,
+        ``decoder_attention_mask``, ``pixel_mask``, or torch's ``src_key_padding_mask``
+        and ``tgt_key_padding_mask``. A loader must not shuffle, and of its tuples the
+        first item is used.
     layers : str or list of str, default=None
         Any mix of hidden states ("hidden_3", "decoder_hidden_1"), modules by their name
         in ``named_modules()``, and modules' inputs ("h.2.attn.c_proj:input"). A star
         matches anything but a dot. None gives the hidden states of a scikit-learn or
         Hugging Face model, and the top-level blocks of any other.
+    positions : str, int, array, slice or mapping, default="all"
+        Which tokens, frames or pixels to read. Padding is never among them, and a layer
+        without positions ignores this.
+
+        - "all", "first", "last", an index, an index for each row, or a slice. Indices
+          count real tokens, from the end if they are negative.
+        - A boolean mask of the shape of ``input_ids``.
+        - "content": the tokens that are neither special nor a decoder's first.
+        - "user", "assistant" or "system": the text of those messages in a chat.
+        - "prompt" or "generated", which differ only in `watch` and `intervene`.
+        - A mapping from names to any of those, or "each" in rows of one length. Every
+          one gives a result, which is named ``(layer, position)``.
     pooling : {"mean", "first", "last", "flatten", "tokens"} or callable, default=None
-        How to reduce tokens, frames or pixels; "first" is the class token. "tokens"
-        gives a row for each real position. None keeps the shape, with padding set to 0.
-        A function gets that tensor, and the layer's own mask of shape (n_rows,
-        n_positions), or None, if it takes a second argument.
+        How to reduce the selected positions; "first" is the class token. "tokens" gives
+        a row for each of them. None keeps the shape, with all others set to 0, or drops
+        the axis if `positions` is a single index. A function gets that tensor, and the
+        layer's own mask of shape (n_rows, n_positions), or None, if it takes a second
+        argument.
+    split : "heads" or int, default=None
+        Gives a result for each attention head, named ``(layer, head)``. The layer must
+        be the input of the attention's last projection, or its queries, keys or values.
+        A number splits any layer's units into that many equal parts.
+    tokenizer : transformers tokenizer, default=None
+        The model's own. It tokenises texts, and applies its template to chats.
     layout : str or mapping of layer to str, default=None
         The role of each axis as the model has it, such as "batch,position,unit". It is
         needed only where no experiment tells positions from units.
@@ -80,7 +102,7 @@ def extract_layers(
 
     Returns
     -------
-    layers : dict of str to ndarray of shape (n_rows, ...)
+    layers : dict of name to ndarray of shape (n_rows, ...)
         The layers; memory-mapped if `out` is given.
     index : ndarray of shape (n_rows,)
         The number of each row's input; only if `return_index` is true.
@@ -89,6 +111,7 @@ def extract_layers(
     --------
     list_layers : The names, shapes and axes of a model's layers.
     extract_words : A row for each word.
+    watch : Records layers in your own calls, and in ``generate``.
 
     Examples
     --------
@@ -104,24 +127,28 @@ def extract_layers(
     return_index = check_flag(return_index, "return_index")
     if not callable(pooling):
         check_option(pooling, "pooling", POOLINGS)
-    lengths: list[int] = []  # with "tokens", the number of rows from each input
+    split = check_split(split)
     if is_module(model):
         model = uncompiled(model)
-        feed = Feed(model, inputs, size)
+        selection = check_positions(positions, model, tokenizer)
+        feed = Feed(model, selection.encode(inputs), size)
+        source = TorchLayers(model, layers, layout, selection, pooling, split)
         with evaluating(model):
-            parts = _torch_parts(model, feed, layers, pooling, layout, verbose, lengths)
             n_rows = None if pooling == "tokens" else feed.n_rows
-            found = collect(parts, n_rows, out, dtype)
-    elif pooling is not None or layout is not None:
+            found = collect(source.parts(feed, verbose), n_rows, out, dtype)
+    elif not is_all(positions) or any(
+        own is not None for own in (pooling, layout, split, tokenizer)
+    ):
         raise ValueError(
-            "pooling must be None, as must layout: these layers have no positions."
+            "pooling must be None, as must layout, split and tokenizer, and positions "
+            "must be 'all': these layers have no positions."
         )
     else:
         found = _extract_sklearn(model, inputs, layers, size, out, dtype, verbose)
     if not return_index:
         return found
     if pooling == "tokens":
-        return found, np.repeat(np.arange(len(lengths)), lengths)
+        return found, np.repeat(np.arange(feed.n_rows), source.n_tokens)
     return found, np.arange(len(next(iter(found.values()))))
 
 
@@ -139,51 +166,3 @@ def _extract_sklearn(
             yield rows, {name: found[name] for name in names}
 
     return collect(parts(), X.shape[0], out, dtype)
-
-
-def _torch_parts(
-    model: Any,
-    feed: Feed,
-    layers: Any,
-    pooling: Any,
-    layout: Any,
-    verbose: bool,
-    lengths: list[int],
-) -> Iterator[Part]:
-    """Yield pooled rows. With "tokens", add each input's row count to `lengths`."""
-    calibrate(model, feed)
-    reader = None
-    cautions: list[Caution] = []
-    for start, batch in progress(feed, verbose, "Extracting", feed.n_batches):
-        if not cautions:
-            cautions = list(padding_cautions(model, batch))
-            warn_of(cautions, stacklevel=5)
-        if reader is None or reader.is_outgrown_by(batch):
-            reader = Reader(model, batch, layers, layout)
-        parts = reader.read(batch, partial(pool, batch=batch, how=pooling))
-        if pooling == "tokens":
-            yield None, _tokens_in_order(parts, lengths)
-        else:
-            yield from ((start + rows, found) for rows, found in parts)
-
-
-def _tokens_in_order(
-    parts: Sequence[tuple[Array, dict[str, list[Array]]]], lengths: list[int]
-) -> dict[str, Array]:
-    """Join a batch's tokens, input by input, and add their counts to `lengths`."""
-    order = np.concatenate([rows for rows, _ in parts]).argsort()
-    layers = {}
-    counts = {}
-    for name in parts[0][1]:
-        by_input = [tokens for _, found in parts for tokens in found[name]]
-        layers[name] = np.concatenate([by_input[i] for i in order])
-        counts[name] = [len(by_input[i]) for i in order]
-    first, *others = counts
-    for name in others:
-        if counts[name] != counts[first]:
-            raise ValueError(
-                f"Layers {first!r} and {name!r} have different numbers of positions, "
-                "so their rows would not line up. Extract them one after the other."
-            )
-    lengths += counts[first]
-    return layers

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -37,8 +38,12 @@ class LayerFeatures(
         Anything that `extract_layers` takes.
     layer : str
         The name of one layer.
+    positions : str, int or slice, default="all"
+        As in `extract_layers`; one that means the same for any rows.
     pooling : {"mean", "first", "last", "flatten"} or callable, default=None
         As in `extract_layers`. Whatever shape is left is flattened.
+    tokenizer : transformers tokenizer, default=None
+        The model's own. X is then a list of texts or of chats.
     layout : str, default=None
         As in `extract_layers`.
     batch_size : int, default=None
@@ -71,13 +76,17 @@ class LayerFeatures(
         model: Any,
         layer: str,
         *,
+        positions: Any = "all",
         pooling: Any = None,
+        tokenizer: Any = None,
         layout: str | None = None,
         batch_size: int | None = None,
     ) -> None:
         self.model = model
         self.layer = layer
+        self.positions = positions
         self.pooling = pooling
+        self.tokenizer = tokenizer
         self.layout = layout
         self.batch_size = batch_size
 
@@ -101,6 +110,8 @@ class LayerFeatures(
     def _check(self, X: Any, *, reset: bool) -> Any:
         if isinstance(X, Mapping) and not issparse(X):  # as from a tokenizer
             return X
+        if self.tokenizer is not None:
+            return X if isinstance(X, str) or hasattr(X, "columns") else list(X)
         # A Pipeline checks its own inputs, which may be text or mixed columns.
         skip = not is_module(self.model)
         return validate_data(
@@ -110,11 +121,18 @@ class LayerFeatures(
     def _extract(self, X: Any) -> Array:
         if self.pooling == "tokens":
             raise ValueError("pooling='tokens' would not give one row for each input.")
+        if not isinstance(self.positions, str | slice | Integral):
+            raise ValueError(
+                "positions must be a name, an index or a slice, since it has to suit "
+                "the rows of any call."
+            )
         layers = extract_layers(
             self.model if self._twin is None else self._twin,
             X,
             layers=self.layer,
+            positions=self.positions,
             pooling=self.pooling,
+            tokenizer=self.tokenizer,
             layout=self.layout,
             batch_size=self.batch_size,
         )

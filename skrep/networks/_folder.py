@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._core._types import Array
+from .._inputs._layers import layer_name
 
 INDEX = "layers.json"
 FORMAT = "skrep-layers"
@@ -20,10 +21,11 @@ class ForeignIndexError(ValueError):
     """An index is whole, but is not one that this release may replace."""
 
 
-def write_index(path: Path, layers: Mapping[str, Any]) -> None:
+def write_index(path: Path, layers: Mapping[Any, Any]) -> None:
     entries = [
         {
-            "name": name,
+            "name": layer_name(name),
+            **({"parts": name} if isinstance(name, tuple) else {}),
             "file": Path(layer.filename).name,
             "shape": layer.shape,
             "dtype": layer.dtype.str,
@@ -32,10 +34,21 @@ def write_index(path: Path, layers: Mapping[str, Any]) -> None:
     ]
     with path.open("w", encoding="utf-8") as file:
         json.dump(
-            {"format": FORMAT, "version": VERSION, "layers": entries}, file, indent=1
+            {"format": FORMAT, "version": VERSION, "layers": entries},
+            file,
+            indent=1,
+            default=_as_json,
         )
         file.flush()
         os.fsync(file.fileno())
+
+
+def _as_json(part: Any) -> Any:
+    return part.item() if isinstance(part, np.generic) else str(part)
+
+
+def _as_name(stored: Any) -> Any:
+    return tuple(map(_as_name, stored)) if isinstance(stored, list) else stored
 
 
 def files_to_replace(folder: Path) -> list[Path] | None:
@@ -90,7 +103,7 @@ def _open_layer(path: Path, entry: Mapping[str, Any]) -> Array:
     return layer
 
 
-def load_layers(folder: Any) -> dict[str, Array]:
+def load_layers(folder: Any) -> dict[Any, Array]:
     """Open the layers that ``out=folder`` stored, without reading them into memory.
 
     Parameters
@@ -100,7 +113,7 @@ def load_layers(folder: Any) -> dict[str, Array]:
 
     Returns
     -------
-    dict of str to memmap of shape (n_samples, ...)
+    dict of name to memmap of shape (n_samples, ...)
         The layers, read-only and in their first order.
 
     See Also
@@ -127,7 +140,8 @@ def load_layers(folder: Any) -> dict[str, Array]:
     for entry in _read_index(folder):
         path = folder / entry["file"]
         try:
-            layers[entry["name"]] = _open_layer(path, entry)
+            name = _as_name(entry.get("parts", entry["name"]))
+            layers[name] = _open_layer(path, entry)
         except (
             EOFError,
             OSError,

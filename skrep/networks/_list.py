@@ -13,6 +13,7 @@ from .._study.reports._tables import Table
 from ._sklearn import hidden_layers, layer_names, network_inputs
 from .running._feed import Feed
 from .sites._choose import choose_sites
+from .sites._positions import check_positions
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,7 +46,7 @@ class LayerList(Report):
         return plot_estimates(self.table["name"].tolist(), {label: sizes}, label, ax)
 
 
-def list_layers(model: Any, inputs: Any) -> LayerList:
+def list_layers(model: Any, inputs: Any, *, tokenizer: Any = None) -> LayerList:
     """List what `extract_layers` can read from a network, with shapes and axes.
 
     The list has the hidden states, and then every module that runs once and gives one
@@ -55,8 +56,10 @@ def list_layers(model: Any, inputs: Any) -> LayerList:
     ----------
     model : estimator or torch module
         Anything that `extract_layers` takes.
-    inputs : array-like of shape (n_samples, ...), dict of them, or DataLoader
-        What the model takes. Only two rows are run.
+    inputs : array-like of shape (n_samples, ...), dict of them, DataLoader, or list
+        As in `extract_layers`. Only two rows are run.
+    tokenizer : transformers tokenizer, default=None
+        The model's own, if `inputs` holds texts or chats.
 
     Returns
     -------
@@ -81,6 +84,7 @@ def list_layers(model: Any, inputs: Any) -> LayerList:
     if is_module(model):
         model = uncompiled(model)
         with evaluating(model):
+            inputs = check_positions("all", model, tokenizer).encode(inputs)
             first = Feed(model, inputs, 2).sample(2)
             sites = choose_sites(model, first, None, everything=True).sites
         rows = [(site.name, site.shape, site.describe_axes()) for site in sites]

@@ -18,6 +18,7 @@ from .._inputs._options import as_seed, check_int
 from .._inputs._torch import is_module
 from ..exceptions import Caution
 from ..networks import random_twin
+from ..networks.sites._positions import check_positions, is_all
 from ._audit import Audit, audit
 from ._methods import describe_extraction, describe_model
 from ._subject import Subject, read_subject
@@ -39,7 +40,9 @@ def audit_model(
     y: Any,
     *,
     layers: Any = None,
+    positions: Any = "all",
     pooling: Any = "mean",
+    split: str | int | None = None,
     tokenizer: Any = None,
     n_twins: int = 5,
     output: Callable[..., Any] | None = None,
@@ -56,17 +59,22 @@ def audit_model(
     ----------
     model : estimator or torch module
         A fitted MLP, alone or at the end of a Pipeline, or any torch module.
-    inputs : array-like, dict of them, DataLoader, or list of texts or of lists of words
-        What the model takes, as in `extract_layers`. Texts need a `tokenizer`, and give
-        a row each. Lists of words give a row for each word; their sentences are then
-        the groups, and their lower-cased forms are the types and a baseline.
+    inputs : array-like, dict of them, DataLoader, or list
+        What the model takes, as in `extract_layers`. Texts and chats need a
+        `tokenizer`, and give a row each. Lists of words give a row for each word; their
+        sentences are then the groups, and their lower-cased forms are the types and a
+        baseline.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
         The targets, as in `probe_layers`. For words, a target may also be a list for
         each sentence.
     layers : str or list of str, default=None
         As in `extract_layers`.
+    positions : str, int, array, slice or mapping, default="all"
+        Which tokens to read, as in `extract_layers`.
     pooling : {"mean", "first", "last", "flatten"} or callable, default="mean"
         How to reduce a row's tokens, frames or pixels, or a word's pieces.
+    split : "heads" or int, default=None
+        As in `extract_layers`. It cannot be combined with `output`.
     tokenizer : transformers tokenizer, default=None
         The model's own, if `inputs` holds text.
     n_twins : int, default=5
@@ -106,16 +114,28 @@ def audit_model(
     """
     n_twins = check_int(n_twins, "n_twins", 0)
     _check_options(audit_options, pooling)
-    subject = read_subject(model, inputs, y, layers, pooling, tokenizer)
+    reading = {
+        "layers": layers,
+        "positions": positions,
+        "pooling": pooling,
+        "split": split,
+        "tokenizer": tokenizer,
+    }
+    subject = read_subject(model, inputs, y, reading)
     options = _with_defaults(audit_options, subject)
     seed = as_seed(random_state)
     use_test = None
     if output is not None:
-        use_test = UseTest(model, subject, output, pooling, options, seed)
+        use_test = UseTest(model, subject, output, reading, options, seed)
 
     settings = describe_model(model)
     if is_module(model):
         settings["pooling"] = str(getattr(pooling, "__name__", pooling))
+    if not is_all(positions):
+        names = check_positions(positions, model, tokenizer).positions
+        settings["positions"] = ", ".join(map(str, names))
+    if split is not None:
+        settings["split"] = str(split)
 
     # The steps are the network, each twin, the rest of the audit, and each test of use.
     n_steps = n_twins + 2 + (0 if use_test is None else len(use_test.concepts))

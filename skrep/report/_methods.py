@@ -88,6 +88,10 @@ def describe_extraction(settings: Mapping[str, str], has_words: bool) -> str:
     details = [settings.get(key) for key in ("checkpoint", "dtype", "model libraries")]
     aside = f" ({'; '.join(filter(None, details))})" if any(details) else ""
     start = f"We read the layers of a model of the class {settings['model']}{aside}."
+    if "positions" in settings:
+        start += f" Of each input, we selected the positions {settings['positions']}."
+    if "split" in settings:
+        start += f" We split each layer's units into equal parts ({settings['split']})."
     pooling = settings.get("pooling", "None")
     if pooling in ("None", "flatten"):
         return start

@@ -1,6 +1,6 @@
 """A model with its inputs, in whichever form a user has them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from .._inputs._arrays import as_numbers, is_tensor
 from .._inputs._torch import is_module
 from ..networks import extract_layers, extract_words
 from ..networks._sklearn import final_network, network_inputs
+from ..networks.sites._positions import check_positions, is_all
 
 # Wider inputs, such as large images, would take longer to probe than all the layers.
 MAX_INPUT_WIDTH = 20_000
@@ -32,44 +33,45 @@ class Subject(NamedTuple):
 
 
 def read_subject(
-    model: Any, inputs: Any, y: Any, layers: Any, pooling: Any, tokenizer: Any
+    model: Any, inputs: Any, y: Any, reading: Mapping[str, Any]
 ) -> Subject:
-    """Decide how a model's layers are read."""
+    """Decide how a model's layers are read, given the options of `extract_layers`."""
     if not is_module(model):
         final_network(model)  # refuses any other kind of model
         seen = network_inputs(model, inputs)[1]
         options = {} if issparse(seen) else {"inputs": seen}
+        reading = {**reading, "pooling": None, "tokenizer": None}
         return Subject(
-            partial(extract_layers, inputs=inputs, layers=layers), y, options, inputs
+            partial(extract_layers, inputs=inputs, **reading), y, options, inputs
         )
-    if tokenizer is not None:
-        if isinstance(inputs, str | Mapping):
-            raise TypeError(
-                "With a tokenizer, inputs must list texts, or lists of words."
-            )
-        texts = list(inputs)
-        if not all(isinstance(text, str) for text in texts):
-            return _words(tokenizer, texts, y, layers, pooling)
-        inputs = _tokenise(tokenizer, texts)
-    extract = partial(extract_layers, inputs=inputs, layers=layers, pooling=pooling)
+    tokenizer = reading["tokenizer"]
+    if tokenizer is not None and isinstance(inputs, Iterator):
+        inputs = list(inputs)
+    if tokenizer is not None and _holds_words(inputs):
+        return _words(list(inputs), y, reading)
+    # The twins get these same tokens.
+    inputs = check_positions(reading["positions"], model, tokenizer).encode(inputs)
+    extract = partial(extract_layers, inputs=inputs, **reading)
     return Subject(extract, y, _input_baseline(inputs), inputs)
 
 
-def _tokenise(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
-    """Return padded ids and their mask, also for a tokenizer without a pad token."""
-    pieces = tokenizer(texts)["input_ids"]
-    lengths = np.array([len(ids) for ids in pieces])
-    if not lengths.all():
-        raise ValueError(f"Text {lengths.argmin()} has no tokens.")
-    is_real = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.full(is_real.shape, tokenizer.pad_token_id or 0)
-    ids[is_real] = np.concatenate(pieces)
-    return {"input_ids": ids, "attention_mask": is_real.astype(int)}
+def _holds_words(inputs: Any) -> bool:
+    """Tell whether inputs list sentences that are split into words."""
+    is_list = isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping)
+    lists = (
+        (row for row in inputs if isinstance(row, list | tuple | np.ndarray))
+        if is_list
+        else ()
+    )
+    return isinstance(next(chain.from_iterable(lists), None), str)
 
 
-def _words(
-    tokenizer: Any, sentences: list[Any], y: Any, layers: Any, pooling: Any
-) -> Subject:
+def _words(sentences: list[Any], y: Any, reading: Mapping[str, Any]) -> Subject:
+    if not is_all(reading["positions"]) or reading["split"] is not None:
+        raise ValueError(
+            "positions and split are for texts and chats. With lists of words, every "
+            "word gets a row."
+        )
     lengths = [len(words) for words in sentences]
     forms = np.array([str(word).lower() for word in chain.from_iterable(sentences)])
     options = {
@@ -81,13 +83,8 @@ def _words(
         y = {name: _by_word(column, lengths) for name, column in y.items()}
     else:
         y = _by_word(y, lengths)
-    extract = partial(
-        extract_words,
-        tokenizer=tokenizer,
-        sentences=sentences,
-        layers=layers,
-        pooling=pooling,
-    )
+    own = {name: reading[name] for name in ("tokenizer", "layers", "pooling")}
+    extract = partial(extract_words, sentences=sentences, **own)
     return Subject(extract, y, options, None)
 
 

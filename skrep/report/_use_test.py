@@ -12,6 +12,7 @@ from ..causal import InterventionReport, intervention_test
 from ..causal._passes import own_predictions
 from ..exceptions import Caution
 from ..networks._sklearn import mlp_in_torch
+from ..networks.sites._positions import is_all
 from ..probing.studies._plan import read_targets
 from ._audit import Audit
 from ._findings import about_use
@@ -27,7 +28,7 @@ class UseTest:
         model: Any,
         subject: Subject,
         output: Callable[..., Any],
-        pooling: Any,
+        reading: Mapping[str, Any],
         options: Mapping[str, Any],
         seed: int,
     ) -> None:
@@ -40,13 +41,23 @@ class UseTest:
                 "output= needs a row for each input, but here the rows are words. To "
                 "edit one word in each sentence, use intervention_test with positions=."
             )
+        if reading["split"] is not None:
+            raise ValueError(
+                "output= tests whole layers, so it cannot be combined with split. To "
+                "test heads, use patching_test."
+            )
         self.model = model
+        self.layers = reading["layers"]
         self.inputs = subject.inputs
         if not is_module(model):
             self.model, self.inputs = mlp_in_torch(model, subject.inputs)
         self.output = output
+        positions = reading["positions"]
+        if is_all(positions) and reading["pooling"] in ("first", "last"):
+            positions = reading["pooling"]
         self.options = {
-            "positions": pooling if pooling in ("first", "last") else "all",
+            "positions": positions,
+            "tokenizer": reading["tokenizer"] if is_module(model) else None,
             "method": "swap",
             "random_state": seed,
             **_pick(options, "cv", "groups", "confidence"),
@@ -65,7 +76,8 @@ class UseTest:
         if not self.concepts:
             caution = _untested(", since no target has classes")
             return replace(audit, cautions=[*audit.cautions, caution])
-        layers = audit.cka.rows
+        # The audit's names hold the position too, if there are several.
+        layers = self.layers if "row" in audit.probes.table else audit.cka.rows
         predictions, n_columns = own_predictions(
             self.model, self.inputs, self.output, layers
         )

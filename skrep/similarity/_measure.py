@@ -13,6 +13,7 @@ from .._core._rows import read
 from .._core._types import Array, Rows
 from .._inputs._arrays import check_pair
 from .._inputs._options import check_flag
+from .._study._carriers import carrier_cautions
 from ..exceptions import Caution, warn_of
 from ._gram_products import ByOrder
 
@@ -116,6 +117,7 @@ class Measure:
 
     def _check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
         """Note any caution about whole layers that `prepare` does not."""
+        self._cautions += carrier_cautions(layers, names, is_cka=False)
 
     def _memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that preparing and comparing two such layers takes."""
@@ -177,6 +179,7 @@ class FunctionMeasure(Measure):
         return float(value)
 
     def _check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
+        super()._check_layers(layers, names)
         if self.is_stated:
             return
         layer = read(layers[0])

@@ -11,11 +11,11 @@ from .._core._types import Array, Rows
 from .._core.search._index import NeighborIndex, index_memory
 from .._core.search._neighbor_scores import Neighborhoods, shared_neighbors
 from .._inputs._options import check_flag, check_int, check_real
+from .._study._carriers import carrier_cautions
 from ..exceptions import Caution
 from ._gram_products import ByOrder, condensed_products
 from ._kernels import condense, correlation_ranks, debias_kernel, rbf_kernel
 from ._measure import BuiltInMeasure, measure_pair
-from .cka._carriers import carrier_cautions
 from .cka._hsic import double_centre, min_rows
 
 

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._core._types import Array
+from ._tokens import Tokens, read_marks
 
 # The arguments that mark padding, and whether they mark it by True or by 0.
 MARKS_PADDING_BY_TRUE = {
@@ -27,12 +28,25 @@ class InputAxis(NamedTuple):
     members: tuple[tuple[str, int], ...]  # each argument's name, and its own axis
     mask: str | None  # the member that marks the padding
 
+    @property
+    def key(self) -> str:
+        """The name of the argument that stands for it."""
+        return self.mask or self.members[0][0]
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """The arguments of one forward pass, with rows first; "" names a lone one."""
 
     tensors: dict[str, Any]
+    # The tokens along each axis, by its key. They stay as given if padding is moved.
+    tokens: Mapping[str, Tokens] = field(default_factory=dict)
+    numbers: Array | None = None  # of the rows among the inputs; None counts from 0
+
+    @property
+    def rows(self) -> Array:
+        """The number of each row among the inputs."""
+        return np.arange(self.n_rows) if self.numbers is None else self.numbers
 
     @property
     def n_rows(self) -> int:
@@ -42,7 +56,41 @@ class Batch:
     def take(self, rows: Any) -> "Batch":
         """Return some of the rows."""
         rows = np.asarray(rows).tolist()
-        return Batch({key: tensor[rows] for key, tensor in self.tensors.items()})
+        return Batch(
+            {key: tensor[rows] for key, tensor in self.tensors.items()},
+            {key: own.take(rows) for key, own in self.tokens.items()},
+            self.rows[rows],
+        )
+
+    def with_tokens(self, marks: Mapping[str, Any]) -> "Batch":
+        """Return the batch with the tokens of its ids and masks, as they lie now."""
+        tokens = {}
+        for axis in input_axes(self):
+            if self.tensors[axis.key].ndim != 2:
+                continue
+            ids = self._ids(axis)
+            if axis.mask is not None:
+                is_real = self.is_real(axis).numpy(force=True)
+            elif ids is not None:
+                is_real = np.ones(ids.shape, dtype=bool)
+            else:
+                continue
+            side = _side_of(axis.key)
+            own_marks = read_marks(marks, is_real.shape) if side == "main" else {}
+            tokens[axis.key] = Tokens(is_real, ids, own_marks, side == "decoder")
+        return replace(self, tokens=tokens)
+
+    def _ids(self, axis: InputAxis) -> Array | None:
+        keys = sorted(
+            (key for key, _ in axis.members),
+            key=lambda key: not key.endswith("input_ids"),
+        )
+        for key in keys:
+            tensor = self.tensors[key]
+            is_about_tokens = any(word in key for word in ("mask", "position", "type"))
+            if tensor.ndim == 2 and not (tensor.is_floating_point() or is_about_tokens):
+                return tensor.numpy(force=True)
+        return None
 
     def size(self, axis: InputAxis) -> int:
         """Return the length of an axis, padding included."""
@@ -67,7 +115,7 @@ class Batch:
     def changed(self, axis: InputAxis, change: Callable[[Any, int], Any]) -> "Batch":
         """Return the batch with ``change(tensor, own_axis)`` for an axis's members."""
         new = {key: change(self.tensors[key], own) for key, own in axis.members}
-        return Batch(self.tensors | new)
+        return replace(self, tensors=self.tensors | new)
 
     def cropped(self, axis: InputAxis, size: int) -> "Batch":
         """Return the first `size` positions along an axis."""

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from inspect import signature
 from typing import Any
 
+from ..._core._types import Array
 from ..._inputs._arrays import is_tensor
 from ..._inputs._torch import is_hugging_face
 from ._batch import Batch, input_axes
 from ._places import Runner, has_two_orders, map_tensors
+from ._tokens import MARKS
 
 # Arguments of Hugging Face models that only make sense beside a cache.
 POSITION_ARGUMENTS = ("position_ids", "cache_position")
-RECURRENT_STATES = ("state", "mems")
+RECURRENT_STATES = ("state", "mems", "cache_params")
 
 # Masks between pairs of positions, which have no rows even if they are as long.
 PAIR_MASKS = ("mask", "attn_mask", "src_mask", "tgt_mask", "memory_mask")
@@ -42,11 +44,12 @@ class Call:
         self.ids: str | None = None
         self.mask = "attention_mask"
         self.has_cache = False
-        self.is_continued = False  # whether that cache holds earlier tokens
+        self.n_cached = 0  # the places in that cache
+        self.given_mask: Array | None = None  # it may cover those places too
+        marks = {key: self.arguments.pop(key) for key in MARKS if key in kwargs}
         n_logits = self.arguments.get("logits_to_keep")
         self.keeps_last_logits = isinstance(n_logits, int) and n_logits > 0
         self.knows_padding = True
-        self.n_before: Any = 0
         if is_hugging_face(module):
             self._set_cache_aside()
 
@@ -59,25 +62,26 @@ class Call:
         if not tensors:
             raise TypeError("The model was called without a tensor that has rows.")
         n_rows = len(tensors[self.ids or next(iter(tensors))])
-        self.batch = Batch({k: t for k, t in tensors.items() if len(t) == n_rows})
+        batch = Batch({k: t for k, t in tensors.items() if len(t) == n_rows})
+        self.batch = batch.with_tokens(marks)
 
     def _set_cache_aside(self) -> None:
         """Describe the new tokens alone, and count those that came before."""
         import torch
 
-        n_cached = 0
         for key, value in self.arguments.items():
             if hasattr(value, "get_seq_length"):
                 self.has_cache = True
-                n_cached = int(value.get_seq_length())
+                self.n_cached = int(value.get_seq_length())
+            elif key == "past_key_values" and isinstance(value, tuple) and value:
+                self.has_cache = True
+                self.n_cached = value[0][0].shape[-2]
             elif key in RECURRENT_STATES and value is not None:
                 self.has_cache = True
-                n_cached = UNKNOWN_LENGTH
+                self.n_cached = UNKNOWN_LENGTH
             elif key not in POSITION_ARGUMENTS:
                 continue
             self.arguments[key] = None
-        self.is_continued = n_cached > 0
-        self.n_before = n_cached
 
         for key in ("decoder_input_ids", "input_ids", "inputs_embeds"):
             if self.ids is None and is_tensor(self.arguments.get(key)):
@@ -91,9 +95,14 @@ class Call:
         if not (is_tensor(mask) and mask.ndim == 2):
             self.knows_padding = mask is None
             mask = ids.new_ones(ids.shape[:2], dtype=torch.long)
-        elif self.is_continued and mask.shape[1] > ids.shape[1]:
-            self.n_before = (mask[:, : -ids.shape[1]] != 0).sum(1)
-            mask = mask[:, -ids.shape[1] :]
+        else:
+            n_places = self.n_cached + ids.shape[1]
+            if not mask[:, n_places:].any():  # it may be as long as a static cache
+                mask = mask[:, :n_places]
+            self.given_mask = mask.numpy(force=True) != 0
+            if self.n_cached and mask.shape[1] > ids.shape[1]:
+                self.n_cached = mask.shape[1] - ids.shape[1]
+                mask = mask[:, -ids.shape[1] :]
         self.arguments[self.mask] = mask
 
     def _named_tensors(self) -> dict[str, Any]:

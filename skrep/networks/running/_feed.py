@@ -1,13 +1,16 @@
 """Cut a torch model's inputs into batches whose rows keep their order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..._core._types import Array
 from ..._inputs._arrays import as_numbers, check_n_rows, is_tensor
 from ..._inputs._torch import as_input
 from ._batch import Batch
+from ._tokens import MARKS
 
 
 class Feed:
@@ -50,6 +53,7 @@ class Feed:
         own = (self._take(slice(start, start + self.batch_size)) for start in starts)
         for batch in own if self.loader is None else self.loader:
             checked = self._as_batch(batch)
+            checked = replace(checked, numbers=stop + checked.rows)
             stop += checked.n_rows
             if stop > self.n_rows:
                 break
@@ -79,7 +83,7 @@ class Feed:
         tensors = {
             key: as_input(value, self.model, as_float=not (named or self.takes_ids))
             for key, value in (batch.items() if named else [("", batch)])
-            if key not in ("label", "labels")
+            if key not in ("label", "labels", *MARKS)
         }
         for key, tensor in tensors.items():
             if (
@@ -90,7 +94,31 @@ class Feed:
                 raise ValueError(
                     "inputs contains NaN or infinity; expected finite numbers."
                 )
-        return Batch(tensors)
+        return Batch(tensors).with_tokens(batch if named else {})
+
+
+class PaddedRows:
+    """Rows of unequal lengths, which are padded to the longest as they are read."""
+
+    def __init__(
+        self, rows: Sequence[Any], filler: int, *, on_the_left: bool = False
+    ) -> None:
+        self.rows = rows
+        self.filler = filler
+        self.on_the_left = on_the_left
+        self.width = max(map(len, rows))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Any) -> Array:
+        own = (
+            self.rows[rows] if isinstance(rows, slice) else [self.rows[i] for i in rows]
+        )
+        is_real = np.arange(self.width) < np.array([[len(row)] for row in own])
+        padded = np.full(is_real.shape, self.filler)
+        padded[is_real[:, ::-1] if self.on_the_left else is_real] = np.concatenate(own)
+        return padded
 
 
 def spread_rows(n_rows: int, size: int) -> Any:
@@ -99,11 +127,11 @@ def spread_rows(n_rows: int, size: int) -> Any:
 
 
 def _column(values: Any, name: str) -> Any:
-    if is_tensor(values):
+    if is_tensor(values) or isinstance(values, PaddedRows):
         return values
     way_out = (
-        "Tokenise text, pad sequences, fill missing values, put a Dataset in a "
-        "DataLoader, and pass several arguments as a dict."
+        "Pass a tokenizer with texts or chats, pad sequences, fill missing values, "
+        "put a Dataset in a DataLoader, and pass several arguments as a dict."
     )
     try:
         array = as_numbers(values)

@@ -10,8 +10,7 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
 from inspect import signature
@@ -20,43 +19,11 @@ from typing import Any, NamedTuple
 from ..._inputs._arrays import is_tensor
 from ..._inputs._torch import outermost_hugging_face
 from ._batch import Batch
-
-# Experiments on a model may start in the middle of a real pass, or of an intervention.
-# A hook acts only at the depth at which it was added, so neither disturbs the other.
-_depth = ContextVar("depth", default=0)
-
+from ._hooks import Hooks
 
 # Batches of other sizes take other kernels, whose rounding a deep network amplifies.
 # Rows that really depend on each other differ by far more than this many tolerances.
 COUPLING_SLACK = 10
-
-
-@contextmanager
-def experimenting() -> Iterator[None]:
-    """Run passes that skrep's present hooks neither see nor edit."""
-    token = _depth.set(_depth.get() + 1)
-    try:
-        yield
-    finally:
-        _depth.reset(token)
-
-
-def add_hook(module: Any, side: str, hook: Callable[..., Any], **options: bool) -> Any:
-    """Add ``hook(args, kwargs)`` before a module, or ``hook(output)`` after it.
-
-    Returns a context manager that removes it.
-    """
-    own_depth = _depth.get()
-
-    def before(module: Any, args: Any, kwargs: Any) -> Any:
-        return hook(args, kwargs) if _depth.get() == own_depth else None
-
-    def after(module: Any, args: Any, output: Any) -> Any:
-        return hook(output) if _depth.get() == own_depth else None
-
-    if side == "input":
-        return module.register_forward_pre_hook(before, with_kwargs=True, **options)
-    return module.register_forward_hook(after, **options)
 
 
 class Place(NamedTuple):
@@ -147,12 +114,13 @@ class Runner:
         with self.watching(by_hook, arrive, bodies), suppress(_Finished):
             self.run(batch)
 
+    @contextmanager
     def watching(
         self,
         points: Iterable[tuple[str, str]],
         arrive: Callable[[str, str, Any], None],
         bodies: Iterable[str] = (),
-    ) -> ExitStack:
+    ) -> Iterator[None]:
         """Return a context in which ``arrive(module, side, value)`` hears of `points`.
 
         The Hugging Face modules named in `bodies` also return their hidden states.
@@ -167,15 +135,13 @@ class Runner:
         def ask_for_states(args: Any, kwargs: Any) -> Any:
             return args, kwargs | {"output_hidden_states": True, "return_dict": True}
 
-        with ExitStack() as hooks:
+        with Hooks() as hooks:
             for name in bodies:
-                hooks.enter_context(
-                    add_hook(self.modules[name], "input", ask_for_states)
-                )
+                hooks.add(self.modules[name], "input", ask_for_states)
             for name, side in points:
                 hook = partial(before if side == "input" else after, name)
-                hooks.enter_context(add_hook(self.modules[name], side, hook))
-            return hooks.pop_all()
+                hooks.add(self.modules[name], side, hook)
+            yield
 
 
 def _tensor_at(place: Place, value: Any) -> Any:
@@ -252,18 +218,29 @@ def is_sequence_first(module: Any) -> bool:
     )
 
 
-def are_close(found: Any, expected: Any, slack: float = 1) -> bool:
-    """Tell whether two tensors differ by no more than their precision explains."""
+def are_close(
+    found: Any, expected: Any, slack: float = 1, *, by_row: bool = False
+) -> bool:
+    """Tell whether two tensors differ by no more than their precision explains.
+
+    With `by_row`, that must hold for each row of two matrices.
+    """
     import torch
 
     if found.shape != expected.shape:
         return False
-    if not expected.is_floating_point():
+    if not expected.is_floating_point() or not expected.numel():
         return bool((found == expected).all())
     eps = torch.finfo(expected.dtype).eps
     if expected.dtype == torch.float32 and expected.is_cuda:
         eps = torch.finfo(torch.float16).eps  # convolutions there default to TF32
     # Half precision has too few digits to spare many of them.
     tolerance = min(200 * eps * slack, max(4 * eps, 2e-3 * slack), 0.05)
-    found, expected = (t.cpu().double().nan_to_num(0, 0, 0) for t in (found, expected))
-    return bool((found - expected).norm() <= tolerance * expected.norm())
+    found, expected = (
+        own.cpu().double().nan_to_num(0, 0, 0).reshape(len(own) if by_row else 1, -1)
+        for own in (found, expected)
+    )
+    sizes = expected.norm(dim=1)
+    # A row near 0 keeps the rounding of the larger values that it was made from.
+    sizes = sizes.clamp(min=sizes.mean() / 4)
+    return bool(((found - expected).norm(dim=1) <= tolerance * sizes).all())

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 from ..._inputs._arrays import is_tensor
+from ..._inputs._torch import count_virtual_tokens
 from ..running._batch import Batch, InputAxis, input_axes
 from ..running._places import COUPLING_SLACK, Place, Runner, are_close, unpack
 from ..running._trace import Declared, Trace
@@ -31,11 +32,12 @@ class RowAxis(NamedTuple):
 
 
 class SizeChanges(NamedTuple):
-    """Which axes of a layer follow the inputs' sizes. The last two are as in `Site`."""
+    """Which axes of a layer follow the inputs' sizes, and how; see `Site`."""
 
     varying: set[int]
     masked_by: dict[int, InputAxis]
-    one_to_one: set[int]
+    one_to_one: dict[int, InputAxis]
+    n_virtual: dict[int, int]
 
 
 class AxisSurvey:
@@ -45,6 +47,7 @@ class AxisSurvey:
         self.runner = runner
         self.pair = pair  # two rows, padded on the right
         self.places = places
+        self.n_virtual = count_virtual_tokens(runner.model)
         self.packed: set[Place] = set()
         self.values = self.read(pair)
         self.shapes = {
@@ -148,16 +151,20 @@ class AxisSurvey:
             place,
             rows.axis,
             rows.is_folded,
-            rows.shape_of_row(shape),
+            tuple(
+                size - changes.n_virtual.get(axis, 0)
+                for axis, size in enumerate(rows.shape_of_row(shape), 1)
+            ),
             positions,
             changes.masked_by | self._fixed_masks(place, positions, changes),
-            frozenset(changes.one_to_one),
+            changes.one_to_one,
+            changes.n_virtual,
         )
 
     def _changes_with_size(self, place: Place, rows: RowAxis) -> SizeChanges:
         """Compare a place's shape with its shapes for shorter inputs."""
         shape = self.shapes[place]
-        changes = SizeChanges(set(), {}, set())
+        changes = SizeChanges(set(), {}, {}, {})
         for input_axis, (size, shapes) in self.shorter.items():
             if len(shapes.get(place, ())) != len(shape):
                 continue
@@ -169,8 +176,12 @@ class AxisSurvey:
                 changes.varying.add(axis)
                 if input_axis.mask is not None:
                     changes.masked_by[axis] = input_axis
-                if sizes == (self.pair.size(input_axis), size):
-                    changes.one_to_one.add(axis)
+                n_extra = sizes[1] - size
+                is_in_step = sizes[0] - n_extra == self.pair.size(input_axis)
+                if is_in_step and n_extra in (0, self.n_virtual):
+                    changes.one_to_one[axis] = input_axis
+                    if n_extra:
+                        changes.n_virtual[axis] = n_extra
         return changes
 
     def _found_positions(

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..._inputs._torch import is_hugging_face, outermost_hugging_face
 from ..running._batch import Batch, input_axes
+from ..running._hooks import experimenting
 from ..running._limits import check_length
-from ..running._places import Place, Runner, experimenting
+from ..running._places import Place, Runner
 from ..running._trace import Trace, is_fed, towers_of
 from ._axis_survey import AxisSurvey
 from ._site import Site

@@ -1,5 +1,6 @@
 """Reduce a site's values to one row for each input, leaving padding out."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from ..._core._types import Array
 from ..._inputs._arrays import unwrap
 from ..._inputs._options import takes_second_argument
 from ..running._batch import Batch
-from ._positions import Index, is_chosen
-from ._reader import SiteValues
+from ..running._tokens import Tokens
+from ._positions import ALL, OneOfEach, Position, Selection
+from ._reader import Reader, SiteValues
 from ._site import Site
 
 POOLINGS = (None, "mean", "first", "last", "flatten", "tokens")
@@ -39,7 +41,7 @@ def pool(reading: SiteValues, batch: Batch, how: Any) -> Any:
     return unwrap(pooled)
 
 
-def _widened(tensor: Any) -> Any:
+def widened(tensor: Any) -> Any:
     import torch
 
     tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
@@ -48,7 +50,7 @@ def _widened(tensor: Any) -> Any:
 
 def by_position(reading: SiteValues) -> tuple[Any, Any]:
     """Return values as (row, position, unit), and which positions are real, or None."""
-    tensor = _widened(reading.tensor)
+    tensor = widened(reading.tensor)
     positions = reading.site.position_axes()
     front = tuple(range(1, len(positions) + 1))
     n_positions = int(np.prod([tensor.shape[axis] for axis in positions]))
@@ -72,16 +74,53 @@ def real_positions(site: Site, tensor: Any, mask: Any) -> Any:
     return mask.expand(len(tensor), *sizes).reshape(len(tensor), -1)
 
 
-def at_index(reading: SiteValues, index: Index) -> Array:
-    """Return each row's units at one position, or their mean over all positions."""
+def real_places(site: Site, tensor: Any, mask: Any) -> Array:
+    """Return which of a tensor's positions are real, as an array (row, position)."""
+    if mask is not None:
+        return real_positions(site, tensor, mask).numpy(force=True)
+    sizes = [tensor.shape[axis] for axis in site.position_axes()]
+    return np.ones((len(tensor), int(np.prod(sizes))), dtype=bool)
+
+
+def selected(reading: SiteValues, positions: Iterable[Position]) -> SiteValues:
+    """Return the values with a mask of the places that any of the positions selects."""
     import torch
 
-    values, is_real = by_position(reading)
-    if index is None or not reading.site.position_axes():
-        return unwrap(_over_positions(values, is_real, "mean"))
-    if is_real is None:
-        is_real = values.new_ones(values.shape[:2], dtype=torch.bool)
-    return unwrap(values[is_chosen(is_real, index)])
+    site, tensor, batch = reading.site, reading.tensor, reading.batch
+    positions = list(positions)
+    if ALL in positions or not site.position_axes():
+        return reading
+    is_real = real_places(site, tensor, reading.mask)
+    tokens = site.tokens_in(batch, is_real) or Tokens(is_real)
+    chosen = np.any([own.select(tokens, batch.rows) for own in positions], axis=0)
+    axes = (0, *site.position_axes())
+    shape = [size if axis in axes else 1 for axis, size in enumerate(tensor.shape)]
+    mask = torch.from_numpy(tokens.placed(chosen, is_real).reshape(shape))
+    return reading._replace(mask=mask.to(tensor.device))
+
+
+def at_position(reading: SiteValues, position: Position) -> Array:
+    """Return each row's mean over the tokens that a position selects."""
+    values, is_chosen = by_position(selected(reading, [position]))
+    return unwrap(
+        _over_positions(values, is_chosen, "first" if position.is_single else "mean")
+    )
+
+
+def positions_by_site(
+    reader: Reader, first: Batch, selection: Selection
+) -> dict[str, Mapping[Any, Position]]:
+    """Return each site's positions by name. For "each", they are the first row's."""
+    if not selection.is_each:
+        return {site.name: selection.positions for site in reader.sites}
+    ((_, lengths),) = reader.read(
+        first.take([0]),
+        lambda own: int(real_places(own.site, own.tensor, own.mask).sum()),
+    )
+    return {
+        name: {i: OneOfEach(i, length) for i in range(length)}
+        for name, length in lengths.items()
+    }
 
 
 def _over_positions(values: Any, is_real: Any, how: str) -> Any:
@@ -107,7 +146,7 @@ def _padded_as_given(reading: SiteValues, batch: Batch) -> tuple[Any, Any]:
     The mask has the shape (row, position). It is None unless one axis has padding.
     """
     site = reading.site
-    tensor = _widened(reading.tensor)
+    tensor = widened(reading.tensor)
     mask = _all_real(site, tensor) if reading.mask is None else reading.mask
     values = tensor.masked_fill(~mask, 0)
     for axis, input_axis in site.masked_by.items():

@@ -1,83 +1,387 @@
-"""Choose positions of a layer, counting real tokens and not padding."""
+"""What a ``positions`` argument selects. Only real tokens count, and never padding."""
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ..._core._types import Array
 from ..._inputs._labels import as_array
+from ..._inputs._torch import as_input, evaluating, outermost_hugging_face
+from ...exceptions import Caution
+from ..running._batch import Batch
+from ..running._hooks import experimenting
+from ..running._tokens import ROLES, SPECIAL_MARK, UNKNOWN_ID, Tokens
+from ..text._chats import Markup, special_ids
+from ..text._encode import encode_texts
+from ._choose import choose_sites
 
-# None for all positions. Else one index for all rows, of shape (), or one for each.
-Index: TypeAlias = Array | None
+FORMS = (
+    "positions must be 'all', 'first', 'last', 'content', 'user', 'assistant', "
+    "'system', 'prompt', 'generated', an integer, an integer for each row, a slice, a "
+    "mask, a mapping from names to those, or 'each'"
+)
 
-NAMED_POSITIONS = {"all": None, "first": np.array(0), "last": np.array(-1)}
+
+class Position:
+    """A rule that selects some of each row's tokens."""
+
+    name = "all"
+    is_single = False  # whether it selects exactly one in a row
+
+    def select(self, tokens: Tokens, rows: Array) -> Array:
+        """Return which places are selected, given the rows' numbers."""
+        chosen = tokens.is_real & self._choose(tokens, rows)
+        is_empty = ~chosen.any(axis=1)
+        if is_empty.any() and not self._may_come_later(tokens):
+            raise ValueError(
+                f"positions={self.name!r} selects no token of row "
+                f"{rows[is_empty][0]}.{self._hint()}"
+            )
+        return chosen
+
+    def check_rows(self, n_rows: int) -> None:
+        """Refuse a rule that was given row by row, for another number of rows."""
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        return tokens.is_real
+
+    def _may_come_later(self, tokens: Tokens) -> bool:
+        return tokens.is_open
+
+    def _hint(self) -> str:
+        return ""
 
 
-def check_positions(positions: Any) -> dict[str, Index]:
-    """Return a ``positions`` argument as indices under their names."""
+ALL = Position()
+
+
+class Index(Position):
+    """One token by its number, which counts from the end if it is negative."""
+
+    is_single = True
+
+    def __init__(self, index: Any, name: str | None = None) -> None:
+        self.index = np.asarray(index, dtype=np.int64)  # for all rows, or for each
+        self.name = name or ("by row" if self.index.ndim else str(index))
+
+    def check_rows(self, n_rows: int) -> None:
+        if self.index.ndim and len(self.index) != n_rows:
+            raise ValueError(
+                f"positions has {len(self.index)} indices for {n_rows} rows. A list "
+                "holds one index for each row that the model runs, beams included. For "
+                "several positions of every row, pass a mapping such as "
+                "{'a': 1, 'b': 2}."
+            )
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        numbers, lengths = tokens.numbers()
+        given = self.index[rows] if self.index.ndim else self.index.repeat(len(rows))
+        wanted = np.where(given < 0, given + lengths[:, 0], given)
+        is_outside = wanted < 0
+        if not tokens.is_open:
+            is_outside |= wanted >= lengths[:, 0]
+        for i in np.flatnonzero(is_outside):
+            raise ValueError(
+                f"positions asks for the index {given[i]}, but row {rows[i]} has only "
+                f"{lengths[i, 0]} real positions."
+            )
+        return numbers == wanted[:, None]
+
+
+FIRST_TOKEN = Index(0, "first")
+LAST_TOKEN = Index(-1, "last")
+
+
+class OneOfEach(Index):
+    """One of the positions of "each", in rows that must be equally long."""
+
+    def __init__(self, index: int, length: int) -> None:
+        super().__init__(index)
+        self.length = length
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        lengths = tokens.is_real.sum(axis=1)
+        for i in np.flatnonzero(lengths != self.length):
+            raise ValueError(
+                f"positions='each' needs rows of one length, but row 0 has "
+                f"{self.length} real positions and row {rows[i]} has {lengths[i]}. "
+                "Name the positions in a mapping, such as {'second': 1, 'last': -1}."
+            )
+        return super()._choose(tokens, rows)
+
+
+class Stretch(Position):
+    """The tokens that a slice takes from the list of a row's real ones."""
+
+    def __init__(self, bounds: slice) -> None:
+        try:
+            bounds.indices(0)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"positions={bounds!r} is no slice of integers."
+            ) from error
+        self.bounds = bounds
+        parts = (bounds.start, bounds.stop, bounds.step)
+        self.name = ":".join(
+            "" if own is None else str(own) for own in parts
+        ).removesuffix(":")
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        numbers, lengths = tokens.numbers()
+        ranges = [self.bounds.indices(length) for length in lengths[:, 0].tolist()]
+        start, stop, step = np.transpose(ranges)[..., None]
+        is_inside = ((numbers - start) * step >= 0) & ((stop - numbers) * step > 0)
+        return is_inside & ((numbers - start) % step == 0)
+
+
+class Mask(Position):
+    """The tokens that are marked in an array of the shape of the ids."""
+
+    name = "mask"
+
+    def __init__(self, mask: Array) -> None:
+        self.mask = mask
+
+    def check_rows(self, n_rows: int) -> None:
+        if len(self.mask) != n_rows:
+            raise ValueError(
+                f"The mask in positions has {len(self.mask)} rows and the inputs have "
+                f"{n_rows}, so row {min(n_rows, len(self.mask))} is in only one of "
+                "them."
+            )
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        width = tokens.prompt.stop - tokens.prompt.start
+        if self.mask.shape[1] != width:
+            raise ValueError(
+                f"The mask in positions has {self.mask.shape[1]} columns, but row "
+                f"{rows[0]} has {width} positions, with its padding."
+            )
+        chosen = np.zeros_like(tokens.is_real)
+        room = chosen[:, tokens.prompt]
+        room[:] = self.mask[rows, : room.shape[1]]
+        return chosen
+
+    def _may_come_later(self, tokens: Tokens) -> bool:
+        return tokens.n_generated < 0
+
+
+class Phase(Position):
+    """The tokens of the prompt, or those that the model has generated."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        is_prompt = np.arange(tokens.n_places) < tokens.prompt.stop
+        return is_prompt == (self.name == "prompt")
+
+    def _hint(self) -> str:
+        return " Tokens are generated only by generate, or in calls that get a cache."
+
+
+class Content(Position):
+    """The tokens that are neither special nor the first that a decoder reads."""
+
+    name = "content"
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.is_decoder = looks_only_back(model)
+        self.has_tokenizer = tokenizer is not None
+        self.special_ids = (
+            special_ids(tokenizer) if self.has_tokenizer else _configured_ids(model)
+        )
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        is_decoder = self.is_decoder or tokens.is_of_decoder
+        is_special = np.isin(_known_ids(tokens, self), self.special_ids)
+        if SPECIAL_MARK in tokens.marks:
+            is_special |= tokens.marks[SPECIAL_MARK]
+        elif not (self.has_tokenizer or is_decoder):
+            raise ValueError(
+                "positions='content' needs to know the special tokens. Pass "
+                "tokenizer=, or put the tokenizer's special_tokens_mask among the "
+                "inputs."
+            )
+        return ~is_special & (tokens.numbers()[0] >= is_decoder)
+
+
+def _configured_ids(model: Any) -> list[int]:
+    """Return the ids that start, end and pad a text, by the model's own config."""
+    ids = []
+    for inner in outermost_hugging_face(model):
+        for config in (inner.config, getattr(inner, "generation_config", None)):
+            for name in ("bos", "eos", "pad"):
+                ids += np.ravel(getattr(config, f"{name}_token_id", [])).tolist()
+    return [own for own in ids if own is not None]
+
+
+class Role(Position):
+    """The text of one speaker's messages, without the template's markup."""
+
+    def __init__(self, name: str, tokenizer: Any) -> None:
+        self.name = name
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def markup(self) -> Markup:
+        """What finds the messages in ids that the user has made."""
+        if self.tokenizer is None:
+            raise ValueError(
+                f"positions={self.name!r} needs tokenizer=, whose chat template tells "
+                f"the messages apart. Or put {self.name}_masks among the inputs."
+            )
+        return Markup(self.tokenizer)
+
+    def _choose(self, tokens: Tokens, rows: Array) -> Array:
+        if f"{self.name}_masks" in tokens.marks:
+            return tokens.marks[f"{self.name}_masks"]
+        chosen = np.zeros_like(tokens.is_real)
+        for own, ids, is_real in zip(
+            chosen, _known_ids(tokens, self), tokens.is_real, strict=True
+        ):
+            own[is_real] = self.markup.spoken_by(
+                self.name, ids[is_real].tobytes(), ids.dtype
+            )
+        return chosen
+
+    def _may_come_later(self, tokens: Tokens) -> bool:
+        return tokens.is_open and (self.name == "assistant" or tokens.n_generated < 0)
+
+    def _hint(self) -> str:
+        return (
+            " It has no such message with text in it, or it is not in the form of the "
+            "chat template. A tokenizer's assistant_masks are empty if its template "
+            "has no generation tag; pass the chats and tokenizer= in their place."
+        )
+
+
+def _known_ids(tokens: Tokens, position: Position) -> Array:
+    if tokens.ids is None or (tokens.ids[tokens.is_real] == UNKNOWN_ID).any():
+        raise ValueError(
+            f"positions={position.name!r} needs a layer with one position for each "
+            "token, and the ids of all the tokens. Embeddings have none, and nor has a "
+            "cache that was filled earlier."
+        )
+    return tokens.ids
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A checked ``positions`` argument, with the tokenizer that it may need."""
+
+    positions: Mapping[Any, Position]  # "each" has only `ALL` here
+    tokenizer: Any = None
+    has_names: bool = False  # whether each position gives a result of its own
+    is_each: bool = False
+
+    def encode(self, inputs: Any) -> Any:
+        """Turn texts or chats into a model's inputs; leave others as they are."""
+        if self.tokenizer is None:
+            return inputs
+        roles = {own.name for own in self.positions.values() if isinstance(own, Role)}
+        # A mask is made for the ids as the tokenizer pads them.
+        on_the_left = self._has(Mask) and self.tokenizer.padding_side == "left"
+        return encode_texts(inputs, self.tokenizer, roles, on_the_left=on_the_left)
+
+    def check_rows(self, n_rows: int) -> None:
+        """Refuse positions that were given row by row, for another number of rows."""
+        for position in self.positions.values():
+            position.check_rows(n_rows)
+
+    def cautions(self, batch: Batch) -> Iterator[Caution]:
+        """Yield a caution if a batch marks the assistant's tokens to no effect."""
+        is_marked = any("assistant_masks" in own.marks for own in batch.tokens.values())
+        if is_marked and not (self._has(Role) or self._has(Mask)):
+            yield Caution(
+                "unused_assistant_masks",
+                "The inputs have assistant_masks, which are ignored. To select those "
+                "tokens, pass positions='assistant'.",
+            )
+
+    def _has(self, kind: type) -> bool:
+        return any(isinstance(own, kind) for own in self.positions.values())
+
+
+def check_positions(positions: Any, model: Any, tokenizer: Any = None) -> Selection:
+    """Validate a ``positions`` argument."""
+    if tokenizer is not None and not hasattr(tokenizer, "all_special_ids"):
+        raise TypeError(
+            "tokenizer must be a transformers tokenizer, got "
+            f"{type(tokenizer).__name__}."
+        )
+    if isinstance(positions, str) and positions == "each":
+        return Selection({"each": ALL}, tokenizer, has_names=True, is_each=True)
     if isinstance(positions, Mapping) and positions:
-        indices = {str(name): _check_index(own) for name, own in positions.items()}
-        if len(indices) < len(positions):
+        if len(set(map(str, positions))) < len(positions):
             raise ValueError("positions has two keys that read the same as text.")
-        return indices
-    index = _check_index(positions)
-    if isinstance(positions, str):
-        return {positions: index}
-    return {"by row" if np.ndim(positions) else str(index): index}
+        named = {
+            name: _position(own, model, tokenizer) for name, own in positions.items()
+        }
+        return Selection(named, tokenizer, has_names=True)
+    position = _position(positions, model, tokenizer)
+    return Selection({position.name: position}, tokenizer)
 
 
-def _check_index(positions: Any) -> Index:
-    if isinstance(positions, str) and positions in NAMED_POSITIONS:
-        return NAMED_POSITIONS[positions]
-    index = as_array(positions)
-    if index.dtype.kind not in "iu" or index.ndim > 1:
-        raise ValueError(
-            "positions must be 'all', 'first', 'last', an integer, an integer for each "
-            f"row, or a mapping from names to those; got {positions!r}."
+def is_all(positions: Any) -> bool:
+    """Tell whether a ``positions`` argument is "all"."""
+    return isinstance(positions, str) and positions == "all"
+
+
+def _position(given: Any, model: Any, tokenizer: Any) -> Position:
+    if isinstance(given, slice):
+        return Stretch(given)
+    if isinstance(given, str):
+        fixed = [ALL, FIRST_TOKEN, LAST_TOKEN, Phase("prompt"), Phase("generated")]
+        for position in [*fixed, *(Role(role, tokenizer) for role in ROLES)]:
+            if given == position.name:
+                return position
+        if given == "content":
+            return Content(model, tokenizer)
+    if isinstance(given, list | tuple):
+        for i, row in enumerate(given):
+            if np.shape(row) != np.shape(given[0]):
+                raise ValueError(
+                    f"Row {i} of positions has the shape {np.shape(row)}, and row 0 "
+                    f"has {np.shape(given[0])}. Pad a mask as the ids are padded."
+                )
+    values = as_array(given)
+    if (
+        values.ndim == 2
+        and values.dtype.kind in "biu"
+        and np.isin(values, (0, 1)).all()
+    ):
+        return Mask(values != 0)
+    if values.ndim < 2 and values.dtype.kind in "iu":
+        return Index(values)
+    raise ValueError(f"{FORMS}; got {given!r:.80}. A mask has a row for each input.")
+
+
+def looks_only_back(model: Any) -> bool:
+    """Tell whether a model's last layer at a token is blind to the tokens after it."""
+    inner = outermost_hugging_face(model)
+    if len(inner) == 1:
+        (model,) = inner
+        if model.config.is_encoder_decoder or model.can_generate():
+            return not model.config.is_encoder_decoder
+    first, second = (
+        Batch({"input_ids" if len(inner) == 1 else "": as_input([ids, ids], model)})
+        for ids in ([3, 4, 3, 3], [3, 4, 4, 4])
+    )
+    with experimenting(), evaluating(model):
+        try:
+            choice = choose_sites(model, first, None)
+            site = [own for own in choice.sites if 1 in own.one_to_one][-1]
+        except Exception as error:
+            raise ValueError(
+                "No experiment on token ids tells whether this model is a decoder. In "
+                "place of positions='content', pass a slice or a mask."
+            ) from error
+        a, b = (
+            site.rows_first(choice.survey.read(own)[site.place], 2)[0].float()
+            for own in (first, second)
         )
-    return index.astype(np.int64)
-
-
-def check_one_for_each_row(index: Index, n_rows: int) -> None:
-    """Refuse a list of indices that is not as long as the rows are many."""
-    if index is not None and index.ndim and len(index) != n_rows:
-        raise ValueError(
-            f"positions has {len(index)} indices for {n_rows} rows. A list holds one "
-            "index for each row that the model runs, beams included. For several "
-            "positions of every row, pass a mapping such as {'a': 1, 'b': 2}."
-        )
-
-
-def index_of_rows(index: Index, rows: Array) -> Index:
-    """Return the index for some of the rows."""
-    return index if index is None or not index.ndim else index[rows]
-
-
-def is_chosen(is_real: Any, index: Index, n_cached: Any = None) -> Any:
-    """Return which entries of a mask of shape (n_rows, n_positions) `index` means.
-
-    With a cache, `n_cached` counts each row's real positions in it. An index may then
-    lie in a pass that is still to come.
-    """
-    import torch
-
-    if index is None:
-        return is_real
-    check_one_for_each_row(index, len(is_real))
-    device = is_real.device
-    numbers = is_real.cumsum(1) - 1
-    if n_cached is not None:
-        numbers += torch.as_tensor(n_cached, device=device).reshape(-1, 1)
-    lengths = numbers[:, -1:] + 1
-    given = torch.tensor(index, device=device).reshape(-1, 1).expand_as(lengths)
-    wanted = torch.where(given < 0, given + lengths, given)
-    is_outside = wanted < 0
-    if n_cached is None:
-        is_outside |= wanted >= lengths
-    if is_outside.any():
-        raise ValueError(
-            f"positions asks for the index {given[is_outside][0]}, but that row has "
-            f"only {lengths[is_outside][0]} real positions."
-        )
-    return is_real & (numbers == wanted)
+    return bool((a - b)[:2].norm() <= 1e-4 * (a - b)[2:].norm())

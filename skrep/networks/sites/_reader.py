@@ -36,6 +36,7 @@ class SiteValues(NamedTuple):
 
     site: Site
     rows: Array  # their numbers in the batch
+    batch: Batch  # those rows, as they were run
     tensor: Any  # with rows first and padding on the right; the model may overwrite it
     mask: Any  # where it is real, to broadcast against it; None if everywhere
     moved: Collection[InputAxis]  # the axes whose padding was moved and cut
@@ -198,7 +199,12 @@ class Reader:
 
         def compare(reading: SiteValues) -> None:
             agree.append(
-                are_close(expected[reading.site.name], _real_values(reading, 0), slack)
+                are_close(
+                    expected[reading.site.name],
+                    _real_values(reading, 0),
+                    slack,
+                    by_row=True,
+                )
             )
 
         self._visit(batch, np.arange(batch.n_rows), compare)
@@ -207,6 +213,7 @@ class Reader:
     def _visit(
         self, batch: Batch, rows: Array, visitor: Callable[[SiteValues], None]
     ) -> None:
+        given = batch
         n_rows = batch.n_rows
         if n_rows == 1 and not self.takes_one_row:
             batch = batch.take([0, 0])
@@ -223,7 +230,9 @@ class Reader:
                 else:
                     mask = along(own_mask, 1, tensor.ndim)
                 mask = None if mask is None else mask[:n_rows]
-                visitor(SiteValues(site, rows, tensor[:n_rows], mask, self.movable))
+                visitor(
+                    SiteValues(site, rows, given, tensor[:n_rows], mask, self.movable)
+                )
 
         try:
             self.runner.visit(batch, list(by_place), arrive)
@@ -245,8 +254,12 @@ class _DiffersFromAlone(Exception):
 
 
 def _real_values(reading: SiteValues, row: int) -> Any:
-    """Return a flat copy of one row's values, less its padding."""
-    values = reading.tensor[row]
-    if reading.mask is None:
-        return values.flatten().clone()
-    return values[reading.mask[row].expand(values.shape)]
+    """Return a copy of one row as (position, unit), less its padding."""
+    site = reading.site
+    axes = [axis - 1 for axis in sorted({*(site.positions or ()), *site.masked_by})]
+    front = list(range(len(axes)))
+    values = reading.tensor[row].movedim(axes, front)
+    n_units = values.shape[len(axes) :].numel()
+    if reading.mask is not None:
+        values = values[reading.mask[row].movedim(axes, front).expand(values.shape)]
+    return values.reshape(-1, n_units).clone()

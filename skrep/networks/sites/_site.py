@@ -4,10 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from ..._core._types import Array
 from ..running._batch import Batch, InputAxis
 from ..running._places import Place
+from ..running._tokens import Tokens
 
-ROLES = ("batch", "position", "unit")
+AXIS_ROLES = ("batch", "position", "unit")
 
 
 class PaddingUnknown(Exception):
@@ -28,11 +30,13 @@ class Site:
     positions: tuple[int, ...] | None
     # For each axis that a masked axis of the inputs controls, that input axis.
     masked_by: dict[int, InputAxis]
-    # Those among them that have one position for each position of the input.
-    one_to_one: frozenset[int]
+    # For each axis with one position for each position of an input axis, that one.
+    one_to_one: dict[int, InputAxis]
+    # For each axis that starts with PEFT's virtual tokens, their number.
+    n_virtual: dict[int, int]
 
     def rows_first(self, tensor: Any, n_rows: int) -> Any:
-        """Return a view of the model's tensor with one entry for each input."""
+        """Return a view with one entry for each input, and without virtual tokens."""
         size = tensor.shape[self.row_axis]
         if size % n_rows if self.is_folded else size != n_rows:
             raise ValueError(
@@ -41,7 +45,18 @@ class Site:
             )
         if self.is_folded:
             tensor = tensor.unflatten(self.row_axis, (n_rows, -1))
-        return tensor.movedim(self.row_axis, 0)
+        tensor = tensor.movedim(self.row_axis, 0)
+        for axis, count in self.n_virtual.items():
+            tensor = tensor.narrow(axis, count, tensor.shape[axis] - count)
+        return tensor
+
+    def tokens_in(self, batch: Batch, is_real: Array) -> Tokens | None:
+        """Return the tokens that the layer has one real position for, if any."""
+        keys = [axis.key for axis in (self.one_to_one | self.masked_by).values()]
+        if not keys and all(tensor.ndim <= 2 for tensor in batch.tensors.values()):
+            keys = list(batch.tokens)  # the model takes only one length
+        found = (batch.tokens[key] for key in keys if key in batch.tokens)
+        return next((tokens for tokens in found if tokens.fills(is_real)), None)
 
     def mask(self, tensor: Any, batch: Batch, fixed: Collection[InputAxis]) -> Any:
         """Return where a tensor is real, to broadcast against it; None if all of it is.
@@ -98,7 +113,7 @@ def along(values: Any, axis: int, ndim: int) -> Any:
 def parse_layout(layout: Any) -> tuple[str, ...]:
     """Return the role of each axis, from text such as "batch,position,unit"."""
     roles = tuple(role.strip() for role in str(layout).split(","))
-    if roles.count("batch") != 1 or not set(roles) <= set(ROLES):
+    if roles.count("batch") != 1 or not set(roles) <= set(AXIS_ROLES):
         raise ValueError(
             "layout must name each axis as 'batch', 'position' or 'unit', with one "
             f"'batch', as in 'batch,position,unit'; got {layout!r}."

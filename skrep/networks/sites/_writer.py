@@ -1,28 +1,21 @@
-"""Write to a site during a forward pass."""
+"""Read or write a site during a forward pass that is run elsewhere."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import reduce
 from itertools import count
-from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._inputs._arrays import is_tensor
 from ..running._batch import Batch, InputAxis
-from ..running._places import (
-    Place,
-    add_hook,
-    experimenting,
-    main_tensor,
-    map_tensors,
-    unpack,
-)
+from ..running._hooks import Hooks, experimenting
+from ..running._places import Place, main_tensor, map_tensors, unpack
 from ._choose import Choice
-from ._pooling import real_positions
-from ._positions import Index, is_chosen
+from ._pooling import selected
+from ._positions import ALL, Position
+from ._reader import SiteValues
 from ._site import PaddingUnknown, Site, along
 
 
@@ -31,8 +24,7 @@ class Change(NamedTuple):
 
     # Maps the site's values, with rows first, to new ones of that shape.
     function: Callable[[Any], Any]
-    indices: Sequence[Index]  # the new values are used at these positions
-    n_cached: Any = None  # each row's real positions in a cache, if there is one
+    positions: Collection[Position]  # where the new values are used
 
 
 class Writer:
@@ -44,7 +36,6 @@ class Writer:
         self.site = site
         # The axis of the inputs that a state is cut to, if the model pads it inside.
         self.tokens: InputAxis | None = None
-        self.n_visits = 0
         self.has_written = False
 
         returned = choice.trace.returned_states.get(site.name)
@@ -81,23 +72,39 @@ class Writer:
             if 1 in self.site.one_to_one and pair.size(axis) == state.shape[1]:
                 self.tokens = self.site.masked_by.get(1, axis)
 
-    def editing(self, batch: Batch, change: Change) -> Any:
-        """Return a context in which one forward pass of `batch` is edited."""
+    def add_edit(self, hooks: Hooks, batch: Batch, change: Change) -> None:
+        """Add a hook that edits the next forward pass, which is of `batch`."""
+        # It comes first, so that other hooks read the edited values.
+        self.add_hook(
+            hooks, lambda value: self._edit_inside(value, batch, change), prepend=True
+        )
+
+    def add_reader(
+        self, hooks: Hooks, batch: Batch, visitor: Callable[[SiteValues], None]
+    ) -> None:
+        """Add a hook that shows `visitor` the site's values in the next pass."""
+
+        def read(value: Any) -> None:
+            tensor, is_real = unpack(main_tensor(value))
+            visitor(self._values(tensor.detach(), batch, is_real, needs_mask=True))
+
+        self.add_hook(hooks, read)
+
+    def add_hook(
+        self, hooks: Hooks, hook: Callable[[Any], Any], **options: bool
+    ) -> None:
+        """Add a hook that gets what the site's module takes or returns."""
         place = self.site.place
         calls = count()
 
-        def edit(value: Any) -> Any:
-            if next(calls) != place.call:
-                return None
-            self.n_visits += 1
-            return self._edit_inside(value, batch, change)
+        def on_output(value: Any) -> Any:
+            return hook(value) if next(calls) == place.call else None
 
-        def edit_arguments(args: Any, kwargs: Any) -> Any:
-            return edit((args, kwargs))
+        def on_input(args: Any, kwargs: Any) -> Any:
+            return on_output((args, kwargs))
 
-        # It comes first, so that other hooks read the edited values.
-        hook = edit_arguments if place.side == "input" else edit
-        return add_hook(self.modules[place.module], place.side, hook, prepend=True)
+        own = on_input if place.side == "input" else on_output
+        hooks.add(self.modules[place.module], place.side, own, **options)
 
     def _edit_inside(self, value: Any, batch: Batch, change: Change) -> Any:
         """Return a module's arguments or output, with the main tensor edited."""
@@ -137,12 +144,11 @@ class Writer:
                 "edited."
             )
         edited = tensor.clone()
-        values = self._view(tensor, batch)
-        if is_real is not None:
-            mask = along(is_real, 1, values.ndim)
-        else:
-            mask = self._mask(values, batch, change)
-        where = self._where(values, mask, change)
+        reading = self._values(
+            tensor, batch, is_real, needs_mask=ALL not in change.positions
+        )
+        values = reading.tensor
+        where = selected(reading, change.positions).mask
         new = change.function(values.clone())
         if not is_tensor(new) or new.shape != values.shape:
             found = tuple(new.shape) if is_tensor(new) else type(new).__name__
@@ -166,30 +172,20 @@ class Writer:
         view = self.site.rows_first(tensor, batch.n_rows)
         return view if self.tokens is None else view[:, : batch.size(self.tokens)]
 
-    def _mask(self, values: Any, batch: Batch, change: Change) -> Any:
-        try:
-            return self.site.mask(values, batch, self.fixed)
-        except PaddingUnknown as error:
-            if all(index is None for index in change.indices):
-                return None  # the padding is edited too, and the model ignores it
-            raise ValueError(str(error)) from None
-
-    def _where(self, values: Any, mask: Any, change: Change) -> Any:
-        """Return where to use new values, to broadcast; None means everywhere."""
-        import torch
-
-        if any(index is None for index in change.indices):
-            return mask
-        axes = self.site.position_axes()
-        if not axes:
-            return mask
-        is_real = real_positions(self.site, values, mask)
-        if is_real is None:
-            n_positions = int(np.prod([values.shape[axis] for axis in axes]))
-            is_real = values.new_ones((len(values), n_positions), dtype=torch.bool)
-        chosen = (is_chosen(is_real, own, change.n_cached) for own in change.indices)
-        shape = [n if axis in (0, *axes) else 1 for axis, n in enumerate(values.shape)]
-        return reduce(or_, chosen).reshape(shape)
+    def _values(
+        self, tensor: Any, batch: Batch, is_real: Any, *, needs_mask: bool
+    ) -> SiteValues:
+        values = self._view(tensor, batch)
+        if is_real is not None:
+            mask = along(is_real, 1, values.ndim)
+        else:
+            try:
+                mask = self.site.mask(values, batch, self.fixed)
+            except PaddingUnknown as error:
+                if needs_mask:
+                    raise ValueError(str(error)) from None
+                mask = None  # the padding is edited too, and the model ignores it
+        return SiteValues(self.site, np.arange(len(values)), batch, values, mask, ())
 
 
 def on_units(site: Site, function: Callable[[Any], Any], values: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Rows for the words and spans of texts."""
+"""Texts, chats, and rows for their words and spans."""

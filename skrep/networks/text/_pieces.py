@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core._types import Array
+from ._chats import require_offsets
+from ._encode import own_tokens
 
 
 class SpannedText(NamedTuple):
@@ -46,10 +48,7 @@ def tokenise(
     tokenizer: Any, texts: Iterable[SpannedText], unit: str
 ) -> Iterator[Tokenised]:
     """Give each span the pieces that hold one of its characters."""
-    if not getattr(tokenizer, "is_fast", False):
-        raise TypeError(
-            "tokenizer must be a fast transformers tokenizer, which gives offsets."
-        )
+    require_offsets(tokenizer)
 
     # A bare space marker may be given the offsets of the character after it.
     @cache
@@ -66,7 +65,7 @@ def tokenise(
         )
         ids = encoded["input_ids"]
         real = np.flatnonzero(np.logical_not(encoded["special_tokens_mask"])).tolist()
-        first, stop = (real[0], real[-1] + 1) if real else (0, 0)
+        prefix, own, suffix = own_tokens(ids, encoded["special_tokens_mask"])
         solid = np.array([i for i in real if not is_blank(ids[i])], dtype=int)
         offsets = np.reshape(encoded["offset_mapping"], (-1, 2))[solid]
         lows = offsets[:, 1].searchsorted(text.spans[:, 0], side="right")
@@ -78,13 +77,13 @@ def tokenise(
                     f"{text.string[start:end]!r}."
                 )
         pieces = [
-            solid[low:high] - first for low, high in zip(lows, highs, strict=True)
+            solid[low:high] - own.start for low, high in zip(lows, highs, strict=True)
         ]
-        yield Tokenised(text, ids[:first], ids[first:stop], ids[stop:], pieces)
+        yield Tokenised(text, prefix, ids[own], suffix, pieces)
 
 
 def windows_of(
-    tokenised: Tokenised, limit: float, stride: int | None, looks_only_back: bool
+    tokenised: Tokenised, limit: float, stride: int | None, is_decoder: bool
 ) -> Iterator[Window]:
     """Yield the windows of a text, giving each span to the one with most context."""
     text, prefix, ids, suffix, pieces = tokenised
@@ -106,9 +105,10 @@ def windows_of(
 
     chosen = defaultdict(list)
     for row, own in zip(text.rows.tolist(), pieces, strict=True):
-        before = own[0] - starts
-        after = starts + size - 1 - own[-1]
-        context = before if looks_only_back else np.minimum(before, after)
+        # A span may hold special pieces, which every window has.
+        before = max(own[0], 0) - starts
+        after = starts + size - 1 - min(own[-1], len(ids) - 1)
+        context = before if is_decoder else np.minimum(before, after)
         context = np.where((before >= 0) & (after >= 0), context, -1)
         if context.max() < 0:
             raise ValueError(

@@ -1,6 +1,6 @@
 """Run a Hugging Face model on texts, and pool the pieces of each span."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,10 +20,10 @@ from ..._inputs._torch import (
 from ...exceptions import Caution, warn_of
 from .._store import Part, collect
 from ..running._batch import Batch
+from ..running._feed import PaddedRows
 from ..running._limits import length_limit
-from ..running._places import Runner, are_close
-from ..running._trace import Trace
 from ..sites._pooling import by_position
+from ..sites._positions import looks_only_back
 from ..sites._reader import Reader, SiteValues
 from ._pieces import SpannedText, Window, tokenise, windows_of
 
@@ -58,21 +58,19 @@ def extract_texts(
     limit = min(tokenizer.model_max_length, length_limit(model))
 
     def as_batch(sequences: Sequence[Sequence[int]]) -> Batch:
-        lengths = np.array([len(ids) for ids in sequences])
-        is_real = np.arange(lengths.max()) < lengths[:, None]
-        padded = np.full(is_real.shape, tokenizer.pad_token_id or 0)
-        padded[is_real] = np.concatenate(sequences)
-        arrays = {"input_ids": padded, "attention_mask": is_real.astype(int)}
+        masks = [np.ones(len(ids)) for ids in sequences]
+        arrays = {
+            "input_ids": PaddedRows(sequences, tokenizer.pad_token_id or 0)[:],
+            "attention_mask": PaddedRows(masks, 0)[:],
+        }
         return Batch({key: as_input(array, model) for key, array in arrays.items()})
 
     with evaluating(model):
         is_default = isinstance(pooling, DefaultPooling)
         has_split_words = any(len(own) > 1 for t in all_tokenised for own in t.pieces)
-        looks_only_back = False
-        if stride is not None or (is_default and has_split_words):
-            known = list(dict.fromkeys(i for t in all_tokenised[:100] for i in t.ids))
-            looks_only_back = _looks_only_back(model, as_batch, known)
-        if looks_only_back and is_default and has_split_words:
+        is_in_doubt = is_default and has_split_words
+        is_decoder = (stride is not None or is_in_doubt) and looks_only_back(model)
+        if is_decoder and is_in_doubt:
             caution = Caution(
                 "first_piece",
                 "This model looks only back, so a word's first piece has not seen the "
@@ -82,7 +80,7 @@ def extract_texts(
         windows = [
             window
             for tokenised in all_tokenised
-            for window in windows_of(tokenised, limit, stride, looks_only_back)
+            for window in windows_of(tokenised, limit, stride, is_decoder)
         ]
         # The longest go first, so that a batch too large for memory fails at once.
         windows.sort(key=lambda window: -len(window.ids))
@@ -103,21 +101,6 @@ class DefaultPooling(str):
     """A pooling that the user has not chosen, and so may need a caution about."""
 
 
-def _looks_only_back(
-    model: Any, as_batch: Callable[[Any], Batch], known: Sequence[int]
-) -> bool:
-    """Tell whether the last hidden state at a piece is blind to the pieces after it."""
-    a, b = known[0], known[-1]
-    batch = as_batch([[a, b, a, a], [a, b, b, b]])
-    runner = Runner(model)
-    states = Trace(runner, batch, with_states=True).states
-    places = [place for name, place in states.items() if name.startswith("hidden_")]
-    found: list[Any] = []
-    if a != b and places:
-        runner.visit(batch, places[-1:], lambda place, state: found.append(state))
-    return bool(found) and are_close(found[0][0, :2], found[0][1, :2])
-
-
 def _pool_pieces(reading: SiteValues, windows: Sequence[Window], pooling: str) -> Array:
     """Return a row for each span of the windows that a reading covers."""
     import torch
@@ -125,7 +108,7 @@ def _pool_pieces(reading: SiteValues, windows: Sequence[Window], pooling: str) -
     site = reading.site
     positions = site.position_axes()
     if len(positions) != 1 or not (
-        site.one_to_one >= set(positions) or reading.tensor.shape[positions[0]] == 1
+        positions[0] in site.one_to_one or reading.tensor.shape[positions[0]] == 1
     ):
         raise ValueError(
             f"Layer {site.name!r} does not have one position for each piece, so it has "

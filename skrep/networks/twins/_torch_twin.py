@@ -1,14 +1,18 @@
 """Untrained twins of torch modules."""
 
-from contextlib import ExitStack
+import threading
+from collections import Counter
+from collections.abc import Iterable
 from copy import deepcopy
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from ..._inputs._arrays import is_tensor
-from ..._inputs._torch import is_hugging_face, uncompiled
+from ..._inputs._torch import is_hugging_face, outermost_hugging_face, uncompiled
 from ...exceptions import Caution, warn_of
 from ..running._feed import Feed
+from ..running._hooks import Hooks
 from ..running._places import Runner
 
 # Marks a twin's batch norms until they have seen inputs.
@@ -19,6 +23,12 @@ CALIBRATION_ROWS = 64
 # As many as torch itself runs when it adds a spectral norm.
 N_POWER_ITERATIONS = 15
 
+# What adapters and the compiler put into the name of a parameter that they wrap.
+WRAPPERS = ("base_layer.", "original_module.", "_orig_mod.")
+
+# New weights are drawn from torch's one global generator.
+_drawing = threading.Lock()
+
 
 def untrained_module(model: Any, seed: int) -> Any:
     """Return the module with new weights, in eval mode, where the model is."""
@@ -26,6 +36,7 @@ def untrained_module(model: Any, seed: int) -> Any:
 
     model = uncompiled(model)
     with (
+        _drawing,
         torch.inference_mode(False),
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
@@ -38,22 +49,49 @@ def untrained_module(model: Any, seed: int) -> Any:
         for module in twin.modules():
             if getattr(module, "running_var", None) is not None:
                 setattr(module, UNCALIBRATED, True)
-        first = next((p for p in model.parameters() if not p.is_meta), None)
-        return twin.eval() if first is None else twin.to(first.device).eval()
+        return _placed_like(twin, model).eval()
+
+
+def _placed_like(twin: Any, model: Any) -> Any:
+    """Put a twin on the model's device, or spread it over its devices."""
+    first = next((p for p in model.parameters() if not p.is_meta), None)
+    places = getattr(model, "hf_device_map", {})
+    is_offloaded = any(p.is_meta for p in model.parameters())
+    if len(set(places.values())) > 1 and not is_offloaded:
+        from accelerate import dispatch_model
+
+        for inner in outermost_hugging_face(twin):
+            dispatch_model(inner, places)
+        return twin
+    return twin if first is None else twin.to(first.device)
 
 
 def _from_config(model: Any) -> Any:
+    """Return the base architecture, without adapters and with plain weights."""
+    import torch
+
+    config = deepcopy(model.config)
+    is_quantised = vars(config).pop("quantization_config", None) is not None
     # init_weights() would skip every parameter that was loaded from a checkpoint.
-    twin = type(model)(deepcopy(model.config))
+    twin = type(model)(config)
     new = dict(twin.named_parameters(remove_duplicate=False))
+
     # A model in half precision may keep some tensors, such as frequencies, in float32.
-    originals = dict(
-        chain(model.named_parameters(remove_duplicate=False), model.named_buffers())
-    )
+    originals = _base_tensors(model, model.named_parameters(remove_duplicate=False))
+    buffers = _base_tensors(model, model.named_buffers())
+    plain = {name: own for name, own in (originals | buffers).items() if _is_plain(own)}
+    sizes: Counter[Any] = Counter({torch.float32: 0})
+    for name in plain.keys() & new.keys():
+        sizes[plain[name].dtype] += plain[name].numel()
     for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
-        if name in originals and originals[name].is_floating_point():
-            tensor.data = tensor.data.to(originals[name].dtype)
-    for name, old in model.named_parameters():
+        if name in plain:
+            tensor.data = tensor.data.to(plain[name].dtype)
+        elif name in new and tensor.is_floating_point():
+            tensor.data = tensor.data.to(sizes.most_common(1)[0][0])
+
+    for name, old in originals.items():
+        if is_quantised or name not in plain:  # its weights are packed, beside scales
+            continue
         if name not in new or new[name].shape != old.shape:
             raise ValueError(
                 f"The model's config does not describe its parameter {name!r}, so no "
@@ -68,6 +106,30 @@ def _from_config(model: Any) -> Any:
                 f"Building the model from its config did not redraw {name!r}."
             )
     return twin
+
+
+def _base_tensors(model: Any, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return tensors by their names in the base architecture, less adapters' own."""
+    wrapping = tuple(
+        f"{name}."
+        for name, module in model.named_modules(remove_duplicate=False)
+        if any(f"{child}." in WRAPPERS for child, _ in module.named_children())
+    )
+    found = {}
+    for name, tensor in named:
+        innermost = max(
+            (own for own in wrapping if name.startswith(own)), key=len, default=None
+        )
+        if innermost is None or name.removeprefix(innermost).startswith(WRAPPERS):
+            for wrapper in WRAPPERS:
+                name = name.replace(f".{wrapper}", ".")
+            found[name] = tensor
+    return found
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Tell whether a tensor holds floats that a model can compute with."""
+    return tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _reinitialised(model: Any) -> Any:
@@ -148,9 +210,9 @@ def calibrate(model: Any, feed: Feed) -> None:
         raise ValueError(
             "A twin's batch norms need at least 2 rows of inputs at first."
         )
-    with ExitStack() as hooks:
+    with Hooks() as hooks:
         for norm in norms:
-            hooks.enter_context(norm.register_forward_pre_hook(_take_statistics))
+            hooks.add(norm, "input", partial(_take_statistics, norm))
         batch = feed.sample(CALIBRATION_ROWS)
         try:
             Runner(model).run(batch)
@@ -162,7 +224,7 @@ def calibrate(model: Any, feed: Feed) -> None:
         vars(norm).pop(UNCALIBRATED, None)
 
 
-def _take_statistics(norm: Any, args: tuple[Any, ...]) -> None:
+def _take_statistics(norm: Any, args: tuple[Any, ...], kwargs: Any) -> None:
     by_channel = args[0].transpose(0, 1).flatten(1).float()
     norm.running_mean.copy_(by_channel.mean(1))
     norm.running_var.copy_(by_channel.var(1))

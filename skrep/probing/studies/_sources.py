@@ -83,9 +83,9 @@ class ProbeSources:
                     "fill other arrays with any value: those rows are never used."
                 )
             raise
-        self.given: Rows = self.shared.get(Source("given"))
+        self.given: Any = self.shared.get(Source("given"))
         self.splines = None if self.given is None else _fit_splines(self.given)
-        if self.splines is not None:
+        if self.given is not None and self.splines is not None:
             # Splines cost a little where no relation is curved, so a layer must beat
             # the given columns both with them and without.
             self.given = self.splines.transform(

@@ -14,10 +14,10 @@ from ..._inputs._arrays import check_pair
 from ..._inputs._labels import check_groups
 from ..._inputs._options import check_flag, check_int
 from ..._inputs._targets import as_columns, check_targets
+from ..._study._carriers import carrier_cautions
 from ..._study.metrics._outputs import represent
 from ...exceptions import Caution, warn_of
 from ._alignment import gram_sums
-from ._carriers import carrier_cautions
 from ._debiasing import Debiaser
 from ._hsic import GramSums, gram_norms, min_rows
 

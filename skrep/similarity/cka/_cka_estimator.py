@@ -31,8 +31,8 @@ from ..._inputs._arrays import (
 )
 from ..._inputs._labels import check_groups, check_weights, require_y
 from ..._inputs._options import check_flag, check_int
+from ..._study._carriers import carrier_cautions
 from ...exceptions import warn_of
-from ._carriers import carrier_cautions
 from ._cka import debiased_cka_of_groups, linear_cka, sums_of_pair, undefined_cautions
 from ._hsic import GramSums, min_rows
 from ._permutation_test import cka_permutation_test

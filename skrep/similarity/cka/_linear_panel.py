@@ -10,11 +10,11 @@ from ..._core._rows import find_remote
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import check_enough_rows
 from ..._inputs._options import check_flag
+from ..._study._carriers import carrier_cautions
 from .._gram_products import ByOrder, gram_products
 from .._measure import BuiltInMeasure
 from .._panel import Panel
 from ._alignment import Task, UnitLayer, gram_sums
-from ._carriers import carrier_cautions
 from ._cka import undefined_cautions
 from ._debiasing import MIN_UNITS, Debiaser, without_each_group
 from ._hsic import gram_norms, min_rows

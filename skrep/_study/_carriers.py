@@ -1,15 +1,15 @@
-"""Caution against a CKA value that a few rows or one direction carry."""
+"""Caution against a value that a few rows or one direction carry."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._core._linalg import matmul
-from ..._core._rows import BLOCKS_PER_CACHE, find_remote, read, row_blocks, subsample
-from ..._core._types import Array, Rows
-from ..._study.reports._tables import join_names
-from ...exceptions import Caution
+from .._core._linalg import matmul
+from .._core._rows import BLOCKS_PER_CACHE, find_remote, read, row_blocks, subsample
+from .._core._types import Array, Rows
+from ..exceptions import Caution
+from .reports._tables import join_names
 
 # The rows whose lengths are looked at, and the most of each kind that are multiplied.
 MAX_ROWS = 20_000
@@ -97,9 +97,13 @@ def _top_eigenvalue(matrix: Array) -> float:
 
 
 def carrier_cautions(
-    layers: Sequence[Rows], labels: Sequence[str], *, debiased: bool
+    layers: Sequence[Rows],
+    labels: Sequence[str],
+    *,
+    debiased: bool = False,
+    is_cka: bool = True,
 ) -> list[Caution]:
-    """Return a caution for each of the two causes that some of the layers have."""
+    """Return a caution for each cause in some layers. Only CKA minds one direction."""
     by_rows = {}
     by_direction = []
     for layer, label in zip(layers, labels, strict=True):
@@ -111,18 +115,19 @@ def carrier_cautions(
             continue
         if found.in_far_rows > MAX_IN_FAR_ROWS:
             by_rows[label] = found.far_rows
-        elif found.in_top_direction > MAX_IN_TOP_DIRECTION:
+        elif is_cka and found.in_top_direction > MAX_IN_TOP_DIRECTION:
             by_direction.append(label)
     cautions = []
     if by_rows:
         cautions.append(
             Caution(
                 "far_rows",
-                f"In {join_names(list(by_rows))}, a few rows carry CKA: at most "
+                f"In {join_names(list(by_rows))}, a few rows carry "
+                f"{'CKA' if is_cka else 'the variance'}: at most "
                 f"{100 * max(by_rows.values()):.2g}% of the rows lie far from the "
-                "rest, as a language model's first tokens do. The value says little "
-                "about the other rows. Leave out the rows with the largest norms, or "
-                "use mutual_knn.",
+                "rest, as a language model's first tokens do. The value may say "
+                "little about the other rows. Leave out the rows with the largest "
+                "norms, as positions='content' does for first tokens.",
             )
         )
     if by_direction:

@@ -1,0 +1,336 @@
+"""Follow some layers through every call that a user makes to a model.
+
+No inputs are known beforehand. The layers' sites are therefore found at the first call,
+by experiments on two of that call's rows.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..._inputs._torch import (
+    count_virtual_tokens,
+    evaluating,
+    is_hugging_face,
+    outermost_hugging_face,
+    running_eagerly,
+)
+from ...exceptions import warn_of
+from ..running._call import Call, CallRunner
+from ..running._history import History, Step, noting_generations
+from ..running._hooks import Hooks, experimenting
+from ..running._places import (
+    COUPLING_SLACK,
+    Place,
+    Runner,
+    are_close,
+    is_sequence_first,
+    map_tensors,
+)
+from ..running._trace import body_of, towers_of
+from ._axis_survey import AxisSurvey
+from ._choose import INPUT_SUFFIX, as_patterns, choose_sites, is_state, select_layers
+from ._positions import ALL, Index, Selection
+from ._writer import Writer
+
+
+class ModelPart(NamedTuple):
+    """A module that has inputs of its own."""
+
+    name: str
+    prefix: str = ""  # of its hidden states
+    is_encoder: bool = False  # of an encoder-decoder
+
+    def own_name(self, layer: str) -> str:
+        """Return a state's name in a call of this part, in which a tower is alone."""
+        return layer if self.prefix == "decoder_" else layer.removeprefix(self.prefix)
+
+    def user_name(self, layer: str) -> str:
+        """Undo `own_name`."""
+        return self.prefix + layer if layer.startswith("hidden_") else layer
+
+
+class Visit(NamedTuple):
+    """A pass that is about to reach one layer."""
+
+    name: str  # the layer's, as the user knows it
+    writer: Writer
+    hooks: Hooks  # those of this pass
+    step: Step
+    is_on_tokens: bool  # whether the layer has a position for each token of the call
+    has_last_token_only: bool  # as the head has in generate
+
+
+class Block(NamedTuple):
+    """What a user's ``with`` block asks for."""
+
+    model: Any
+    layers: Any
+    layout: Any
+    selection: Selection
+    prepare: Callable[[Visit], None]  # adds a layer's hook to a pass
+    is_editing: bool
+
+
+@contextmanager
+def following(block: Block) -> Iterator[None]:
+    """Return the context in which the calls of a model are followed."""
+    followers = [
+        Follower(block, part, own) for part, own in _layers_by_part(block).items()
+    ]
+    with (
+        running_eagerly(),
+        noting_generations(block.model),
+        Hooks(is_shared=True) as hooks,
+    ):
+        try:
+            for follower in followers:
+                follower.install(hooks)
+            yield
+        finally:
+            for follower in followers:
+                for thread in list(follower.threads.values()):
+                    thread.end()
+
+
+class ThreadState:
+    """What one thread is doing in a part of a model."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.hooks = Hooks()
+        self.is_running = False
+        self.unreached: set[str] = set()
+
+    def end(self) -> None:
+        """End the present pass."""
+        self.hooks.remove()
+        self.is_running = False
+
+
+class Follower:
+    """The hooks on one part of a model: the module whose calls are followed.
+
+    generate calls an encoder without the model around it, and gives a decoder a mask of
+    its own. So each of them is a part.
+    """
+
+    def __init__(self, block: Block, part: ModelPart, layers: list[str] | None) -> None:
+        self.block = block
+        self.part = part
+        self.layers = layers
+        self.modules = dict(block.model.named_modules(remove_duplicate=False))
+        self.module = self.modules[part.name]
+        self.positions_first = is_sequence_first(self.module)
+        self.threads: dict[int, ThreadState] = {}
+        # Calls with other arguments may take another way through the model.
+        self._writers: dict[frozenset[str], list[Writer]] = {}
+
+    def install(self, hooks: Hooks) -> None:
+        """Add the hooks that last for the whole block."""
+        hooks.add(self.block.model, "input", self._note_ids)
+        hooks.add(self.module, "input", self._start)
+        hooks.add(self.module, "output", self._check_visits)
+        hooks.add(
+            self.module, "output", lambda output: self._thread().end(), always_call=True
+        )
+        for layer in self.layers or ():
+            if (name := layer.removesuffix(INPUT_SUFFIX)) in self.modules:
+                hooks.add(
+                    self.modules[name], "input", partial(self._check_running, layer)
+                )
+
+    def _thread(self) -> ThreadState:
+        if threading.get_ident() not in self.threads:
+            history = History(
+                count_virtual_tokens(self.block.model),
+                is_encoder=self.part.is_encoder,
+                is_decoder=self.part.prefix == "decoder_",
+            )
+            self.threads[threading.get_ident()] = ThreadState(history)
+        return self.threads[threading.get_ident()]
+
+    def _note_ids(self, args: Any, kwargs: Any) -> None:
+        self._thread().history.outer_ids = args[0] if args else kwargs.get("input_ids")
+
+    def _start(self, args: Any, kwargs: Any) -> Any:
+        thread = self._thread()
+        thread.end()  # an interrupt skips the end of a pass
+        selection = self.block.selection
+        call = Call(self.module, args, kwargs, self.positions_first)
+        if frozenset(call.batch.tensors) not in self._writers:
+            call, writers = self._find_writers(args, kwargs)
+            self.positions_first = call.positions_first
+            self._writers[frozenset(call.batch.tensors)] = writers
+            warn_of(selection.cautions(call.batch))
+        writers = self._writers[frozenset(call.batch.tensors)]
+        selection.check_rows(call.batch.n_rows)
+        step = thread.history.advance(call)
+
+        names = [self.part.user_name(writer.site.name) for writer in writers]
+        # With a cache, a model need not repeat what depends only on earlier tokens.
+        thread.unreached = set() if call.n_cached else set(names)
+        for name, writer in zip(names, writers, strict=True):
+            is_on_tokens = any(
+                axis.mask == call.mask for axis in writer.site.masked_by.values()
+            )
+            is_head = call.keeps_last_logits and not is_on_tokens
+            visit = Visit(name, writer, thread.hooks, step, is_on_tokens, is_head)
+            self._check_positions_can_be_counted(visit)
+            writer.add_hook(thread.hooks, partial(_note_visit, thread.unreached, name))
+            self.block.prepare(visit)
+        thread.is_running = True
+        # The state that is edited may be one of the user's own tensors.
+        if self.block.is_editing and any(writer.is_in_place for writer in writers):
+            return map_tensors((args, kwargs), lambda key, tensor: tensor.clone())
+        return None
+
+    def _check_positions_can_be_counted(self, visit: Visit) -> None:
+        positions = list(self.block.selection.positions.values())
+        if self.block.is_editing:  # it does no harm to edit padding
+            positions = [own for own in positions if own is not ALL]
+        if positions and not visit.step.knows_padding:
+            raise ValueError(
+                "positions cannot be counted under an attention mask that is not 2-D. "
+                "Pass a 2-D attention_mask, to generate too."
+            )
+        are_last = all(
+            isinstance(own, Index) and (own.index == -1).all() for own in positions
+        )
+        if visit.has_last_token_only and not are_last:
+            raise ValueError(
+                f"In this call, layer {visit.name!r} runs only on the last tokens, as "
+                "it does in generate. Use positions='last', or name the last hidden "
+                "state."
+            )
+
+    def _check_visits(self, output: Any) -> None:
+        for name in self._thread().unreached:
+            raise ValueError(f"This call does not reach layer {name!r}.")
+
+    def _check_running(self, layer: str, args: Any, kwargs: Any) -> None:
+        if not self._thread().is_running:
+            raise ValueError(
+                f"Layer {layer!r} runs outside a call of the model, so its rows "
+                "and padding are unknown. Call model(...) and not one of its methods, "
+                "or pass the part that you call as the model. Gradient checkpointing "
+                "must be off."
+            )
+
+    def _find_writers(self, args: Any, kwargs: Any) -> tuple[Call, list[Writer]]:
+        """Try the inputs with rows first, and then with positions first."""
+        import torch
+
+        model, layout = self.block.model, self.block.layout
+        errors = []
+        with experimenting(), evaluating(model), torch.random.fork_rng(devices=[]):
+            for positions_first in (self.positions_first, not self.positions_first):
+                call = Call(self.module, args, kwargs, positions_first)
+                runner = CallRunner(model, self.part.name, call)
+                try:
+                    choice = choose_sites(
+                        model, call.sample(), self.layers, layout, runner=runner
+                    )
+                    _check_rows_are_apart(choice.survey, Place(self.part.name))
+                except Exception as error:
+                    errors.append(error)
+                else:
+                    if self.block.is_editing:
+                        _require_one([site.name for site in choice.sites])
+                    return call, [Writer(choice, site) for site in choice.sites]
+        errors[0].add_note(
+            "skrep was finding the layer's axes, by running two of the rows of "
+            "this call in eval mode."
+        )
+        raise errors[0]
+
+
+def _note_visit(unreached: set[str], name: str, value: Any) -> None:
+    unreached.discard(name)
+
+
+def _require_one(names: Sequence[str]) -> None:
+    if len(names) > 1:
+        raise ValueError(
+            f"layer must be one layer, but it matches {list(names)}. For several, "
+            "enter one intervene for each."
+        )
+
+
+def _layers_by_part(block: Block) -> dict[ModelPart, list[str] | None]:
+    """Return the layers that lie in each part. None stands for the default ones."""
+    runner = Runner(block.model)
+    if block.layers is None and not is_hugging_face(block.model):
+        return {ModelPart(""): None}
+    parts = _parts(runner)
+    found: dict[ModelPart, Any] = defaultdict(list)
+    for pattern in as_patterns("hidden_*" if block.layers is None else block.layers):
+        if is_state(pattern, runner):
+            part = _part_with_state(runner, parts, pattern)
+            found[part].append(part.own_name(pattern))
+            continue
+        suffix = INPUT_SUFFIX if pattern.endswith(INPUT_SUFFIX) else ""
+        names = select_layers(pattern.removesuffix(suffix), list(runner.modules))
+        if block.is_editing:
+            _require_one(names)
+        for name in names:
+            around = [part for part in parts if name.startswith(f"{part.name}.")]
+            part = max(around, key=lambda own: len(own.name), default=ModelPart(""))
+            found[part].append(name + suffix)
+    return found
+
+
+def _parts(runner: Runner) -> list[ModelPart]:
+    """Return the parts of the Hugging Face models in a model."""
+    names = {id(module): name for name, module in reversed(runner.modules.items())}
+    parts = []
+    for inner in outermost_hugging_face(runner.model):
+        towers = towers_of(inner.base_model)
+        if inner.config.is_encoder_decoder:
+            parts.append(ModelPart(names[id(inner.get_encoder())], is_encoder=True))
+            parts.append(ModelPart(names[id(inner.get_decoder())], "decoder_"))
+        elif len(towers) > 1:
+            parts += [
+                ModelPart(names[id(own)], f"{kind}_") for kind, own in towers.items()
+            ]
+        else:
+            parts.append(ModelPart(names[id(body_of(inner))]))
+    return parts
+
+
+def _part_with_state(
+    runner: Runner, parts: Sequence[ModelPart], layer: str
+) -> ModelPart:
+    if len(outermost_hugging_face(runner.model)) > 1:
+        raise ValueError(
+            f"The model holds several transformers models, so {layer!r} is ambiguous. "
+            "Pass one of them as the model, or name a module."
+        )
+    for part in parts:
+        if part.prefix == layer.partition("hidden_")[0]:
+            return part
+    starts = [f"{part.prefix}hidden_" for part in parts]
+    raise ValueError(f"This model's states start with {starts}; got {layer!r}.")
+
+
+def _check_rows_are_apart(survey: AxisSurvey, output: Place) -> None:
+    """Refuse an order of the inputs' axes in which the "rows" affect each other."""
+    places = {*survey.places, output}
+    order = [1, 0, 1]
+    two = survey.read(survey.pair, places)
+    again = survey.read(survey.pair, places)
+    three = survey.read(survey.pair.take(order), places)
+    for place, value in two.items():
+        is_repeatable = are_close(again[place], value, COUPLING_SLACK)
+        sizes = list(zip(value.shape, three[place].shape, strict=False))
+        if is_repeatable and (2, 3) in sizes:
+            axis = sizes.index((2, 3))
+            found = three[place].movedim(axis, 0)
+            if not are_close(found, value.movedim(axis, 0)[order], COUPLING_SLACK):
+                raise ValueError(
+                    "The model's rows depend on each other in eval mode, so its rows "
+                    "cannot be told from its positions."
+                )
