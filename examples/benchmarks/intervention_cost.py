@@ -1,57 +1,99 @@
-"""What does intervention_test cost, beside its bare forward passes?
+"""What do the causal tests and the selection of tokens cost, beside bare passes?
 
-Run: python examples/benchmarks/intervention_cost.py
+Run: python examples/benchmarks/intervention_cost.py [part of a name ...]
 """
 
+import sys
 import time
 import warnings
 from functools import partial
 
 import numpy as np
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from skrep import intervention_test
+import skrep
+
+NAME = "distilbert/distilgpt2"
+LAYERS = ["hidden_1", "hidden_4"]
 
 
-def cost(n_rows=240, n_tokens=5, n_controls=10):
-    """Time distilgpt2's test, and in turn with it the bare passes that it needs."""
-    from transformers import AutoModelForCausalLM
+def output(out):
+    return out.logits[:, -1, 0] - out.logits[:, -1, 1]
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    ids = torch.randint(1000, 9000, (n_rows, n_tokens))
-    concept = np.arange(n_rows) % 2
-    layers = ["hidden_1", "hidden_4"]
+
+def make_cases(model):
+    """Return each job after what it is compared with."""
+    ids, sources = torch.randint(1000, 9000, (2, 240, 5))
+    few = ids[:32]
+    texts = torch.randint(1000, 9000, (256, 24))
 
     @torch.no_grad()
-    def bare():
-        for batch in ids.repeat(1 + len(layers) * (1 + n_controls), 1).split(32):
+    def bare(rows, n_times):
+        for batch in rows.repeat(n_times, 1).split(32):
             model(batch)
 
-    def test(method):
-        intervention_test(
-            model,
-            {"input_ids": ids},
-            concept,
-            output=lambda out: out.logits[:, -1, 0] > out.logits[:, -1, 1],
-            layers=layers,
-            method=method,
-            n_controls=n_controls,
-        )
-
-    jobs = {
-        "bare": bare,
-        "erase": partial(test, "erase"),
-        "swap": partial(test, "swap"),
+    test = partial(
+        skrep.intervention_test,
+        model,
+        ids,
+        np.arange(240) % 2,
+        output=lambda out: output(out) > 0,
+        layers=LAYERS,
+    )
+    extract = partial(skrep.extract_layers, model, texts, pooling="mean")
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    return {
+        "erase": (partial(bare, ids, 1 + 2 * 11), partial(test, method="erase")),
+        "swap": (partial(bare, ids, 1 + 2 * 11), partial(test, method="swap")),
+        # No patch is skipped, since a pair's rows differ at every token.
+        "patching": (
+            partial(bare, few, 2 + 2 * 5 * 6),
+            partial(
+                skrep.patching_test,
+                model,
+                few,
+                sources[:32],
+                output=output,
+                layers=LAYERS,
+            ),
+        ),
+        "steering": (
+            partial(bare, few, 1 + 5 * 11),
+            partial(
+                skrep.steering_curve,
+                model,
+                few,
+                "hidden_4",
+                np.ones(768),
+                output=output,
+                strengths=[-2, -1, 1, 2, 4],
+            ),
+        ),
+        "select content": (
+            extract,
+            partial(extract, positions="content", tokenizer=tokenizer),
+        ),
+        "select by mask": (extract, partial(extract, positions=texts % 3 > 0)),
+        "select each": (extract, partial(extract, positions="each")),
     }
-    seconds = dict.fromkeys(jobs, np.inf)
+
+
+def main(parts):
     warnings.simplefilter("ignore")  # the inputs mean nothing
-    for name, job in 2 * list(jobs.items()):
-        start = time.perf_counter()
-        job()
-        seconds[name] = min(seconds[name], time.perf_counter() - start)
-    for name, own in seconds.items():
-        print(f"{name}: {own:.1f} s, {own / seconds['bare']:.2f} of the bare passes")
+    cases = make_cases(AutoModelForCausalLM.from_pretrained(NAME).eval())
+    for name, jobs in cases.items():
+        if any(part in name for part in parts):
+            seconds = np.full(2, np.inf)
+            for i in (0, 1, 0, 1):
+                start = time.perf_counter()
+                jobs[i]()
+                seconds[i] = min(seconds[i], time.perf_counter() - start)
+            print(
+                f"{name}: {seconds[1]:.1f} s, {seconds[1] / seconds[0]:.2f}×",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
-    cost()
+    main(sys.argv[1:] or [""])

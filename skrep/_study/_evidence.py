@@ -223,6 +223,23 @@ def jackknife_evidence(
     return Evidence(float(value), influence, sample)
 
 
+def ratio_evidence(tops: Array, bottoms: Array, groups: Array | None) -> Evidence:
+    """Return the evidence for a ratio of two sums over rows, such as a mean."""
+    units = (
+        np.arange(len(tops))
+        if groups is None
+        else np.unique(groups, return_inverse=True)[1]
+    )
+    top, bottom = np.bincount(units, tops), np.bincount(units, bottoms)
+    with np.errstate(all="ignore"):
+        value = top.sum() / bottom.sum()
+        without_units = (top.sum() - top) / (bottom.sum() - bottom)
+        n_groups = None if groups is None else len(top)
+        return jackknife_evidence(
+            value, without_units, np.bincount(units), (-np.inf, np.inf), n_groups
+        )
+
+
 def mean_evidence(parts: Sequence[Evidence]) -> Evidence:
     """Return the mean of several scores on one sample."""
     score = float(np.mean([part.score for part in parts]))

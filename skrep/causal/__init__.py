@@ -4,6 +4,8 @@ from ._erasure_test import ErasureResult, erasure_test
 from ._intervene import intervene
 from ._intervention_report import InterventionReport
 from ._intervention_test import intervention_test
+from ._patching_test import patching_test
+from ._steering_curve import steering_curve
 
 __all__ = [
     "ErasureResult",
@@ -11,4 +13,6 @@ __all__ = [
     "erasure_test",
     "intervene",
     "intervention_test",
+    "patching_test",
+    "steering_curve",
 ]

@@ -11,9 +11,42 @@ from .._core._types import Array
 from .._inputs._labels import check_labels
 from .._inputs._targets import Target
 from .._study._predictions import Outputs, Request
+from .._study.metrics._metric import ExactMetric, mean_of_rows
 from .._study.metrics._outputs import OutputKind, align_columns
 
 T = TypeVar("T")
+
+
+class Margin(ExactMetric):
+    """How far the true class's score lies above the best of the others, on average."""
+
+    name = "margin"
+    needs = ("scores", "probabilities")
+    lowest = -np.inf
+    highest = np.inf
+    unit = 0.0  # the model's scores may be of any size
+
+    def measure(
+        self, truth: Array, outputs: Array, weights: Array
+    ) -> tuple[float, Array]:
+        scores = outputs.astype(float)
+        if scores.shape[1] == 1:
+            return mean_of_rows(scores[:, 0] * (2 * truth - 1), weights)
+        is_true = truth[:, None] == np.arange(scores.shape[1])
+        rivals = np.where(is_true, -np.inf, scores).max(axis=1)
+        return mean_of_rows(scores[is_true] - rivals, weights)
+
+    def chance(self, truths: Sequence[Array], weights: Sequence[Array]) -> float:
+        return 0.0
+
+    def _from_shares(self, shares: Array) -> Array:
+        """Return a guess that is even, since shares have none of the scores' units."""
+        return np.zeros_like(super()._from_shares(shares))
+
+
+def is_margin(scoring: Any) -> bool:
+    """Tell whether a ``scoring`` argument asks for `Margin`."""
+    return isinstance(scoring, str) and scoring == Margin.name
 
 
 class Form(NamedTuple):
@@ -30,7 +63,9 @@ class _Misread(Exception):
 class AnswerReader:
     """Matches a model's raw predictions with the targets that they are for."""
 
-    def __init__(self, targets: list[Target], source: str, classes: Any = None) -> None:
+    def __init__(
+        self, targets: list[Target], source: str, classes: Any = None, *, scoring: Any
+    ) -> None:
         if len(targets) > 1 and any(target.n_classes for target in targets):
             raise ValueError("y must be one column of classes, or columns of floats.")
         self.targets = targets
@@ -38,7 +73,8 @@ class AnswerReader:
         # The classes of the model's columns, which may be more than y has.
         self.classes: Any = targets[0].classes if classes is None else classes
         # What holds for all the unedited rows that have been read.
-        self._form = Form(is_whole=True, is_probability=True)
+        # A margin takes the numbers as they are, whatever they look like.
+        self._form = Form(is_whole=True, is_probability=not is_margin(scoring))
         self._is_learning = False
         self._has_read = False
 
@@ -102,12 +138,12 @@ class AnswerReader:
             return self._codes(classes[found.argmax(axis=1)])
         if kind == "probabilities" and not self._form.is_probability:
             found = softmax(found.astype(float), axis=1)
-        elif kind == "scores" and len(classes) == 2:
-            # Only the difference of two logits means anything.
-            found = found - found[:, ::-1].astype(float)
         codes = self._codes(classes)
         n_classes = self.targets[0].n_classes
         is_in_y = codes < n_classes
+        if kind == "scores" and is_in_y.sum() == 2 == n_classes:
+            # Only the difference of two logits means anything.
+            return np.diff(found[:, is_in_y].astype(float)[:, codes[is_in_y].argsort()])
         return align_columns(found[:, is_in_y], kind, codes[is_in_y], n_classes)
 
     def _classes_of_columns(self, scores: Array) -> Array:

@@ -24,6 +24,7 @@ from ..probing._fitter import check_probe
 from ..probing._leace import concept_whitening, erasure_memory
 from ..probing.studies._plan import check_probe_suits
 from ..probing.studies._prober import Prober
+from ._answers import Margin, is_margin
 from ._carry_over import UNCHECKED, CarryOver, failure_caution
 from ._edits import Controls, Edit, TrainingRows, find_edit
 
@@ -96,7 +97,10 @@ class EditStudy:
         self.design = make_design(concepts, metrics, cv=cv, groups=groups, rng=rng)
         self.model_design = self.design.with_tasks(
             self.design.plan_task(
-                target, metric_for(target, scoring), self.design.splits, []
+                target,
+                metric_for(target, Margin() if is_margin(scoring) else scoring),
+                self.design.splits,
+                [],
             )
             for target in targets
         )

@@ -130,6 +130,7 @@ def erasure_test(
         As in `ConceptEraser`.
     scoring : str, scorer or Metric, default=None
         The head's metric, as `probe_layers` takes it; None is accuracy or R².
+        "margin" is as in `intervention_test`.
         The concept is scored by it too, if it suits the concept's kind.
     task : {"regression", "classification"} or mapping, default=None
         What kind the concept is, in place of the rule by dtype.
@@ -166,7 +167,7 @@ def erasure_test(
     >>> round(result.concept_before, 1), round(result.erased_score, 1)
     (1.0, 1.0)
     """
-    network = Head(head, X, y)
+    network = Head(head, X, y, scoring)
     warn_of_row_order(X=X, concept=concept, y=y, groups=groups)
     study = EditStudy(
         concept,
@@ -233,7 +234,7 @@ def erasure_test(
 class Head:
     """An estimator, a torch module or a function, with the y that it predicts."""
 
-    def __init__(self, head: Any, X: ArrayLike, y: ArrayLike) -> None:
+    def __init__(self, head: Any, X: ArrayLike, y: ArrayLike, scoring: Any) -> None:
         if not callable(getattr(head, "predict", head)):
             raise TypeError(
                 f"head must be a fitted estimator or a function, got {head!r}."
@@ -253,7 +254,7 @@ class Head:
             self.frame = X
         self.targets = check_targets(y, self.n_rows, task=task)
         self.answers = AnswerReader(
-            self.targets, "head", getattr(owner, "classes_", None)
+            self.targets, "head", getattr(owner, "classes_", None), scoring=scoring
         )
 
     @property

@@ -11,16 +11,12 @@ from .._core._memory import check_memory
 from .._core._progress import counting
 from .._core._types import Array, Seed
 from .._inputs._arrays import warn_of_row_order
-from .._inputs._options import check_int
 from .._inputs._targets import check_targets
-from .._inputs._torch import evaluating, is_module, uncompiled
+from .._inputs._torch import evaluating
 from .._study._predictions import Predictions
 from .._study.metrics._outputs import METHODS
 from .._study.reports._tables import columns_of, listing
 from ..exceptions import warn_of
-from ..networks.running._feed import Feed
-from ..networks.sites._positions import check_positions
-from ..networks.twins._torch_twin import calibrate
 from ._answers import AnswerReader
 from ._edit_study import (
     ConceptScore,
@@ -31,7 +27,8 @@ from ._edit_study import (
 )
 from ._edits import Edit
 from ._intervention_report import InterventionReport
-from ._passes import BATCHES_AT_A_TIME, DEFAULT_BATCH_SIZE, Cell, Passes, Trial
+from ._passes import Passes, check_experiment
+from ._trials import Cell, Trial, Trials
 
 
 class FittedCell(NamedTuple):
@@ -115,6 +112,8 @@ def intervention_test(
         What reads the concept, as in `probe_layers`.
     scoring : str, scorer or Metric, default=None
         The model's metric, as `probe_layers` takes it; None is accuracy or R².
+        "margin" is the mean of `output`'s number, with a plus for rows of the second
+        class and a minus for the first; of several scores, it is the true class's lead.
         The concept is scored by it too, if it suits the concept's kind.
     task : {"regression", "classification"} or mapping, default=None
         What kind the concept is, in place of the rule by dtype.
@@ -162,28 +161,16 @@ def intervention_test(
     [ True] [ True]
     [ True] [False]
     """
-    if not is_module(model):
-        raise TypeError(
-            f"model must be a torch module, got {type(model).__name__}. For any other "
-            "model, pass a layer and the rest of the network to erasure_test."
-        )
-    if not callable(output):
-        raise TypeError(
-            f"output must be a function of the model's output, got {output!r}."
-        )
-    model = uncompiled(model)
-    size = check_int(
-        DEFAULT_BATCH_SIZE if batch_size is None else batch_size, "batch_size"
+    experiment = check_experiment(
+        model, inputs, output, positions, tokenizer, batch_size
     )
-    selection = check_positions(positions, model, tokenizer)
-    feed = Feed(model, selection.encode(inputs), BATCHES_AT_A_TIME * size)
-    selection.check_rows(feed.n_rows)
+    n_rows = experiment.feed.n_rows
     warn_of_row_order(inputs=inputs, concept=concept, y=y, groups=groups)
     if y is None:
-        targets = check_targets(concept, feed.n_rows, task=task, role="Concept")
+        targets = check_targets(concept, n_rows, task=task, role="Concept")
     else:
-        targets = check_targets(y, feed.n_rows)
-    answers = AnswerReader(targets, "output")
+        targets = check_targets(y, n_rows)
+    answers = AnswerReader(targets, "output", scoring=scoring)
     study = EditStudy(
         concept,
         targets,
@@ -199,16 +186,16 @@ def intervention_test(
         random_state=random_state,
     )
 
-    with evaluating(model):
-        calibrate(model, feed)
-        passes = Passes(model, feed, size, layers, layout, selection)
-        early_cautions = [*study.cautions, *passes.cautions(output)]
+    with evaluating(experiment.model):
+        passes = Passes(experiment, layers, layout)
+        trials = Trials(passes)
+        early_cautions = [*study.cautions, *passes.cautions()]
         warn_of(early_cautions)
-        n_cells = len(set(passes.cells.values()))
+        n_cells = len(set(trials.cells.values()))
         unedited = Trial(None, [])
-        total = _count_passes(passes, study, n_cells) if verbose else None
+        total = _count_passes(trials, study, n_cells) if verbose else None
         with counting(verbose, "Forward passes", total) as on_pass:
-            run = partial(passes.run, study.model_design, output, answers, on_pass)
+            run = partial(trials.run, study.model_design, answers, on_pass)
             # This comes first, so that a wrong `output` is found at once.
             ((as_it_is,),) = answers.learn_from(partial(run, [unedited]))
             own = model_evidence(as_it_is)
@@ -217,13 +204,13 @@ def intervention_test(
 
             fitted = {
                 cell: _prepare(study, cell, layer, n_cells)
-                for cell, layer in passes.read(on_pass).items()
+                for cell, layer in trials.read(on_pass).items()
             }
             found = run([own.trial for own in fitted.values()])
             by_cell = dict(zip(fitted, found, strict=True))
 
     rows = []
-    for cell, same_cell in passes.cells.items():
+    for cell, same_cell in trials.cells.items():
         _, folds, before, after = fitted[same_cell]
         effect = study.effect(by_cell[same_cell], folds, before, n_cells)
         rows.append(
@@ -263,10 +250,10 @@ def intervention_test(
     )
 
 
-def _count_passes(passes: Passes, study: EditStudy, n_cells: int) -> int:
+def _count_passes(trials: Trials, study: EditStudy, n_cells: int) -> int:
     tests = np.concatenate([test for _, test in study.model_design.tasks[0].splits])
     n_copies = np.bincount(tests, minlength=study.design.n_rows)
-    return passes.count(n_copies, [1, *[1 + study.n_controls] * n_cells])
+    return trials.count(n_copies, [1, *[1 + study.n_controls] * n_cells])
 
 
 def _prepare(study: EditStudy, cell: Cell, layer: Array, n_cells: int) -> FittedCell:

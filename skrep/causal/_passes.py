@@ -1,4 +1,4 @@
-"""The forward passes of an intervention test.
+"""The forward passes of the causal tests.
 
 Rows run without padding, so that an output's last position is its last real token. A
 pass holds rows of one length, each with its own edit.
@@ -10,15 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core._memory import check_memory
 from .._core._types import Array
-from .._inputs._arrays import check_finite, is_tensor
+from .._inputs._arrays import is_tensor
 from .._inputs._labels import as_array
-from .._inputs._options import takes_second_argument
-from .._inputs._torch import evaluating, uncompiled
-from .._study._design import Design
-from .._study._predictions import Predictions
-from .._study.metrics._outputs import METHODS
+from .._inputs._options import check_int, takes_second_argument
+from .._inputs._torch import evaluating, is_module, uncompiled
 from .._study.reports._tables import listing
 from ..exceptions import Caution
 from ..networks.running._batch import Batch, InputAxis
@@ -26,7 +22,6 @@ from ..networks.running._feed import Feed
 from ..networks.running._hooks import Hooks
 from ..networks.running._limits import padding_cautions
 from ..networks.running._places import Runner, main_tensor, map_tensors
-from ..networks.sites._pooling import at_position, positions_by_site
 from ..networks.sites._positions import (
     ALL,
     LAST_TOKEN,
@@ -37,266 +32,158 @@ from ..networks.sites._positions import (
 from ..networks.sites._reader import Batching, Reader, SiteValues
 from ..networks.sites._site import Site
 from ..networks.sites._writer import Change, Writer, on_units
-from ._answers import AnswerReader, as_predictions
-from ._edits import FittedEdit
+from ..networks.twins._torch_twin import calibrate
+from ._answers import as_predictions
 
 # Rows are sorted by length within this many batches at a time.
 BATCHES_AT_A_TIME = 16
 DEFAULT_BATCH_SIZE = 32
 
 
-class Cell(NamedTuple):
-    """A layer and a position in it."""
+class Experiment(NamedTuple):
+    """The checked arguments that every causal test of a torch model takes."""
 
-    layer: str
-    position: str
+    model: Any
+    feed: Feed
+    output: Callable[..., Any]
+    selection: Selection
+    batch_size: int
+
+    def feed_of(self, inputs: Any) -> Feed:
+        """Return other inputs, cut into batches in the same way."""
+        return Feed(self.model, self.selection.encode(inputs), self.feed.batch_size)
 
 
-class Trial(NamedTuple):
-    """The edits at one cell."""
-
-    cell: Cell | None  # None for the model as it is
-    edits: Sequence[Sequence[FittedEdit]]  # by fold: the real one, and its controls
-
-    @property
-    def n_edits(self) -> int:
-        """The number of times that each held-out row is run."""
-        return len(self.edits[0]) if self.edits else 1
+def check_experiment(
+    model: Any,
+    inputs: Any,
+    output: Any,
+    positions: Any,
+    tokenizer: Any,
+    batch_size: int | None,
+) -> Experiment:
+    """Validate a model with its inputs, and what is read from it."""
+    if not is_module(model):
+        raise TypeError(
+            f"model must be a torch module, got {type(model).__name__}. For any other "
+            "model, pass a layer and the rest of the network to erasure_test."
+        )
+    if not callable(output):
+        raise TypeError(
+            f"output must be a function of the model's output, got {output!r}."
+        )
+    model = uncompiled(model)
+    size = check_int(
+        DEFAULT_BATCH_SIZE if batch_size is None else batch_size, "batch_size"
+    )
+    selection = check_positions(positions, model, tokenizer)
+    feed = Feed(model, selection.encode(inputs), BATCHES_AT_A_TIME * size)
+    selection.check_rows(feed.n_rows)
+    return Experiment(model, feed, output, selection, size)
 
 
 class Passes:
-    """A model and its inputs. It must be used inside `evaluating`."""
+    """An experiment with its layers found. It must be used inside `evaluating`."""
 
-    def __init__(
-        self,
-        model: Any,
-        feed: Feed,
-        batch_size: int,
-        layers: Any,
-        layout: Any,
-        selection: Selection,
-    ) -> None:
-        self.feed = feed
-        self.batch_size = batch_size
-        self.selection = selection
-        selection.check_rows(feed.n_rows)
-        _, self.first = next(iter(feed))
+    def __init__(self, experiment: Experiment, layers: Any, layout: Any) -> None:
+        model, self.feed, self.output, self.selection, self.batch_size = experiment
+        calibrate(model, self.feed)
+        _, self.first = next(iter(self.feed))
         self.reader = Reader(model, self.first, layers, layout)
         self.runner = Runner(model)
         self.reader.keep_padding_needed_by(self.runner)
         self.writers = {
             site.name: Writer(self.reader.choice, site) for site in self.reader.sites
         }
-        # For each cell of the table, the one that is run. They differ where a layer has
-        # no positions.
-        self.cells: dict[Cell, Cell] = {}
-        self.positions: dict[Cell, Position] = {}
-        by_site = positions_by_site(self.reader, self.first, selection)
-        for site in self.reader.sites:
-            cells = {
-                Cell(site.name, str(name)): own
-                for name, own in by_site[site.name].items()
-            }
-            self.positions |= cells
-            for cell in cells:
-                self.cells[cell] = cell if site.position_axes() else next(iter(cells))
+        self._takes_rows = takes_second_argument(self.output, "rows")
 
-    def cautions(self, output: Callable[..., Any]) -> Iterator[Caution]:
+    def cautions(self) -> Iterator[Caution]:
         """Yield what would make the edits or the outputs other than they seem."""
         yield from padding_cautions(self.runner.model, self.first)
         yield from self.selection.cautions(self.first)
         pair = self.first.take([0, self.first.n_rows - 1])
         returned = self.runner.run(pair)
         yield from unread_layers(self.runner, pair, returned, self.writers)
-        if not takes_second_argument(output, "rows"):
+        if not self._takes_rows:
             yield from padded_outputs(self.first, self.reader.fixed, returned)
-        if LAST_TOKEN in self.positions.values():
+        if LAST_TOKEN in self.selection.positions.values():
             yield from corners_of_images(self.first, self.reader.sites)
 
-    def _rows_by_length(self) -> Iterator[tuple[Array, Batch]]:
-        for start, batch in self.feed:
-            for rows, unpadded in self.reader.without_padding(batch):
-                yield start + rows, unpadded
+    def by_length(self) -> Iterator[Batch]:
+        """Yield every row once, among rows of its own length."""
+        for _, batch in self.feed:
+            yield from (own for _, own in self.reader.without_padding(batch))
 
-    def _batches(self) -> Iterator[tuple[Array, Batch]]:
-        """Yield every row once, in batches of one length, after the rows' numbers."""
-        for rows, unpadded in self._rows_by_length():
-            for start in range(0, len(rows), self.batch_size):
-                own = np.arange(start, min(start + self.batch_size, len(rows)))
-                yield rows[own], unpadded.take(own)
+    def batches(self) -> Iterator[Batch]:
+        """Yield every row in a batch that can be run."""
+        for batch in self.by_length():
+            yield from map(batch.take, self.cut(batch.n_rows))
 
-    def count(self, n_copies: Array, n_edits_by_trial: Sequence[int]) -> int:
-        """Return the number of passes, given how often each row is held out."""
-        total = 0
-        for rows, _ in self._rows_by_length():
-            sizes = [len(rows), *(n * n_copies[rows].sum() for n in n_edits_by_trial)]
-            total += sum(len(range(0, size, self.batch_size)) for size in sizes)
-        return total
-
-    def read(self, on_pass: Callable[[], Any]) -> dict[Cell, Array]:
-        """Return the rows at each cell that is run."""
-        found: dict[Cell, Array] = {}
-        for rows, batch in self._batches():
-            for own, by_site in self.reader.read(batch, self._at_cells):
-                parts = {
-                    cell: values
-                    for by_cell in by_site.values()
-                    for cell, values in by_cell.items()
-                }
-                found = found or self._allocate(parts)
-                for cell, values in parts.items():
-                    found[cell][rows[own]] = values
-            on_pass()
-        for cell, values in found.items():
-            check_finite(values, name=f"Layer {cell.layer!r}")
-        return found
-
-    def _at_cells(self, reading: SiteValues) -> dict[Cell, Array]:
-        cells = {c for c in self.cells.values() if c.layer == reading.site.name}
-        return {cell: at_position(reading, self.positions[cell]) for cell in cells}
-
-    def _allocate(self, parts: Mapping[Cell, Array]) -> dict[Cell, Array]:
-        n_rows = self.feed.n_rows
-        check_memory(
-            n_rows * sum(values[0].nbytes for values in parts.values()),
-            f"Keeping {len(parts):,} layers and positions of {n_rows:,} rows",
-            "Test fewer at a time",
-        )
-        return {
-            cell: np.empty((n_rows, values.shape[1]), values.dtype)
-            for cell, values in parts.items()
-        }
-
-    def run(
-        self,
-        design: Design,
-        output: Callable[..., Any],
-        answers: AnswerReader,
-        on_pass: Callable[[], Any],
-        trials: Sequence[Trial],
-    ) -> list[list[Predictions]]:
-        """Return the held-out rows' predictions, by trial and then by edit."""
-        found = [
-            [Predictions(design, METHODS, "output") for _ in range(trial.n_edits)]
-            for trial in trials
-        ]
-        first = found[0][0]
-        tests = [test for _, test in first.splits]
-        # An entry is one row in one fold that holds it out.
-        entry_rows = np.concatenate(tests)
-        entry_folds = np.repeat(np.arange(len(tests)), [len(test) for test in tests])
-        entry_places = np.concatenate([np.arange(len(test)) for test in tests])
+    def cut(self, n_rows: int) -> list[Array]:
+        """Return the rows of each pass; a lone one twice, if the model needs two."""
         size = 1 if self.reader.batching == Batching.SINGLE_ROWS else self.batch_size
-        output = _taking_rows(output)
+        parts = np.split(np.arange(n_rows), range(size, n_rows, size)) if n_rows else []
+        if self.reader.takes_one_row:
+            return parts
+        return [own if len(own) > 1 else own.repeat(2) for own in parts]
 
-        for rows, unpadded in self._rows_by_length():
-            own_entries = np.flatnonzero(np.isin(entry_rows, rows))
-            for trial, by_edit in zip(trials, found, strict=True):
-                all_entries = np.tile(own_entries, trial.n_edits)
-                all_edits = np.repeat(range(trial.n_edits), len(own_entries))
-                for start in range(0, len(all_entries), size):
-                    entries = all_entries[start : start + size]
-                    plan = Plan(
-                        entry_rows[entries],
-                        entry_folds[entries],
-                        entry_places[entries],
-                        all_edits[start : start + size],
-                    )
-                    batch = unpadded.take(rows.searchsorted(plan.rows))
-                    raw = self._predict(batch, plan.rows, output, trial, plan)
-                    outputs = answers.read(raw, len(entries), first.requests)
-                    for edit, fold, own in plan.parts():
-                        part = {key: values[own] for key, values in outputs.items()}
-                        by_edit[edit].put(fold, plan.places[own], part)
-                    on_pass()
-        return found
+    def run(self, batch: Batch) -> Any:
+        """Return what the model returns."""
+        return self.runner.run(batch)
 
-    def predict_all(self, output: Callable[..., Any]) -> tuple[Array, int]:
-        """Return each unedited row's prediction, and the columns that it came from."""
-        output = _taking_rows(output)
-        found: dict[int, Any] = {}
-        for rows, batch in self._batches():
-            raw = self._predict(batch, rows, output)
-            found.update(zip(rows, as_predictions(raw), strict=True))
-        predictions = np.array([found[row] for row in range(self.feed.n_rows)])
-        return predictions, np.size(raw[0])
+    def run_reading(self, batch: Batch, visitor: Callable[[SiteValues], None]) -> Any:
+        """Return the same, and show `visitor` each layer on the way."""
+        with Hooks() as hooks:
+            for writer in self.writers.values():
+                writer.add_reader(hooks, batch, visitor)
+            return self.runner.run(batch)
 
-    def _predict(
+    def run_edited(
         self,
         batch: Batch,
-        rows: Array,
-        output: Callable[[Any, Array], Any],
-        trial: Trial | None = None,
-        plan: "Plan | None" = None,
-    ) -> Array:
-        """Return what `output` makes of one pass. The logits are not kept."""
-        if batch.n_rows == 1 and not self.reader.takes_one_row:
-            twice = None if plan is None else plan.twice()
-            raw = self._predict(
-                batch.take([0, 0]), rows.repeat(2), output, trial, twice
-            )
-            return raw[:1]
+        layer: str,
+        edit: Callable[[Any], Any],
+        positions: Collection[Position],
+    ) -> Any:
+        """Return the same, after an edit of a tensor of shape (row, position, unit)."""
+        writer = self.writers[layer]
         with Hooks() as hooks:
-            if trial is not None and trial.cell is not None and plan is not None:
-                writer = self.writers[trial.cell.layer]
-                function = partial(
-                    on_units, writer.site, partial(_edit_rows, trial, plan)
-                )
-                writer.add_edit(
-                    hooks, batch, Change(function, [self.positions[trial.cell]])
-                )
-            returned = self.runner.run(batch)
-        return as_array(output(returned, rows))
-
-
-def _taking_rows(output: Callable[..., Any]) -> Callable[[Any, Array], Any]:
-    """Return a user's function as one that also takes the rows' numbers."""
-    if takes_second_argument(output, "rows"):
-        return output
-    return lambda returned, rows: output(returned)
-
-
-class Plan(NamedTuple):
-    """What each row of one pass is."""
-
-    rows: Array  # its number among the inputs
-    folds: Array
-    places: Array  # among its fold's held-out rows
-    edits: Array  # 0 for the real edit, and then the controls
-
-    def twice(self) -> "Plan":
-        """Return the plan with each row repeated."""
-        return Plan(*(column.repeat(2) for column in self))
-
-    def parts(self) -> Iterator[tuple[int, int, Array]]:
-        """Yield each edit and fold in the pass, with the rows that have them."""
-        for edit, fold in np.unique([self.edits, self.folds], axis=1).T.tolist():
-            yield (
-                edit,
-                fold,
-                np.flatnonzero((self.edits == edit) & (self.folds == fold)),
+            writer.add_edit(
+                hooks, batch, Change(partial(on_units, writer.site, edit), positions)
             )
+            return self.runner.run(batch)
 
+    def predictions(self, returned: Any, batch: Batch) -> Array:
+        """Return what the user's function makes of what the model has returned."""
+        rows = (batch.rows,) if self._takes_rows else ()
+        return as_array(self.output(returned, *rows))
 
-def _edit_rows(trial: Trial, plan: Plan, units: Any) -> Any:
-    """Give each row of a tensor of shape (row, position, unit) its own edit."""
-    for number, fold, own in plan.parts():
-        rows = own.tolist()
-        units[rows] = trial.edits[fold][number].apply(units[rows], plan.rows[own])
-    return units
+    def numbers(self, returned: Any, batch: Batch) -> Array:
+        """Return the same, which must be one finite number for each row."""
+        found = self.predictions(returned, batch)
+        if found.size != batch.n_rows or found.dtype.kind not in "biuf":
+            raise ValueError(
+                f"output must give one number for each of {batch.n_rows} rows, such "
+                f"as a difference of two logits; got the shape {found.shape} of "
+                f"{found.dtype}."
+            )
+        for row in batch.rows[~np.isfinite(found.ravel())]:
+            raise ValueError(f"output gave NaN or infinity for row {row}.")
+        return found.ravel().astype(float)
 
 
 def own_predictions(
     model: Any, inputs: Any, output: Callable[..., Any], layers: Any
 ) -> tuple[Array, int]:
     """Return what `output` makes of each row, and how many columns it gives."""
-    model = uncompiled(model)
-    feed = Feed(model, inputs, BATCHES_AT_A_TIME * DEFAULT_BATCH_SIZE)
-    with evaluating(model):
-        passes = Passes(
-            model, feed, DEFAULT_BATCH_SIZE, layers, None, check_positions("all", model)
-        )
-        return passes.predict_all(output)
+    experiment = check_experiment(model, inputs, output, "all", None, None)
+    found: dict[int, Any] = {}
+    with evaluating(experiment.model):
+        passes = Passes(experiment, layers, None)
+        for batch in passes.batches():
+            raw = passes.predictions(passes.run(batch), batch)
+            found.update(zip(batch.rows, as_predictions(raw), strict=True))
+    return np.array([found[row] for row in range(len(found))]), np.size(raw[0])
 
 
 def unread_layers(

@@ -68,7 +68,7 @@ class TorchLayers:
                 *padding_cautions(self.model, batch),
                 *self.selection.cautions(batch),
             ]
-            warn_of([own for own in cautions if own.code not in given], stacklevel=5)
+            warn_of([own for own in cautions if own.code not in given], stacklevel=6)
             given.update(own.code for own in cautions)
             if reader is None or reader.is_outgrown_by(batch):
                 reader = self._open_reader(batch)
@@ -80,7 +80,7 @@ class TorchLayers:
                 yield None, self._tokens_in_order(parts)
             else:
                 yield from ((start + rows, found) for rows, found in parts)
-        warn_of(self._first_tokens.cautions(), stacklevel=5)
+        warn_of(self._first_tokens.cautions(), stacklevel=6)
 
     def _open_reader(self, batch: Batch) -> Reader:
         reader = Reader(self.model, batch, self.layers, self.layout)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import designs
 import interventions
+import patching
 import similarity
 import transfer
 import verdicts
@@ -23,6 +24,7 @@ TABLES = (
     | transfer.TABLES
     | similarity.TABLES
     | interventions.TABLES
+    | patching.TABLES
 )
 OPENING = """# Measured rates
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..._compat import Versioned
 from ...exceptions import Caution, abridged
 from ..metrics._scoring import metric_title
+from ._lines import X_COLUMNS, plot_along
 from ._plots import Curve, plot_curves, plot_estimates
 from ._tables import (
     Columns,
@@ -42,13 +43,18 @@ class Report(Versioned):
     ----------
     table : mapping of str to array-like of shape (n_rows,)
         The columns. Those named ``layer`` and ``target`` say what a row is about. With
-        ``row`` and ``column``, the plot is a map.
+        ``row`` and ``column``, the plot is a map. With ``strength`` or ``size``, it has
+        a line for each layer along that column.
     cautions : list of Caution, default=()
         What limits the numbers.
     evidence : mapping, default=None
         What intervals and paired differences are computed from.
     settings : mapping of str to object, default=None
         How the study was made.
+    title : str, default=""
+        The heading of the table.
+    notes : list of str, default=()
+        Sentences that are printed below it.
 
     See Also
     --------
@@ -71,6 +77,9 @@ class Report(Versioned):
         name: name for name in ("untrained", "shuffled", "inputs", "chance")
     }
 
+    _heading = ""
+    _remarks: Sequence[str] = ()
+
     def __init__(
         self,
         table: Mapping[str, Any],
@@ -78,6 +87,8 @@ class Report(Versioned):
         cautions: Iterable[Caution] = (),
         evidence: Mapping[Any, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
+        title: str = "",
+        notes: Iterable[str] = (),
     ) -> None:
         columns = {str(name): np.asarray(column) for name, column in table.items()}
         shapes = {column.shape for column in columns.values()}
@@ -90,6 +101,8 @@ class Report(Versioned):
             cautions=tuple(cautions),
             evidence=dict(evidence or {}),
             settings=dict(settings or {}),
+            _heading=title,
+            _remarks=tuple(notes),
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -156,7 +169,7 @@ class Report(Versioned):
     def _value(self) -> str:
         """The name of the main column."""
         for name, column in self.table.items():
-            if column.dtype.kind == "f":
+            if column.dtype.kind == "f" and name not in X_COLUMNS:
                 return name
         raise ValueError("The table has no column of floats to draw.")
 
@@ -172,11 +185,11 @@ class Report(Versioned):
         """Return the heading of the table of one target."""
         if "metric" in table and table["metric"][0]:
             return f"{name} ({metric_title(table['metric'][0])})"
-        return name or type(self).__name__
+        return name or self._heading or type(self).__name__
 
     def _notes(self) -> Sequence[str]:
         """Return the sentences that follow the tables, before the cautions."""
-        return ()
+        return self._remarks
 
     def _tables(self) -> list[Table]:
         if list(self.table) == list(self._single_values()):
@@ -202,6 +215,9 @@ class Report(Versioned):
 
     def _draw(self, ax: Any) -> Any:
         table = self.table
+        for x in X_COLUMNS:
+            if x in table and "layer" in table:
+                return plot_along(self._curves(), x, ax)
         if "layer" in table or "column" in table:
             return plot_curves(self._curves(), ax)
         names = [own for own in table.values() if own.dtype.kind != "f"]
@@ -218,7 +234,7 @@ class Report(Versioned):
         return {
             name: value
             for name, value in vars(self).items()
-            if np.isscalar(value) or value is None
+            if (np.isscalar(value) or value is None) and not name.startswith("_")
         }
 
     def _parts(self) -> Mapping[str, Columns]:

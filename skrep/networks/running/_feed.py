@@ -68,9 +68,11 @@ class Feed:
         """Return one batch of up to `size` rows at even steps, however batched."""
         rows = spread_rows(self.n_rows, size).tolist()
         if self.loader is None:
-            return self._as_batch(self._take(rows))
-        samples = [self.loader.dataset[self.order[row]] for row in rows]
-        return self._as_batch(self.loader.collate_fn(samples))
+            batch = self._take(rows)
+        else:
+            samples = [self.loader.dataset[self.order[row]] for row in rows]
+            batch = self.loader.collate_fn(samples)
+        return replace(self._as_batch(batch), numbers=np.array(rows))
 
     def _take(self, rows: Any) -> Any:
         batch = {key: column[rows] for key, column in self.columns.items()}

@@ -37,8 +37,12 @@ class Place(NamedTuple):
     state: int | None = None
 
 
-class _Finished(Exception):
-    """Ends a forward pass that has passed all the places that are wanted."""
+class _Finished(BaseException):
+    """Ends a forward pass that has passed all the places that are wanted.
+
+    It is no Exception. On one of those torch goes through each module's hooks, which
+    fails if another thread is changing them.
+    """
 
 
 class Runner:

@@ -1,0 +1,84 @@
+"""Plot a line for each layer along a column, such as a strength or a number of rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ._plots import Curve
+from ._style import COLORS, GREY, finish, literal, panels, subplots
+from ._tables import Columns, bounds_of, has_values, rows_of, split_by
+
+# The columns that a plot runs along.
+X_COLUMNS = ("strength", "size")
+
+
+def plot_along(curves: Sequence[Curve], x: str, ax: Any) -> Any:
+    """Draw each curve on its own Axes. A divergence gets another Axes below."""
+    first = curves[0]
+    has_divergence = len(curves) == 1 and has_values(first.table, "divergence")
+    if has_divergence and ax is None:
+        axes = subplots(2, size=(5.6, 3.0))
+    else:
+        axes = panels(len(curves) + has_divergence, ax, (5.6, 3.8))
+    for i, curve in enumerate(curves):
+        panel = axes[min(i, len(axes) - 1)]
+        _draw_layers(panel, curve.table, x, curve.value)
+        panel.set_title(literal(curve.title, 48))
+        finish(panel, x, literal(curve.label, 48))
+    if has_divergence and len(axes) > 1:
+        _draw_layers(axes[1], first.table, x, "divergence")
+        finish(axes[1], x, "divergence (nats)")
+    handles = {line.get_label(): line for line in axes[0].lines if line.get_gid()}
+    axes[0].legend(handles.values(), handles, fontsize="small")
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _draw_layers(ax: Any, table: Columns, x: str, value: str) -> None:
+    """Draw each layer's values, beside its twins or the band of random directions."""
+    from matplotlib import colormaps
+
+    layers = split_by(table, "layer")
+    colors: Any = COLORS
+    if len(layers) > len(COLORS):
+        colors = colormaps["viridis"](np.linspace(0, 0.9, len(layers)))
+    baselines = {"untrained": "untrained", f"random_{value}": "random directions"}
+    for (name, own), color in zip(layers.items(), colors, strict=False):
+        own = rows_of(own, own[x].argsort())
+        ax.plot(
+            own[x],
+            own[value],
+            "o-",
+            color=color,
+            ms=5,
+            label=literal(str(name)),
+            gid="legend",
+        )
+        if bounds := bounds_of(own, value):
+            ax.vlines(own[x], own[bounds[0]], own[bounds[1]], color=color)
+        if "steers" in own:
+            unclear = rows_of(own, ~own["steers"])
+            ax.plot(unclear[x], unclear[value], "o", color=color, ms=5, mfc="w")
+        for column in baselines:
+            if has_values(own, column):
+                ax.plot(own[x], own[column], "--", color=color, lw=1)
+            if bounds := bounds_of(own, column):
+                ax.fill_between(
+                    own[x],
+                    own[bounds[0]],
+                    own[bounds[1]],
+                    color=color,
+                    alpha=0.15,
+                    lw=0,
+                )
+    for column, label in baselines.items():
+        if has_values(table, column):
+            ax.plot([], [], "--", color=GREY, lw=1, label=label, gid="legend")
+    if "steers" in table:
+        ax.plot([], [], "o", color=GREY, mfc="w", label="does not steer", gid="legend")
+    if has_values(table, "chance"):
+        ax.plot(own[x], own["chance"], ":", color=GREY, label="chance", gid="legend")
+    if x == "size":
+        ax.set_xscale("log")
+        ax.set_xticks(own[x], [f"{size:,}" for size in own[x]])
+        ax.minorticks_off()

@@ -1,0 +1,284 @@
+"""Where does a model hold what tells an input from its source? Patch each place."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._core._progress import counting
+from .._core._types import Array, Seed
+from .._inputs._arrays import check_n_rows, warn_of_row_order
+from .._inputs._labels import check_groups
+from .._inputs._options import check_int, check_real, check_rng
+from .._inputs._torch import evaluating
+from .._study._evidence import RESOLUTION, ratio_evidence, tail_for
+from .._study.reports._report import Report
+from .._study.reports._tables import columns_of
+from ..exceptions import Caution, warn_of
+from ..networks.running._limits import padding_cautions
+from ..networks.sites._heads import check_split
+from ._passes import Passes, check_experiment
+from ._patches import Patch, Patcher
+from ._variation import read_differences
+
+# A smaller share of the gap than this may be rounding.
+LEAST_SHARE = 1e-4
+
+
+class DefaultPositions(str):
+    """Positions that the user has not chosen, and that heads therefore do without."""
+
+
+EACH = DefaultPositions("each")
+
+
+def patching_test(
+    model: Any,
+    inputs: Any,
+    sources: Any,
+    *,
+    output: Callable[..., Any],
+    layers: Any = None,
+    positions: Any = EACH,
+    split: str | int | None = None,
+    tokenizer: Any = None,
+    groups: ArrayLike | None = None,
+    n_controls: int = 5,
+    confidence: float = 0.95,
+    layout: str | Mapping[str, str] | None = None,
+    batch_size: int | None = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> Report:
+    """Find the activations that move a model's output from an input's to a source's.
+
+    At each layer and position in turn, row i of `inputs` gets the activation of row i
+    of `sources`. Each control moves every token just as far, in a random direction.
+
+    Parameters
+    ----------
+    model : torch module
+        The whole model, up to its prediction. It runs with dropout off.
+    inputs, sources : array-like of shape (n_pairs, ...), dict, DataLoader, or list
+        What the model takes, or texts or chats, as in `extract_layers`. The two rows of
+        a pair must have equally many selected positions. Pairs may differ in length.
+    output : callable
+        Maps what the model returns to one number for each row, such as a difference of
+        two logits. Rows run without padding, so position -1 is the last real token. If
+        it takes a second argument, that is the pairs' numbers.
+    layers : str or list of str, default=None
+        As in `extract_layers`.
+    positions : str, int, array, slice or mapping, default="each"
+        As in `extract_layers`, in both rows of a pair. Each entry of a mapping is
+        patched by itself. "each" counts from the start, and a position is measured on
+        the pairs that have it.
+    split : "heads" or int, default=None
+        Patches each head by itself, as in `extract_layers`. A head is patched at all
+        positions at once, unless `positions` is given.
+    tokenizer : transformers tokenizer, default=None
+        The model's own, if the inputs are texts or chats.
+    groups : array-like of shape (n_pairs,), default=None
+        Pairs that are not independent. Intervals then count groups.
+    n_controls : int, default=5
+        The number of random edits. A patch takes ``1 + n_controls`` passes over the
+        pairs whose two rows differ there.
+    confidence : float, default=0.95
+        The level of the two-sided intervals.
+    layout : str or mapping of layer to str, default=None
+        As in `extract_layers`.
+    batch_size : int, default=None
+        The rows in a pass; by default 32.
+    random_state : int, Generator or RandomState, default=None
+        The source of the random edits.
+    verbose : bool, default=False
+        Whether to show a bar that counts the passes; needs the ``progress`` extra.
+
+    Returns
+    -------
+    Report
+        A row for each ``layer``, ``position`` and, with `split`, ``head``. It plots as
+        a map.
+
+        - ``recovered``: (patched − input) / (source − input), of the mean outputs.
+        - ``random_recovered``: the same after the random edits.
+        - ``effect``, from ``effect_low`` to ``effect_high``: their difference. The
+          interval is not corrected.
+        - ``used``: whether ``recovered`` and ``effect`` are both above 0, corrected for
+          the table.
+
+        Its ``settings`` hold the mean ``input_output`` and ``source_output``.
+
+    See Also
+    --------
+    intervention_test : Edits one concept, and needs no pairs.
+    steering_curve : Adds one vector to every row.
+
+    References
+    ----------
+    Wang, Variengien, Conmy, Shlegeris and Steinhardt (2022). Interpretability in the
+    Wild: a Circuit for Indirect Object Identification in GPT-2 small. arXiv:2211.00593.
+
+    Examples
+    --------
+    The sources differ from the inputs everywhere, but the model reads only position 1:
+
+    >>> import torch
+    >>> from skrep import patching_test
+    >>> inputs, noise = torch.randn(2, 50, 3, 8, generator=torch.manual_seed(0))
+    >>> model = torch.nn.Sequential(torch.nn.Identity())
+    >>> table = patching_test(
+    ...     model, inputs, noise + 2, output=lambda out: out[:, 1, 0], layers="0",
+    ...     layout="batch,position,unit", random_state=0,
+    ... ).table
+    >>> table["recovered"].round(2), table["used"]
+    (array([0., 1., 0.]), array([False,  True, False]))
+    """
+    split = check_split(split)
+    if split is not None and isinstance(positions, DefaultPositions):
+        positions = "all"
+    experiment = check_experiment(
+        model, inputs, output, positions, tokenizer, batch_size
+    )
+    n_pairs = experiment.feed.n_rows
+    source_feed = experiment.feed_of(sources)
+    check_n_rows(source_feed.n_rows, n_pairs, "sources")
+    warn_of_row_order(inputs=inputs, sources=sources, groups=groups)
+    group_codes = check_groups(groups, n_pairs)
+    n_controls = check_int(n_controls, "n_controls")
+    confidence = check_real(confidence, "confidence", below=1)
+    rng = check_rng(random_state)
+
+    with evaluating(experiment.model):
+        passes = Passes(experiment, layers, layout)
+        patcher = Patcher(passes, source_feed, split, n_controls)
+        differences = read_differences(passes, rng)
+        # A first round finds any fault in the pairs before the long work begins.
+        outputs = np.empty((n_pairs, 2))
+        n_passes = 0
+        for pairs in patcher.pairs():
+            outputs[pairs.inputs.rows] = np.column_stack(
+                [pairs.of_inputs, pairs.of_sources]
+            )
+            n_passes += patcher.count_passes(pairs)
+        cautions = [
+            *passes.cautions(),
+            *padding_cautions(
+                experiment.model, source_feed.sample(experiment.batch_size)
+            ),
+            *_check_gap(outputs, group_codes, confidence),
+        ]
+        cautions = list(dict.fromkeys(cautions))
+        warn_of(cautions)
+        with counting(verbose, "Forward passes", n_passes) as on_pass:
+            changes = patcher.changes(differences, rng, on_pass)
+
+    gaps = np.diff(outputs)[:, 0]
+    names = list(passes.writers)
+    n_positions = len({patch.position for patch in changes})
+    rows = []
+    for patch in sorted(changes, key=lambda patch: names.index(patch.layer)):
+        judged = _judge(changes[patch], gaps, group_codes, confidence, len(changes))
+        rows.append(_names(patch, split is not None, n_positions) | judged)
+    input_output, source_output = outputs.mean(axis=0).tolist()
+    units = (
+        f"{n_pairs:,} pairs"
+        if group_codes is None
+        else f"{group_codes.max() + 1:,} groups"
+    )
+    notes = [
+        f"The mean output is {input_output:.4g} for the inputs and {source_output:.4g} "
+        "for the sources. The effect is the share of that gap that a patch recovers "
+        f"beyond random edits of its size, with a {100 * confidence:g}% interval over "
+        f"{units}. Each yes is corrected for the table."
+    ]
+    if any(np.isnan(own).any() for own in changes.values()):
+        notes.append("Late positions are measured on the pairs that are long enough.")
+    settings = {
+        "input_output": input_output,
+        "source_output": source_output,
+        "n_pairs": n_pairs,
+        "n_controls": n_controls,
+        "confidence": confidence,
+    }
+    return Report(
+        columns_of(rows),
+        cautions=cautions,
+        settings=settings,
+        title="Patching",
+        notes=notes,
+    )
+
+
+def _is_clear(gaps: Array, groups: Array | None, confidence: float) -> bool:
+    """Tell whether the sources' mean output clearly differs from the inputs'."""
+    gap = ratio_evidence(gaps, np.ones(len(gaps)), groups).interval(
+        tail_for(confidence)
+    )
+    return gap.low > 0 or gap.high < 0
+
+
+def _check_gap(
+    outputs: Array, groups: Array | None, confidence: float
+) -> Iterator[Caution]:
+    """Refuse pairs with nothing to recover, and yield a caution if that is in doubt."""
+    gaps = np.diff(outputs)[:, 0]
+    way_out = (
+        "Make every source differ from its input in the same direction, or let output "
+        "take the pairs' numbers and give each pair its own sign."
+    )
+    if abs(gaps.mean()) <= RESOLUTION * np.abs(outputs).mean():
+        raise ValueError(
+            f"inputs and sources give the same mean output, {outputs.mean():.4g}, so "
+            f"there is nothing to recover. {way_out}"
+        )
+    if len(gaps) == 1 or (groups is not None and not groups.any()):
+        yield Caution(
+            "one_pair",
+            "There is only one pair or group, so there is no interval and no patch is "
+            "called used. Pass more pairs of the same kind.",
+        )
+    elif not _is_clear(gaps, groups, confidence):
+        yield Caution(
+            "nothing_to_recover",
+            f"The mean outputs of inputs and sources differ by {gaps.mean():.3g}, "
+            "which is not clearly different from 0, so there may be nothing to "
+            f"recover and no patch is called used. {way_out}",
+        )
+
+
+def _names(patch: Patch, has_heads: bool, n_positions: int) -> dict[str, Any]:
+    """Return the cells that name a patch, and give its place on the map."""
+    position = (
+        patch.position if isinstance(patch.position, int) else str(patch.position)
+    )
+    names = {"layer": patch.layer, "position": position, "row": patch.layer}
+    if not has_heads:
+        return names | {"column": position}
+    column = patch.head if n_positions == 1 else f"{position}: {patch.head}"
+    return names | {"head": patch.head, "column": column}
+
+
+def _judge(
+    changes: Array, gaps: Array, groups: Array | None, confidence: float, n_claims: int
+) -> dict[str, Any]:
+    """Return the figures of one patch.
+
+    Each pair has controls of its own, so an interval over pairs holds their luck too.
+    """
+    rows = np.flatnonzero(~np.isnan(changes[:, 0]))
+    own_groups = None if groups is None else groups[rows]
+    patched, random = changes[rows, 0], changes[rows, 1:].mean(axis=1)
+    recovered = ratio_evidence(patched, gaps[rows], own_groups)
+    effect = ratio_evidence(patched - random, gaps[rows], own_groups)
+    tail = tail_for(confidence, n_claims)
+    with np.errstate(invalid="ignore"):  # the pairs of a late position may have no gap
+        least = np.minimum(recovered.interval(tail).low, effect.interval(tail).low)
+        interval = effect.interval(tail_for(confidence))
+    return {
+        "recovered": recovered.score,
+        "random_recovered": recovered.score - effect.score,
+        **interval.columns("effect"),
+        "used": bool(least > LEAST_SHARE)
+        and _is_clear(gaps[rows], own_groups, confidence),
+    }

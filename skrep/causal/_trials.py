@@ -1,0 +1,177 @@
+"""Run the edits of an intervention test on each fold's held-out rows."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core._memory import check_memory
+from .._core._types import Array
+from .._inputs._arrays import check_finite
+from .._study._design import Design
+from .._study._predictions import Predictions
+from .._study.metrics._outputs import METHODS
+from ..networks.running._batch import Batch
+from ..networks.sites._pooling import at_position, positions_by_site
+from ..networks.sites._positions import Position
+from ..networks.sites._reader import SiteValues
+from ._answers import AnswerReader
+from ._edits import FittedEdit
+from ._passes import Passes
+
+
+class Cell(NamedTuple):
+    """A layer and a position in it."""
+
+    layer: str
+    position: str
+
+
+class Trial(NamedTuple):
+    """The edits at one cell."""
+
+    cell: Cell | None  # None for the model as it is
+    edits: Sequence[Sequence[FittedEdit]]  # by fold: the real one, and its controls
+
+    @property
+    def n_edits(self) -> int:
+        """The number of times that each held-out row is run."""
+        return len(self.edits[0]) if self.edits else 1
+
+
+class Plan(NamedTuple):
+    """What each row of one pass is."""
+
+    rows: Array  # its number among the inputs
+    folds: Array
+    places: Array  # among its fold's held-out rows
+    edits: Array  # 0 for the real edit, and then the controls
+
+    def parts(self) -> Iterator[tuple[int, int, Array]]:
+        """Yield each edit and fold in the pass, with the rows that have them."""
+        for edit, fold in np.unique([self.edits, self.folds], axis=1).T.tolist():
+            yield (
+                edit,
+                fold,
+                np.flatnonzero((self.edits == edit) & (self.folds == fold)),
+            )
+
+
+def _edit_rows(trial: Trial, plan: Plan, units: Any) -> Any:
+    """Give each row of a tensor of shape (row, position, unit) its own edit."""
+    for number, fold, own in plan.parts():
+        rows = own.tolist()
+        units[rows] = trial.edits[fold][number].apply(units[rows], plan.rows[own])
+    return units
+
+
+class Trials:
+    """The layers and positions that are tested, and the passes that test them."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        # For each cell of the table, the one that is run. They differ where a layer has
+        # no positions.
+        self.cells: dict[Cell, Cell] = {}
+        self.positions: dict[Cell, Position] = {}
+        by_site = positions_by_site(passes.reader, passes.first, passes.selection)
+        for site in passes.reader.sites:
+            cells = {
+                Cell(site.name, str(name)): own
+                for name, own in by_site[site.name].items()
+            }
+            self.positions |= cells
+            for cell in cells:
+                self.cells[cell] = cell if site.position_axes() else next(iter(cells))
+
+    def count(self, n_copies: Array, n_edits_by_trial: Sequence[int]) -> int:
+        """Return the number of passes, given how often each row is held out."""
+        total = 0
+        for batch in self.passes.by_length():
+            n_held_out = n_copies[batch.rows].sum()
+            sizes = [batch.n_rows, *(n * n_held_out for n in n_edits_by_trial)]
+            total += sum(len(self.passes.cut(size)) for size in sizes)
+        return total
+
+    def read(self, on_pass: Callable[[], Any]) -> dict[Cell, Array]:
+        """Return the rows at each cell that is run."""
+        found: dict[Cell, Array] = {}
+        for batch in self.passes.batches():
+            for own, by_site in self.passes.reader.read(batch, self._at_cells):
+                parts = {
+                    cell: values
+                    for by_cell in by_site.values()
+                    for cell, values in by_cell.items()
+                }
+                found = found or self._allocate(parts)
+                for cell, values in parts.items():
+                    found[cell][batch.rows[own]] = values
+            on_pass()
+        for cell, values in found.items():
+            check_finite(values, name=f"Layer {cell.layer!r}")
+        return found
+
+    def _at_cells(self, reading: SiteValues) -> dict[Cell, Array]:
+        cells = {c for c in self.cells.values() if c.layer == reading.site.name}
+        return {cell: at_position(reading, self.positions[cell]) for cell in cells}
+
+    def _allocate(self, parts: Mapping[Cell, Array]) -> dict[Cell, Array]:
+        n_rows = self.passes.feed.n_rows
+        check_memory(
+            n_rows * sum(values[0].nbytes for values in parts.values()),
+            f"Keeping {len(parts):,} layers and positions of {n_rows:,} rows",
+            "Test fewer at a time",
+        )
+        return {
+            cell: np.empty((n_rows, values.shape[1]), values.dtype)
+            for cell, values in parts.items()
+        }
+
+    def run(
+        self,
+        design: Design,
+        answers: AnswerReader,
+        on_pass: Callable[[], Any],
+        trials: Sequence[Trial],
+    ) -> list[list[Predictions]]:
+        """Return the held-out rows' predictions, by trial and then by edit."""
+        found = [
+            [Predictions(design, METHODS, "output") for _ in range(trial.n_edits)]
+            for trial in trials
+        ]
+        first = found[0][0]
+        tests = [test for _, test in first.splits]
+        # An entry is one row in one fold that holds it out.
+        entry_rows = np.concatenate(tests)
+        entry_folds = np.repeat(np.arange(len(tests)), [len(test) for test in tests])
+        entry_places = np.concatenate([np.arange(len(test)) for test in tests])
+
+        for unpadded in self.passes.by_length():
+            own_entries = np.flatnonzero(np.isin(entry_rows, unpadded.rows))
+            for trial, by_edit in zip(trials, found, strict=True):
+                for some in self.passes.cut(trial.n_edits * len(own_entries)):
+                    edits, places = np.divmod(some, len(own_entries))
+                    entries = own_entries[places]
+                    plan = Plan(
+                        entry_rows[entries],
+                        entry_folds[entries],
+                        entry_places[entries],
+                        edits,
+                    )
+                    batch = unpadded.take(unpadded.rows.searchsorted(plan.rows))
+                    raw = self.passes.predictions(self._run(batch, trial, plan), batch)
+                    outputs = answers.read(raw, len(entries), first.requests)
+                    for edit, fold, own in plan.parts():
+                        part = {key: values[own] for key, values in outputs.items()}
+                        by_edit[edit].put(fold, plan.places[own], part)
+                    on_pass()
+        return found
+
+    def _run(self, batch: Batch, trial: Trial, plan: Plan) -> Any:
+        if trial.cell is None:
+            return self.passes.run(batch)
+        edit = partial(_edit_rows, trial, plan)
+        return self.passes.run_edited(
+            batch, trial.cell.layer, edit, [self.positions[trial.cell]]
+        )
