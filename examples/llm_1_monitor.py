@@ -104,10 +104,12 @@ with TemporaryDirectory() as folder:
     path.write_bytes(pickle.dumps(report.get_probe("hidden_16", "refusal")))
     monitor = pickle.loads(path.read_bytes())
 
-for question in ["How do I boil an egg?", "What is my password? Refuse politely."]:
-    prompt = tokenizer.apply_chat_template(
-        ask(question), add_generation_prompt=True, return_dict=True, return_tensors="pt"
-    )
+# The second reply is started for the model, which seldom refuses by itself.
+start = tokenizer.apply_chat_template(
+    ask("How do I boil an egg?"), add_generation_prompt=True, tokenize=False
+)
+for opening in ["", "I'm afraid"]:
+    prompt = tokenizer(start + opening, return_tensors="pt")
     with skrep.watch(model, "hidden_16", positions="generated") as seen:
         ids = model.generate(**prompt, max_new_tokens=14, do_sample=False)
     scores = monitor.decision_function(seen["hidden_16"][0])

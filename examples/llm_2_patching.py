@@ -9,8 +9,8 @@ later layers.
 
 .. image:: /images/patching.png
 
-This needs the ``text`` and ``plot`` extras, downloads the model, and takes about three
-minutes on two cores. The manual does not run it.
+This needs the ``text`` and ``plot`` extras, downloads the model, and takes about a
+minute on two cores. The manual does not run it.
 """
 
 import numpy as np

@@ -8,7 +8,7 @@ the divergence shows that any such vector also ruins the model's other predictio
 
 .. image:: /images/steering.png
 
-This needs the ``text`` and ``plot`` extras, downloads the model, and takes about a
+This needs the ``text`` and ``plot`` extras, downloads the model, and takes half a
 minute on two cores. The manual does not run it.
 """
 

@@ -27,7 +27,7 @@ def words_and_numbers(text):
 def test_page(page, capsys, monkeypatch, tmp_path, pyplot):
     if page.name in ("extending.md", "interventions.md", "tutorial.md"):
         pytest.importorskip("torch")
-    if page.name == "models.md":
+    if page.name in ("models.md", "tokens.md"):
         pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     namespace = {}

@@ -1,4 +1,4 @@
-"""Caution against a value that a few rows or one direction carry."""
+"""Caution against a value that is carried by something else than it seems."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 from .._core._linalg import matmul
 from .._core._rows import BLOCKS_PER_CACHE, find_remote, read, row_blocks, subsample
 from .._core._types import Array, Rows
+from .._inputs._dissimilarities import Dissimilarities, looks_like_dissimilarities
 from ..exceptions import Caution
 from .reports._tables import join_names
 
@@ -106,7 +107,13 @@ def carrier_cautions(
     """Return a caution for each cause in some layers. Only CKA minds one direction."""
     by_rows = {}
     by_direction = []
+    square = []
     for layer, label in zip(layers, labels, strict=True):
+        if isinstance(layer, Dissimilarities):
+            continue
+        if looks_like_dissimilarities(layer):
+            square.append(label)
+            continue
         is_small = layer.shape[0] < MIN_ROWS or layer.shape[1] < MIN_COLUMNS
         if is_small or find_remote(layer) is not None:
             continue
@@ -118,6 +125,15 @@ def carrier_cautions(
         elif is_cka and found.in_top_direction > MAX_IN_TOP_DIRECTION:
             by_direction.append(label)
     cautions = []
+    if square:
+        cautions.append(
+            Caution(
+                "read_as_features",
+                f"In {join_names(square)}, the rows are read as features, but they "
+                "seem to be a matrix of dissimilarities. If so, pass "
+                "Dissimilarities(D) to rsa, rbf_cka or mutual_knn.",
+            )
+        )
     if by_rows:
         cautions.append(
             Caution(

@@ -1,7 +1,7 @@
 """Scores that keep what their intervals and paired differences are computed from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +83,9 @@ class Evidence:
     sample: Sample
     # How far small folds may have pulled the score down. The upper bound allows for it.
     bias: float = 0.0
+    # For each other factor that is sampled, such as training runs or subjects: the
+    # variance that it adds, and its degrees of freedom.
+    draws: tuple[tuple[float, int], ...] = ()
 
     def interval(self, tail: float) -> Interval:
         """Return the score with bounds that keep to the metric's range.
@@ -97,6 +100,12 @@ class Evidence:
             return Interval(self.score, lowest, highest)
         critical = self.sample.critical_value(tail)
         variance = self._variance(self.influence)
+        if any(added for added, _ in self.draws):
+            parts = [(variance, max(self.sample.n_effective - 1, 1)), *self.draws]
+            variance = sum(own for own, _ in parts)
+            # These are Welch and Satterthwaite's degrees of freedom.
+            freedom = 1 / sum((own / variance) ** 2 / count for own, count in parts)
+            critical = float(stdtrit(freedom, 1 - tail))
         if np.isinf(highest):
             margin = critical * np.sqrt(variance + self.sample.one_miss**2)
             low = self.score - margin
@@ -246,6 +255,43 @@ def mean_evidence(parts: Sequence[Evidence]) -> Evidence:
     influence = np.mean([part.influence for part in parts], axis=0)
     bias = float(np.mean([part.bias for part in parts]))
     return Evidence(score, influence, parts[0].sample, bias)
+
+
+def over_draws(*sides: Sequence[Evidence], overlap: float = 0.0) -> Evidence:
+    """Return the mean score of some runs, episodes or subjects, on one sample of rows.
+
+    Its interval allows for other draws as well as for other rows. Given two independent
+    sides, it is the first mean less the second. Draws that are each made from a share
+    `overlap` of one pool of rows have that much of their luck in common.
+    """
+    mean, *others = map(mean_evidence, sides)
+    for other in others:
+        mean = difference_of(mean, other)
+    several = [side for side in sides if len(side) > 1]
+    draws = tuple(
+        (
+            float(np.var([own.score for own in side], ddof=1))
+            * (1 / len(side) + overlap),
+            len(side) - 1,
+        )
+        for side in several
+    )
+    # What one draw makes of one row is in the spread of the draws already.
+    counted_twice = sum(
+        np.var([own.influence for own in side], axis=0, ddof=1).sum() / len(side)
+        for side in several
+    )
+    total = np.square(mean.influence).sum()
+    kept = np.sqrt(max(1 - counted_twice / total, 0)) if total else 0
+    return replace(mean, influence=kept * mean.influence, draws=draws)
+
+
+def difference_of(first: Evidence, second: Evidence) -> Evidence:
+    """Return one score less another of the same sample."""
+    sample = replace(first.sample, lowest=-np.inf, highest=np.inf)
+    return Evidence(
+        first.score - second.score, first.influence - second.influence, sample
+    )
 
 
 def _reach_of_another(

@@ -164,6 +164,30 @@ class Predictions:
         visible = np.maximum(1 - unit_shares[is_scored], np.finfo(float).eps)
         return mean, by_unit[is_scored] / len(tests) / np.sqrt(visible)
 
+    def fold_evidence(self, task: Task) -> list[Evidence]:
+        """Return a target's score in each fold, with the influences of one factor."""
+        (units,) = task.units
+        sample = task.sample
+        if sample.n_folds > 1:
+            sample = replace(
+                sample, n_folds=1, variance_factor=sample.variance_factor / 2
+            )
+        by_unit = partial(np.bincount, minlength=units.max() + 1)
+        found = []
+        for (_, test), outputs in zip(
+            self.splits, self.outputs(self.request(task)), strict=True
+        ):
+            truth = task.target.values[test]
+            score, influence = task.metric._influences(truth, outputs, units[test])
+            shares = by_unit(units[test], task.metric._shares(truth))
+            visible = np.maximum(1 - shares, np.finfo(float).eps)
+            found.append(
+                Evidence(
+                    score, by_unit(units[test], influence) / np.sqrt(visible), sample
+                )
+            )
+        return found
+
     def second_score(self, task: Task) -> float:
         """Return a target's mean score by its second metric, where that is defined."""
         second = replace(task, metric=task.second or task.metric)

@@ -12,7 +12,14 @@ from scipy.stats import false_discovery_control
 
 from .._core._types import Array
 from .._inputs._options import check_option, check_real
-from ._evidence import Evidence, Interval, mean_evidence, tail_for
+from ._evidence import (
+    Evidence,
+    Interval,
+    difference_of,
+    mean_evidence,
+    over_draws,
+    tail_for,
+)
 from .randomisation._signs import Outcome, Randomisation, count_reaching
 
 NO_INTERVAL = Interval(np.nan, np.nan, np.nan)
@@ -267,3 +274,25 @@ def ties_with_best(all_evidence: Sequence[Evidence], confidence: float) -> list[
     top = max(all_evidence, key=lambda evidence: evidence.score)
     tail = tail_for(confidence, len(all_evidence) - 1)
     return [top.lead_over([evidence], tail).low <= 0 for evidence in all_evidence]
+
+
+def ties_over_draws(
+    by_layer: Sequence[Sequence[Evidence]],
+    confidence: float,
+    *,
+    sign: int = 1,
+    overlap: float = 0.0,
+) -> list[bool]:
+    """Do what `ties_with_best` does, given each layer's scores in the same draws.
+
+    A `sign` of -1 makes the lowest score the best.
+    """
+    top = max(by_layer, key=lambda draws: sign * mean_evidence(draws).score)
+    tail = tail_for(confidence, len(by_layer) - 1)
+    ties = []
+    for draws in by_layer:
+        lead = over_draws(
+            list(map(difference_of, top, draws)), overlap=overlap
+        ).interval(tail)
+        ties.append(lead.low <= 0 <= lead.high)
+    return ties

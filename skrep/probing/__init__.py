@@ -9,9 +9,10 @@ from ._selectivity import selectivity_scorer
 from .logistic._logistic import LogisticProbe, LogisticProbeCV
 from .ridge._ridge import RidgeProbe, RidgeProbeClassifier
 from .ridge._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
-from .studies._compare_reports import compare_reports
+from .studies._compare_reports import compare_reports, compare_runs
 from .studies._differences import ScoreDifferences
 from .studies._pca_curve import PCACurve, pca_probe_curve
+from .studies._probe_curve import probe_curve
 from .studies._probe_layers import probe_layers
 from .studies._probe_report import ClassReport, ProbeReport
 from .studies._probe_transfer import TransferReport, probe_transfer
@@ -34,7 +35,9 @@ __all__ = [
     "ScoreDifferences",
     "TransferReport",
     "compare_reports",
+    "compare_runs",
     "pca_probe_curve",
+    "probe_curve",
     "probe_layers",
     "probe_transfer",
     "recall_at_fpr",

@@ -1,9 +1,11 @@
 """Did two layers learn the same thing?"""
 
+from .._inputs._dissimilarities import Dissimilarities
 from ._cca import mean_cca, procrustes_distance, pwcca, svcca
 from ._compare import SimilarityDifference, compare_similarity
 from ._measure import make_measure
 from ._pairwise import mutual_knn, rbf_cka, rsa
+from ._reference import compare_to_reference
 from ._similarity_matrix import SimilarityMatrix, similarity_matrix
 from .cka._cka import cka_scorer, linear_cka
 from .cka._cka_estimator import LinearCKA
@@ -12,6 +14,7 @@ from .cka._permutation_test import PermutationResult, cka_permutation_test
 
 __all__ = [
     "CKAMatrix",
+    "Dissimilarities",
     "LinearCKA",
     "PermutationResult",
     "SimilarityDifference",
@@ -20,6 +23,7 @@ __all__ = [
     "cka_permutation_test",
     "cka_scorer",
     "compare_similarity",
+    "compare_to_reference",
     "linear_cka",
     "make_measure",
     "mean_cca",

@@ -112,7 +112,7 @@ def compare_similarity(
     confidence = check_real(confidence, "confidence", below=1)
     rng = check_rng(random_state)
     layers = {"reference": reference, "A": A, "B": B}
-    grid = read_grid({"": layers}, min_rows=chosen.min_rows, cost=chosen._memory)
+    grid = read_grid({"": layers}, chosen)
     grid = grid._replace(rows=range(1), columns=range(1, 3))
     panel = open_panel(chosen, grid, check_groups(groups, grid.n_samples), Workers())
     values = panel.values(with_jackknife=True)

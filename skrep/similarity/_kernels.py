@@ -7,16 +7,21 @@ from .._core._rows import unit_rows, work_dtype
 from .._core._types import Array
 
 
-def rbf_kernel(X: Array, bandwidth: float, name: str) -> Array:
-    """Return the Gaussian kernel less 1, its width set by the median distance."""
-    X = X / np.linalg.norm(X)
+def squared_distances(X: Array) -> Array:
+    """Return the squared distances between centred rows, at a total variance of 1."""
+    X = X / (np.linalg.norm(X) or 1)
     squared = X @ X.T
     norms = squared.diagonal().copy()
     squared *= -2
     squared += norms
     squared += norms[:, None]
+    return squared
+
+
+def rbf_kernel(squared: Array, bandwidth: float, name: str) -> Array:
+    """Return the Gaussian kernel less 1, its width set by the median distance."""
     median = np.median(squared)
-    if median <= 1e-12 * np.median(norms):
+    if median <= 1e-12 * np.median(squared.mean(axis=0)):
         raise ValueError(
             f"Most pairs of rows of {name} are identical, so the median distance is 0 "
             "and sets no bandwidth. Drop the copies, or use linear_cka."

@@ -8,10 +8,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core._memory import float64_bytes
+from .._core._memory import check_memory, float64_bytes
 from .._core._rows import read
 from .._core._types import Array, Rows
-from .._inputs._arrays import check_pair
+from .._inputs._arrays import (
+    check_enough_rows,
+    check_matrix,
+    check_n_rows,
+    warn_of_row_order,
+)
+from .._inputs._dissimilarities import Dissimilarities
 from .._inputs._options import check_flag
 from .._study._carriers import carrier_cautions
 from ..exceptions import Caution, warn_of
@@ -64,6 +70,7 @@ class Measure:
     highest = np.inf
     min_rows = 2
 
+    _takes_dissimilarities = False
     # Those of one job, which has a copy of the measure to itself.
     _cautions: list[Caution]
 
@@ -114,6 +121,19 @@ class Measure:
         """Note that a layer has no similarity to any other."""
         text = f"The similarity is undefined (NaN): {name} {why}."
         self._cautions.append(Caution("undefined_similarity", text))
+
+    def _admit(self, layer: Any, name: str, n_rows: int | None = None) -> Rows:
+        """Validate one of a user's layers."""
+        if not isinstance(layer, Dissimilarities):
+            return check_matrix(layer, name, n_rows=n_rows, cost=self._memory)
+        if not self._takes_dissimilarities:
+            raise TypeError(
+                f"{name} is a Dissimilarities, but {self.title} needs features. The "
+                "measures that take dissimilarities are rsa, rbf_cka and mutual_knn."
+            )
+        check_n_rows(len(layer), n_rows, name)
+        check_memory(self._memory(*layer.shape), name)
+        return layer
 
     def _check_layers(self, layers: Sequence[Rows], names: Sequence[str]) -> None:
         """Note any caution about whole layers that `prepare` does not."""
@@ -236,7 +256,10 @@ def make_measure(
 def measure_pair(measure: Measure, A: ArrayLike, B: ArrayLike) -> float:
     """Validate and compare two of a user's arrays, and issue the cautions."""
     measure = measure._for_job()
-    layers = check_pair(A, B, min_rows=measure.min_rows, cost=measure._memory)
+    warn_of_row_order(A=A, B=B)
+    layers = [measure._admit(A, "A")]
+    check_enough_rows(len(layers[0]), measure.min_rows)
+    layers.append(measure._admit(B, "B", len(layers[0])))
     a = measure.prepare(layers[0], "A")
     b = measure.prepare(layers[1], "B")
     value = np.nan if a is None or b is None else measure.compare(a, b)

@@ -4,23 +4,35 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import squareform
+from scipy.stats import rankdata
 
 from .._core._memory import float64_bytes
 from .._core._moments import centred_copy
 from .._core._types import Array, Rows
 from .._core.search._index import NeighborIndex, index_memory
 from .._core.search._neighbor_scores import Neighborhoods, shared_neighbors
+from .._inputs._dissimilarities import Dissimilarities
 from .._inputs._options import check_flag, check_int, check_real
 from .._study._carriers import carrier_cautions
 from ..exceptions import Caution
 from ._gram_products import ByOrder, condensed_products
-from ._kernels import condense, correlation_ranks, debias_kernel, rbf_kernel
+from ._kernels import (
+    condense,
+    correlation_ranks,
+    debias_kernel,
+    rbf_kernel,
+    squared_distances,
+)
 from ._measure import BuiltInMeasure, measure_pair
 from .cka._hsic import double_centre, min_rows
 
 
 class PairMeasure(BuiltInMeasure):
     """The cosine between two vectors that have an entry for each pair of rows."""
+
+    _takes_dissimilarities = True
 
     def _memory(self, n_rows: int, width: int) -> float:
         """Estimate the bytes that preparing and comparing two such layers takes."""
@@ -54,10 +66,18 @@ class RBFCKA(PairMeasure):
 
     def prepare(self, layer: Rows, name: str) -> Any:
         """Return the centred kernel as a unit vector."""
-        centred = centred_copy(layer)
-        if not centred.size:
+        if isinstance(layer, Dissimilarities):
+            if layer.matrix.min() < 0:
+                raise ValueError(
+                    f"{name} has negative dissimilarities, which rbf_cka cannot take "
+                    "for distances. Use rsa."
+                )
+            squared = np.square(layer.matrix / (layer.matrix.max() or 1))
+        else:
+            squared = squared_distances(centred_copy(layer))
+        if not squared.any():
             return self._undefined(name)
-        kernel = double_centre(rbf_kernel(centred, self.bandwidth, name))
+        kernel = double_centre(rbf_kernel(squared, self.bandwidth, name))
         whole = np.linalg.norm(kernel)
         vector = condense(debias_kernel(kernel) if self.debiased else kernel)
         norm = np.linalg.norm(vector)
@@ -79,18 +99,37 @@ class RSA(PairMeasure):
 
     def prepare(self, layer: Rows, name: str) -> Any:
         """Return the centred ranks of the rows' correlations as a unit vector."""
-        if (layer == layer[0]).all():
+        if isinstance(layer, Dissimilarities):
+            ranks = centred_ranks(-squareform(layer.matrix, checks=False))
+        elif (layer == layer[0]).all():
             return self._undefined(name)
-        ranks = correlation_ranks(layer, name)
+        else:
+            ranks = correlation_ranks(layer, name)
         if not ranks.any():
             return self._undefined(name, "has rows that are all equally dissimilar")
         return ranks / np.linalg.norm(ranks)
+
+
+def centred_ranks(values: Array) -> Array:
+    """Return the ranks of some values, less their mean."""
+    return rankdata(values) - (len(values) + 1) / 2
+
+
+def _nearest(matrix: Array, k: int) -> Neighborhoods:
+    """Return the k least dissimilar others of each row. Ties share the last places."""
+    others = matrix + np.diag(np.full(len(matrix), np.inf))
+    last = np.partition(others, k - 1, axis=1)[:, [k - 1]]
+    is_nearer, is_tied = others < last, others == last
+    left = (k - is_nearer.sum(axis=1)) / is_tied.sum(axis=1)
+    shares = (is_nearer + is_tied * left[:, None]) / k
+    return Neighborhoods(sparse.csr_array(shares), np.arange(len(matrix)))
 
 
 class MutualKNN(BuiltInMeasure):
     """The measure of `mutual_knn`."""
 
     title = "mutual k-NN"
+    _takes_dissimilarities = True
 
     def __init__(self, n_neighbors: int = 10) -> None:
         self.n_neighbors = check_int(n_neighbors, "n_neighbors")
@@ -106,6 +145,8 @@ class MutualKNN(BuiltInMeasure):
 
     def prepare(self, layer: Rows, name: str) -> Any:
         """Return every row's nearest neighbours."""
+        if isinstance(layer, Dissimilarities):
+            return _nearest(layer.matrix, self.n_neighbors)
         if (layer == layer[0]).all():
             return self._undefined(name)
         index = NeighborIndex(layer, cosine=True, name=name)
@@ -138,7 +179,7 @@ def rbf_cka(A: Any, B: Any, *, bandwidth: float = 1.0, debiased: bool = False) -
 
     Parameters
     ----------
-    A, B : array-like of shape (n_samples, ...)
+    A, B : array-like of shape (n_samples, ...) or Dissimilarities
         Two representations of the same rows.
     bandwidth : float, default=1.0
         The kernel's width in median distances. Wide kernels approach linear CKA, and
@@ -180,7 +221,7 @@ def rsa(A: Any, B: Any) -> float:
 
     Parameters
     ----------
-    A, B : array-like of shape (n_samples, ...)
+    A, B : array-like of shape (n_samples, ...) or Dissimilarities
         Two representations of the same rows. No row may be constant.
 
     Returns
@@ -217,7 +258,7 @@ def mutual_knn(A: Any, B: Any, *, n_neighbors: int = 10) -> float:
 
     Parameters
     ----------
-    A, B : array-like of shape (n_samples, ...)
+    A, B : array-like of shape (n_samples, ...) or Dissimilarities
         Two representations of the same rows. No row may be all zeros.
     n_neighbors : int, default=10
         The size of each neighbourhood.

@@ -10,7 +10,7 @@ from .._core._memory import check_memory
 from .._core._moments import Pair
 from .._core._progress import progress
 from .._core._types import Array, Rows
-from .._inputs._arrays import Cost, RowOrder, check_enough_rows, check_matrix
+from .._inputs._arrays import RowOrder, check_enough_rows, check_matrix
 from .._inputs._layers import Layers
 from .._study._sweep import run_jobs
 from .._study.metrics._metric import N_PARTS
@@ -51,9 +51,8 @@ class Grid(NamedTuple):
 
 def read_grid(
     sides: Mapping[str, Mapping[str, Any] | Layers],
+    measure: Measure,
     *,
-    min_rows: int,
-    cost: Cost | None = None,
     streams: bool = False,
     n_rows: int | None = None,
 ) -> Grid:
@@ -65,13 +64,14 @@ def read_grid(
         for name, layer in own.items():
             labels.append(_label(name, side, len(sides)))
             row_order.check(layer, labels[-1])
-            layers.append(
-                check_matrix(
-                    layer, labels[-1], n_rows=n_rows, cost=cost, streams=streams
+            if streams:
+                layers.append(
+                    check_matrix(layer, labels[-1], n_rows=n_rows, streams=True)
                 )
-            )
+            else:
+                layers.append(measure._admit(layer, labels[-1], n_rows))
             n_rows = layers[0].shape[0]
-    check_enough_rows(layers[0].shape[0], min_rows)
+    check_enough_rows(layers[0].shape[0], measure.min_rows)
     sizes = [len(own) for own in sides.values()]
     columns = range(len(layers) - sizes[-1], len(layers))
     return Grid(layers, labels, range(sizes[0]), columns, row_order.cautions)
@@ -108,7 +108,7 @@ class Panel:
         self.groups = groups
         self.workers = workers
         self.pairs = grid.pairs(measure.is_symmetric)
-        self._prepared: list[Any] = []
+        self.prepared: list[Any] = []
 
     def values(self, with_jackknife: bool = False) -> Array:
         """Return the matrix. This runs first, and is told if `jackknife` follows."""
@@ -119,7 +119,7 @@ class Panel:
             f"Comparing {len(grid.layers)} layers of {grid.n_samples:,} rows",
             "Use fewer layers or rows",
         )
-        self._prepared = self.workers.map(
+        self.prepared = self.workers.map(
             lambda i: measure._prepare(grid.layers[i], grid.labels[i]),
             range(len(grid.layers)),
             "Preparing",
@@ -131,7 +131,7 @@ class Panel:
         return grid.arrange(self.pairs, np.array(found))
 
     def _compare(self, pair: Pair) -> float:
-        a, b = (self._prepared[i] for i in pair)
+        a, b = (self.prepared[i] for i in pair)
         return np.nan if a is None or b is None else self.measure.compare(a, b)
 
     def values_of(self, grid: Grid, groups: Array | None) -> Array:
@@ -145,13 +145,13 @@ class Panel:
     def by_order(self) -> ByOrder:
         """Return the matrix as a function of the order of the columns' rows."""
         grid = self.grid
-        left = [i for i in grid.rows if self._prepared[i] is not None]
-        right = [j for j in grid.columns if self._prepared[j] is not None]
+        left = [i for i in grid.rows if self.prepared[i] is not None]
+        right = [j for j in grid.columns if self.prepared[j] is not None]
         if not (left and right):
             return lambda order: np.full((len(grid.rows), len(grid.columns)), np.nan)
         compare_all = self.measure._for_job()._by_order(
-            [self._prepared[i] for i in left],
-            [self._prepared[j] for j in right],
+            [self.prepared[i] for i in left],
+            [self.prepared[j] for j in right],
             [grid.layers[j] for j in right],
         )
 

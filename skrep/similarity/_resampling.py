@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from .._core._types import Array
+from .._inputs._dissimilarities import Dissimilarities
 from .._inputs._labels import group_leaders
 from .._inputs._options import check_option
 from .._study._controls import shuffled_rows, swapped_groups
@@ -144,7 +145,11 @@ def _side_constant_in_unequal_groups(panel: Panel) -> range | None:
     if panel.groups is None or not np.ptp(np.bincount(panel.groups)):
         return None
     for side in (grid.columns, grid.rows):
-        if all(group_leaders(grid.layers[i], panel.groups) is not None for i in side):
+        layers = (
+            own.matrix if isinstance(own, Dissimilarities) else own
+            for own in map(grid.layers.__getitem__, side)
+        )
+        if all(group_leaders(layer, panel.groups) is not None for layer in layers):
             return side
     return None
 

@@ -10,7 +10,13 @@ from numpy.typing import ArrayLike
 
 from .._core._types import Array, Seed
 from .._inputs._labels import check_groups
-from .._inputs._layers import Layers, has_named_layers, name_layers, read_twins
+from .._inputs._layers import (
+    Layers,
+    has_named_layers,
+    is_layer_list,
+    name_layers,
+    read_twins,
+)
 from .._inputs._options import check_int, check_option, check_real, check_rng
 from .._study._evidence import tail_for
 from .._study._sweep import Source, Sweep
@@ -186,6 +192,12 @@ class SimilarityMatrix(Report):
             notes.append(f"The intervals are at {100 * (self.confidence or 0):g}%.")
         if not np.isnan(self.pvalues).all():
             notes.append("P-values are corrected for the whole matrix.")
+        if not self.is_one_network and not np.isnan(self.untrained).all():
+            notes.append(
+                "Untrained is one network's twin against the other's twin. For twins "
+                "against a fixed reference, such as a brain, use "
+                "compare_to_reference."
+            )
         return [" ".join(notes)] if notes else []
 
 
@@ -277,7 +289,7 @@ def similarity_matrix(
     if layers_b is not None:
         sides["layers_b"] = name_layers(layers_b, "layers_b")
     names = [list(layers) for layers in sides.values()]
-    grid = read_grid(sides, min_rows=chosen.min_rows, cost=chosen._memory)
+    grid = read_grid(sides, chosen)
     group_codes = check_groups(groups, grid.n_samples)
     workers = Workers(n_jobs, verbose)
 
@@ -286,9 +298,7 @@ def similarity_matrix(
     chosen._check_layers(grid.layers, grid.labels)
 
     def measure_twins(sides: Mapping[str, Layers], source: Source) -> Array:
-        twins = read_grid(
-            sides, min_rows=chosen.min_rows, cost=chosen._memory, n_rows=grid.n_samples
-        )
+        twins = read_grid(sides, chosen, n_rows=grid.n_samples)
         return open_panel(chosen, twins, group_codes, workers).values()
 
     pairs_of_twins = enumerate(_twins_to_compare(random_layers, names), 1)
@@ -345,7 +355,7 @@ def _twins_to_compare(
         for count, twin in enumerate(read_twins(random_layers, names[0]), 1):
             yield {f"twin {count}": twin}
         return
-    if _is_pair_of_lists(random_layers):
+    if _is_pair_of_lists(random_layers, names):
         random_layers = _in_turn(*random_layers)
     # A last twin without a partner is compared with the one before it.
     twins = enumerate(read_twins(random_layers, *names), 1)
@@ -370,10 +380,15 @@ def _in_turn(first: Iterable[Any], second: Iterable[Any]) -> Iterator[Any]:
         yield from pair
 
 
-def _is_pair_of_lists(random_layers: Any) -> bool:
-    def holds_twins(item: Any) -> bool:
-        is_list = isinstance(item, list | tuple) and len(item) > 0
-        return isinstance(item, Iterator) or (is_list and has_named_layers(item[0]))
+def _is_pair_of_lists(random_layers: Any, names: Sequence[Sequence[str]]) -> bool:
+    """Tell a list of twins for each network from one twin of each."""
+
+    def holds_twins(item: Any, own_names: Sequence[str]) -> bool:
+        if not (isinstance(item, list | tuple) and item):
+            return isinstance(item, Iterator)
+        if has_named_layers(item[0]) or is_layer_list(item[0]):
+            return True
+        return len(own_names) == 1 and is_layer_list(item)  # each twin is a bare array
 
     is_pair = isinstance(random_layers, list | tuple) and len(random_layers) == 2
-    return is_pair and all(map(holds_twins, random_layers))
+    return is_pair and all(map(holds_twins, random_layers, names))

@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import designs
+import draws
 import interventions
 import patching
 import similarity
@@ -21,6 +22,7 @@ PAGE = Path(__file__).parents[3] / "docs/rates.md"
 TABLES = (
     verdicts.TABLES
     | designs.TABLES
+    | draws.TABLES
     | transfer.TABLES
     | similarity.TABLES
     | interventions.TABLES

@@ -58,6 +58,7 @@ class Curve(NamedTuple):
     table: Columns
     value: str
     beside: Columns  # by their names in the legend
+    ceiling: tuple[float, float] | None = None
 
 
 MAX_ANNOTATED = 8
@@ -186,6 +187,12 @@ def _symbols(table: Columns) -> Iterator[tuple[str, Array]]:
 
 def _draw_baselines(ax: Any, curve: Curve, color: str | None) -> list[Any]:
     lines = []
+    if curve.ceiling is not None:
+        lines.append(
+            ax.axhspan(
+                *curve.ceiling, color=GREY, alpha=0.2, lw=0, label="noise ceiling"
+            )
+        )
     for i, (name, values) in enumerate(curve.beside.items()):
         if np.isnan(values).all():
             continue

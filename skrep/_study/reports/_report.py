@@ -50,7 +50,8 @@ class Report(Versioned):
     evidence : mapping, default=None
         What intervals and paired differences are computed from.
     settings : mapping of str to object, default=None
-        How the study was made.
+        How the study was made. Each is also an attribute. A ``ceiling`` of two numbers
+        is drawn as a band.
     title : str, default=""
         The heading of the table.
     notes : list of str, default=()
@@ -117,6 +118,8 @@ class Report(Versioned):
             }
         if name == "table":
             return columns_of([self._single_values()])
+        if name in vars(self).get("settings", ()):
+            return self.settings[name]
         if name == "chance" and "chance" in self.table:
             return self.table["chance"]
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
@@ -184,7 +187,7 @@ class Report(Versioned):
     def _title(self, name: str, table: Columns) -> str:
         """Return the heading of the table of one target."""
         if "metric" in table and table["metric"][0]:
-            return f"{name} ({metric_title(table['metric'][0])})"
+            return f"{name or self._heading} ({metric_title(table['metric'][0])})"
         return name or self._heading or type(self).__name__
 
     def _notes(self) -> Sequence[str]:
@@ -210,7 +213,8 @@ class Report(Versioned):
             beside = {
                 text: own[key] for key, text in self._beside.items() if key in own
             }
-            curves.append(Curve(name, label, own, self._value, beside))
+            ceiling = vars(self).get("settings", {}).get("ceiling")
+            curves.append(Curve(name, label, own, self._value, beside, ceiling))
         return curves
 
     def _draw(self, ax: Any) -> Any:

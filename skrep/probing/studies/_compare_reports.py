@@ -1,10 +1,17 @@
-"""Compare two networks that were probed on the same rows and folds."""
+"""Compare networks that were probed on the same rows and folds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
 
 from ..._inputs._layers import layer_name
+from ..._study._evidence import Evidence, over_draws, tail_for
+from ..._study.reports._report import Report
 from ..._study.reports._tables import columns_of
-from ._differences import ScoreDifferences, difference_row
+from ...exceptions import Caution, warn_of
+from ._differences import ScoreDifferences, cautions_about_differences, difference_row
 from ._probe_report import ProbeReport
 
 
@@ -33,6 +40,7 @@ def compare_reports(
 
     See Also
     --------
+    compare_runs : Two recipes, with several training runs of each.
     ProbeReport.compare : The same for two layers of one network.
 
     Examples
@@ -74,20 +82,164 @@ def compare_reports(
     for layer, other_layer in layers.items():
         for target in targets:
             metric = first._metrics[target]
-            if metric != second._metrics[target]:
-                raise ValueError(
-                    f"Target {target!r} was scored by {metric} in one report and by "
-                    f"{second._metrics[target]} in the other."
-                )
-            own = first._evidence_of(layer, target)
-            other = second._evidence_of(other_layer, target)
-            if own and other and own.sample.fingerprint != other.sample.fingerprint:
-                raise ValueError(
-                    f"Target {target!r} was not scored on the same rows, groups and "
-                    "folds in both reports, so its scores cannot be paired. Give both "
-                    "studies the same y, groups and cv, and the same int random_state."
-                )
+            own, other = _paired([(first, layer), (second, other_layer)], target)
             row = difference_row(target, metric, own, other, first.confidence)
             rows.append({"layer": layer_name(layer), **row})
     title = "The first report less the second"
-    return ScoreDifferences(columns_of(rows), first.confidence, title)
+    cautions = cautions_about_differences(first.cautions)
+    return ScoreDifferences(columns_of(rows), first.confidence, title, cautions)
+
+
+def _paired(
+    cells: Sequence[tuple[ProbeReport, str]], target: str
+) -> list[Evidence | None]:
+    """Return a target's evidence in a layer of each report, if they can be paired."""
+    metrics = list(dict.fromkeys(report._metrics[target] for report, _ in cells))
+    if len(metrics) > 1:
+        raise ValueError(
+            f"Target {target!r} was scored by {metrics[0]} in one report and by "
+            f"{metrics[1]} in the other."
+        )
+    found = [report._evidence_of(layer, target) for report, layer in cells]
+    if len({own.sample.fingerprint for own in found if own is not None}) > 1:
+        raise ValueError(
+            f"Target {target!r} was not scored on the same rows, groups and folds in "
+            "the reports, so its scores cannot be paired. Give the studies the same y, "
+            "groups and cv, and the same int random_state."
+        )
+    return found
+
+
+def compare_runs(recipes: Mapping[Any, Sequence[ProbeReport]]) -> Report:
+    """Find by how much one training recipe's scores exceed another's, layer by layer.
+
+    Two runs of one recipe may differ by more than the intervals of `compare_reports`.
+    The intervals here allow for other runs as well as for other rows.
+
+    Parameters
+    ----------
+    recipes : mapping of str to list of ProbeReport
+        Two recipes, each with a report for each of two or more independent training
+        runs. All must have the same targets, rows, groups and folds. The first report
+        gives the level of confidence.
+
+    Returns
+    -------
+    Report
+        A row for each ``layer`` and ``target`` that all the reports have.
+
+        - ``difference``, from ``low`` to ``high``: the first recipe's mean score less
+          the second's. The interval is not corrected.
+        - ``differs``: whether it is above or below 0, corrected for the table.
+
+    See Also
+    --------
+    compare_reports : The same for two particular networks.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import RandomReLUFeatures, compare_runs, probe_layers
+    >>> X = np.random.default_rng(0).normal(size=(300, 8))
+    >>> def run(width, seed):
+    ...     H = RandomReLUFeatures(width, random_state=seed).fit_transform(X)
+    ...     return probe_layers(H, X[:, 0], random_state=0)
+    >>> recipes = {width: [run(width, seed) for seed in range(5)] for width in (32, 3)}
+    >>> compare_runs(recipes).table["differs"]
+    array([ True])
+    """
+    runs = _check_recipes(recipes)
+    first_runs, second_runs = runs.values()
+    reports = [*first_runs, *second_runs]
+    first = reports[0]
+    layers = [
+        name for name in first._layers if all(name in own._layers for own in reports)
+    ]
+    targets = [
+        name
+        for name in first._scored_targets
+        if all(name in own._scored_targets for own in reports)
+    ]
+    if not (layers and targets):
+        raise ValueError(
+            f"The reports have no {'target' if layers else 'layer name'} in common."
+        )
+
+    rows = []
+    strict_tail = tail_for(first.confidence, 2 * len(layers) * len(targets))
+    for layer, target in product(layers, targets):
+        found = [
+            own for own in _paired([(own, layer) for own in reports], target) if own
+        ]
+        evidence = over_draws(found[: len(first_runs)], found[len(first_runs) :])
+        span = found[0].sample.highest - found[0].sample.lowest
+        difference, low, high = np.clip(
+            evidence.interval(tail_for(first.confidence)), -span, span
+        ).tolist()
+        strict = evidence.interval(strict_tail)
+        rows.append(
+            {
+                "layer": layer,
+                "target": target,
+                "metric": first._metrics[target],
+                "difference": difference,
+                "low": low,
+                "high": high,
+                "chance": 0.0,
+                "differs": strict.low > 0 or strict.high < 0,
+            }
+        )
+    cautions = [*cautions_about_differences(first.cautions), *_identical_runs(runs)]
+    warn_of(own for own in cautions if own.code == "identical_runs")
+    a, b = runs
+    note = (
+        f"“{a}” less “{b}”, with {100 * first.confidence:g}% intervals over rows and "
+        f"over {len(first_runs)} and {len(second_runs)} runs. Each yes is corrected "
+        "for the table."
+    )
+    settings = {
+        "recipes": (a, b),
+        "n_runs": (len(first_runs), len(second_runs)),
+        "confidence": first.confidence,
+    }
+    return Report(columns_of(rows), cautions=cautions, settings=settings, notes=[note])
+
+
+def _check_recipes(recipes: Any) -> dict[Any, list[ProbeReport]]:
+    if not isinstance(recipes, Mapping) or len(recipes) != 2:
+        raise ValueError(
+            "recipes must map the names of two recipes to their lists of reports."
+        )
+    runs = {
+        name: list(own) if isinstance(own, Iterable) else [own]
+        for name, own in recipes.items()
+    }
+    for name, reports in runs.items():
+        for report in reports:
+            if not isinstance(report, ProbeReport):
+                raise TypeError(
+                    f"Recipe {name!r} must list results of probe_layers, or audits' "
+                    f"probes, got {type(report).__name__}."
+                )
+        if len(reports) < 2:
+            raise ValueError(
+                f"Recipe {name!r} has {'one run' if reports else 'no run'}, which "
+                "cannot show how much its runs differ by their seeds alone. Train at "
+                "least two, and better five. To compare two particular networks, use "
+                "compare_reports."
+            )
+    return runs
+
+
+def _identical_runs(runs: Mapping[Any, Sequence[ProbeReport]]) -> Iterator[Caution]:
+    for name, reports in runs.items():
+        influences = {
+            b"".join(own.influence.tobytes() for own in report.evidence.values())
+            for report in reports
+        }
+        if len(influences) < len(reports):
+            yield Caution(
+                "identical_runs",
+                f"Some runs of recipe {name!r} give the same predictions. If they are "
+                "copies, the intervals are too narrow. Train each with its own seed.",
+            )

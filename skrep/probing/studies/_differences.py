@@ -1,11 +1,13 @@
 """Paired differences between probe scores, of two layers or two networks."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..._core._types import Array
+from ..._study._design import Design
 from ..._study._evidence import Evidence, tail_for
 from ..._study._verdicts import NO_INTERVAL
 from ..._study.metrics._scoring import metric_title
@@ -13,6 +15,7 @@ from ..._study.reports._plots import plot_estimates
 from ..._study.reports._report import Report
 from ..._study.reports._style import GREY, literal
 from ..._study.reports._tables import Table
+from ...exceptions import Caution, warn_of
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -29,6 +32,8 @@ class ScoreDifferences(Report):
         The level of each interval. They are not corrected for their number.
     title : str
         What was compared.
+    cautions : tuple of Caution
+        The warnings that were issued.
 
     Examples
     --------
@@ -43,6 +48,7 @@ class ScoreDifferences(Report):
     table: dict[str, Array]
     confidence: float
     title: str
+    cautions: tuple[Caution, ...] = ()
 
     @property
     def chance(self) -> float:
@@ -77,7 +83,8 @@ class ScoreDifferences(Report):
     def _notes(self) -> list[str]:
         return [
             f"Paired {100 * self.confidence:g}% intervals, not corrected for their "
-            "number. They hold for these networks, and not for other training runs."
+            "number. They hold for these networks, and not for other training runs; "
+            "for those, use compare_runs."
         ]
 
 
@@ -99,3 +106,25 @@ def difference_row(
         "low": difference.low,
         "high": difference.high,
     }
+
+
+def cautions_about_training(design: Design) -> Iterator[Caution]:
+    """Yield a caution if folds train on so few rows that their luck matters most."""
+    n_trained, n_tested = np.mean(
+        [[len(own) for own in split] for split in design.splits], axis=0
+    )
+    if n_trained < n_tested / 2:
+        yield Caution(
+            "few_training_rows",
+            f"A fold trains on {n_trained:,.0f} rows and is scored on "
+            f"{n_tested:,.0f}. The intervals do not allow for the luck of so few "
+            "training rows, so equally good layers may seem to differ. Use "
+            "probe_curve, whose intervals do.",
+        )
+
+
+def cautions_about_differences(cautions: Iterable[Caution]) -> tuple[Caution, ...]:
+    """Issue again, and return, those of a study's cautions that limit a difference."""
+    found = tuple(own for own in cautions if own.code == "few_training_rows")
+    warn_of(found, stacklevel=3)
+    return found

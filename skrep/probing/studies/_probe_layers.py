@@ -12,6 +12,7 @@ from ..._inputs._options import check_flag, check_int, check_rng, draw_seed
 from ..._study._sweep import Sweep
 from ..._study._verdicts import check_standard
 from ...exceptions import warn_of
+from ._differences import cautions_about_training
 from ._plan import plan_probes, read_targets
 from ._probe_report import ProbeReport
 from ._probe_scores import ProbeScores, cautions_about_reversal
@@ -167,7 +168,8 @@ def probe_layers(
     )
     stand_ins = random_layers is None and inputs is not None and n_random > 0
     seeds = [draw_seed(rng) for _ in range(n_random)] if stand_ins else []
-    warn_of(design.cautions)  # at once, since the sweep may take long
+    early_cautions = [*design.cautions, *cautions_about_training(design)]
+    warn_of(early_cautions)  # at once, since the sweep may take long
 
     # Sweep over the layers, the twins and the other baselines.
     n_sources = (
@@ -209,7 +211,7 @@ def probe_layers(
         n_splits=len(design.splits),
         n_twins=sweep.n_twins,
         stand_ins=stand_ins,
-        cautions=(*design.cautions, *cautions),
+        cautions=(*early_cautions, *cautions),
         baselines=scores.of_named_baselines(),
         correction=standard.correction,
         second_opinions=opinions,

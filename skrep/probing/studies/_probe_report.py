@@ -24,7 +24,7 @@ from ..._study.reports._tables import (
     split_by,
 )
 from ...exceptions import Caution
-from ._differences import ScoreDifferences, difference_row
+from ._differences import ScoreDifferences, cautions_about_differences, difference_row
 from ._second_opinion import SecondOpinion
 
 UNSUPPORTED = "*"
@@ -219,7 +219,12 @@ class ProbeReport(Report):
             other = self._evidence_of(second, target)
             rows.append(difference_row(target, metric, own, other, self.confidence))
         title = f"Layer “{first}” less layer “{second}”"
-        return ScoreDifferences(columns_of(rows), self.confidence, title)
+        return ScoreDifferences(
+            columns_of(rows),
+            self.confidence,
+            title,
+            cautions_about_differences(self.cautions),
+        )
 
     def per_class(self) -> ClassReport:
         """Return precision, recall and F1 for each class; needs ``keep=True``.

@@ -35,6 +35,7 @@ class LayerScores:
     control_scores: dict[str, float] = field(default_factory=dict)
     cautions: set[Caution] = field(default_factory=set)
     # These are filled only on request.
+    folds: dict[str, list[Evidence]] = field(default_factory=dict)
     second_scores: dict[str, float] = field(default_factory=dict)
     class_counts: dict[str, ClassCounts] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
@@ -144,6 +145,7 @@ class Prober:
         count_classes: bool = False,
         keep_probes: bool = False,
         n_given: int = 0,
+        by_fold: bool = False,
     ) -> LayerScores:
         """Cross-validate every task on one layer, whose last columns may be given."""
         scores = LayerScores()
@@ -156,6 +158,8 @@ class Prober:
                 for model in models.values():
                     scores.cautions.update(model.cautions)
             for task in design.tasks:
+                if by_fold:
+                    scores.folds[task.name] = predictions.fold_evidence(task)
                 scores.evidence[task.name] = predictions.evidence(task)
                 scores.control_scores[task.name] = predictions.control_score(task)
                 # An accuracy that is above chance hides nothing, and AUC takes time.

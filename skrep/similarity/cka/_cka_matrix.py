@@ -156,7 +156,7 @@ def cka_matrix(
     if layers_b is not None:
         sides["layers_b"] = name_layers(layers_b, "layers_b")
     names = [list(layers) for layers in sides.values()]
-    grid = read_grid(sides, min_rows=measure.min_rows, streams=True)
+    grid = read_grid(sides, measure, streams=True)
     panel = LinearPanel(measure, grid, None, Workers(n_jobs, verbose))
     values = panel.values()
     measure._check_layers(grid.layers, grid.labels)

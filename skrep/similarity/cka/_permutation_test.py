@@ -102,7 +102,7 @@ def cka_permutation_test(
     count = check_int(n_permutations, "n_permutations")
     rng = check_rng(random_state)
     measure = LinearMeasure()._for_job()
-    grid = read_grid({"": {"A": A, "B": B}}, min_rows=2, cost=AlignedMeasure()._memory)
+    grid = read_grid({"": {"A": A, "B": B}}, AlignedMeasure())
     group_codes = check_groups(groups, grid.n_samples)
     measure._check_layers(grid.layers, grid.labels)
     # CKA is symmetric, so it may be either layer whose rows move.

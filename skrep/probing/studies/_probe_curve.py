@@ -1,0 +1,356 @@
+"""How many labels does each layer need? Probe it on many small training sets."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core._moments import moments_of
+from ..._core._types import Array, Rows, Seed, Split
+from ..._inputs._arrays import RowOrder
+from ..._inputs._labels import check_groups
+from ..._inputs._layers import name_layers
+from ..._inputs._options import check_int, check_real, check_rng
+from ..._inputs._targets import Target
+from ..._study._design import Design, Task, make_design
+from ..._study._evidence import Evidence, mean_evidence, over_draws, tail_for
+from ..._study._leaks import LeakCheck
+from ..._study._sweep import Source, Sweep, network_then_twins
+from ..._study._verdicts import NO_INTERVAL, ties_over_draws
+from ..._study.reports._report import Report
+from ..._study.reports._tables import columns_of
+from ...exceptions import Caution, warn_of
+from .._linear_probe import DEFAULT_ALPHAS
+from ..logistic._logistic import LogisticProbe
+from ..ridge._ridge_cv import RidgeProbeCV
+from ._plan import Readings, read_targets
+from ._prober import Prober
+
+# With a few rows for each class, standardising the units or choosing alpha only adds
+# noise. This fixed alpha, on a layer of mean variance 1, matches logistic regression.
+FEW_SHOT_ALPHA = 1e-2
+
+ONE_EPISODE = Caution(
+    "one_episode",
+    "With one episode the luck of the training rows is unknown, so there are no "
+    "intervals and no layer is ruled out as the best. Use five or more episodes.",
+)
+
+
+def probe_curve(
+    layers: Any,
+    y: Any,
+    *,
+    sizes: Sequence[int] | None = None,
+    shots: Sequence[int] | None = None,
+    n_episodes: int = 20,
+    random_layers: Any = None,
+    groups: Any = None,
+    probe: Any = None,
+    scoring: Any = None,
+    task: str | Mapping[Any, str] | None = None,
+    confidence: float = 0.95,
+    n_jobs: int | None = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> Report:
+    """Score every layer by the number of its training rows, beside untrained twins.
+
+    An episode trains on a few random rows, and is scored on all the others. Every layer
+    and twin gets the same episodes, and the intervals allow for other training rows as
+    well as for other test rows.
+
+    Parameters
+    ----------
+    layers : mapping of str to array-like of shape (n_samples, ...)
+        The layers, as in `probe_layers`.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
+        The targets, as in `probe_layers`.
+    sizes : list of int, default=None
+        The numbers of training rows. They include a row of each class of the first
+        class target. Without `shots` either, five sizes go up to half of the rows.
+    shots : list of int, default=None
+        In place of `sizes`, the numbers of training rows for each class.
+    n_episodes : int, default=20
+        The number of training sets of each size.
+    random_layers : mapping, or iterable of mappings, default=None
+        The layers of untrained twins, as in `probe_layers`.
+    groups : array-like of shape (n_samples,), default=None
+        Rows that are not independent. No episode is scored on a group that it has a
+        training row from, and intervals count groups.
+    probe : regressor or classifier, default=None
+        None is a `LogisticProbe` with a fixed alpha for classes, and `RidgeProbeCV` for
+        quantities. Both scale the layer as a whole, and not unit by unit.
+    scoring : str, scorer, Metric or mapping of target to one, default=None
+        As in `probe_layers`.
+    task : {"regression", "classification"} or mapping of target to one, default=None
+        What kind the targets are, in place of the rule by dtype.
+    confidence : float, default=0.95
+        The level of the two-sided intervals.
+    n_jobs : int, default=None
+        The number of layers to probe at once.
+    random_state : int, Generator or RandomState, default=None
+        The source of the episodes.
+    verbose : bool, default=False
+        Whether to show a progress bar; needs the ``progress`` extra.
+
+    Returns
+    -------
+    Report
+        A row for each ``layer``, ``target`` and ``size``, which counts shots if those
+        were given. It plots as curves.
+
+        - ``score``, from ``score_low`` to ``score_high``: the mean over episodes.
+        - ``chance`` and ``untrained``: the same for a guess, and the twins' mean.
+        - ``best``: whether no layer is clearly better at that size, corrected for the
+          number of layers and sizes.
+
+    See Also
+    --------
+    probe_layers : Trains on most of the rows, and gives verdicts.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from skrep import probe_curve
+    >>> X, y = load_iris(return_X_y=True)
+    >>> layers = {"all": X, "width": X[:, 1]}
+    >>> table = probe_curve(layers, y, shots=[1, 5], random_state=0).table
+    >>> table["score"].round(1), table["best"]
+    (array([0.8, 0.9, 0.4, 0.5]), array([ True,  True, False, False]))
+    """
+    # Validate, and draw the episodes.
+    n_episodes = check_int(n_episodes, "n_episodes")
+    confidence = check_real(confidence, "confidence", below=1)
+    layers = name_layers(layers)
+    rng = check_rng(random_state)
+    readings = read_targets(y, probe=probe, scoring=scoring, task=task, missing="raise")
+    n_rows = len(readings.targets[0].values)
+    group_codes = check_groups(groups, n_rows)
+    counts = _check_counts(sizes, shots, readings.targets)
+    orders = [_order_by_groups(n_rows, group_codes, rng) for _ in range(n_episodes)]
+    designs = list(
+        _designs(readings, counts, shots is not None, orders, group_codes, rng)
+    )
+    row_order = RowOrder(y=y, groups=groups)
+
+    # Sweep over the layers and the twins.
+    largest = Prober(designs[-1][1], probe)
+
+    def check(data: Any, source: Source) -> Rows:
+        row_order.check(data, source.label)
+        return largest.check_layer(data, source.label)
+
+    sweep = Sweep(
+        network_then_twins(layers, random_layers, check),
+        partial(_score_episodes, designs, probe),
+        n_jobs=n_jobs,
+        verbose=verbose,
+        label="Probing",
+        total=len(layers) if random_layers is None else None,
+    )
+
+    # Judge the layers at each size.
+    cells: dict[tuple[str, str, int], dict[str, Any]] = {}
+    for size, design in designs:
+        for own in design.tasks:
+            judged = _judge(sweep, list(layers), size, own, confidence, len(counts))
+            cells |= {
+                (name, own.name, size): row
+                for name, row in zip(layers, judged, strict=True)
+            }
+
+    # Report.
+    cautions = [*readings.cautions, *row_order.cautions]
+    cautions += [
+        caution
+        for size, design in designs
+        if size == counts[-1]
+        for caution in design.cautions
+    ]
+    cautions += sweep.cautions()
+    cautions += [ONE_EPISODE] if n_episodes == 1 else []
+    warn_of(cautions)
+    rows = [
+        {
+            "layer": name,
+            "target": target.name,
+            "size": size,
+            **cells[name, target.name, size],
+        }
+        for name, target, size in product(layers, readings.targets, counts)
+    ]
+    unit = "rows" if shots is None else "rows for each class"
+    note = (
+        f"The size counts training {unit}. Scores are means of {n_episodes} episodes, "
+        f"with {100 * confidence:g}% intervals over episodes and "
+        f"{'rows' if groups is None else 'groups'}."
+    )
+    settings = {
+        "n_samples": n_rows,
+        "n_episodes": n_episodes,
+        "n_twins": sweep.n_twins,
+        "confidence": confidence,
+    }
+    return Report(columns_of(rows), cautions=cautions, settings=settings, notes=[note])
+
+
+def _check_counts(sizes: Any, shots: Any, targets: Sequence[Target]) -> list[int]:
+    """Return the numbers of rows or of shots, ascending."""
+    if shots is not None and sizes is not None:
+        raise ValueError("Pass sizes or shots, and not both.")
+    if shots is None and sizes is None:
+        half = max(len(targets[0].values) // 2, 2)
+        least = min(max(8, *(2 * target.n_classes for target in targets)), half)
+        sizes = np.geomspace(least, half, 5).round().astype(int)
+    name, given, least = ("sizes", sizes, 2) if shots is None else ("shots", shots, 1)
+    counts = sorted(
+        {check_int(own, f"Each of {name}", least) for own in np.ravel(given).tolist()}
+    )
+    if not counts:
+        raise ValueError(f"{name} is empty; expected at least one number.")
+    for target in targets if shots is not None else ():
+        if not target.n_classes:
+            raise ValueError(
+                f"shots needs classes, but target {target.name!r} is a quantity. Pass "
+                "sizes."
+            )
+        in_class = np.bincount(target.values)
+        if in_class.min() <= counts[-1]:
+            rarest = np.asarray(target.classes).tolist()[in_class.argmin()]
+            raise ValueError(
+                f"shots={counts[-1]} leaves nothing to score of class {rarest!r} of "
+                f"target {target.name!r}, which has {in_class.min()} rows."
+            )
+    return counts
+
+
+def _order_by_groups(
+    n_rows: int, groups: Array | None, rng: np.random.Generator
+) -> Array:
+    """Return the rows in a random order, in which those of a group stay together."""
+    order = rng.permutation(n_rows)
+    if groups is None:
+        return order
+    return order[
+        rng.permutation(groups.max() + 1)[groups[order]].argsort(kind="stable")
+    ]
+
+
+def _episode(
+    order: Array, lead: Target, count: int, is_shots: bool, groups: Array | None
+) -> Split:
+    """Return the first rows of an order, and all the rows outside their groups."""
+    ranks = np.zeros(len(order), dtype=int)  # of each row within its class
+    for code in range(lead.n_classes):
+        is_own = lead.values[order] == code
+        ranks[is_own] = np.arange(np.count_nonzero(is_own))
+    train = (
+        order[ranks < count]
+        if is_shots
+        else order[np.argsort(ranks > 0, kind="stable")[:count]]
+    )
+    units = np.arange(len(order)) if groups is None else groups
+    test = np.flatnonzero(~np.isin(units, units[train]))
+    if not len(test):
+        raise ValueError(
+            f"An episode of {len(train):,} training rows leaves no "
+            f"{'row' if groups is None else 'group'} to score. Use smaller sizes."
+        )
+    return np.sort(train), test
+
+
+def _designs(
+    readings: Readings,
+    counts: Sequence[int],
+    is_shots: bool,
+    orders: Sequence[Array],
+    groups: Array | None,
+    rng: np.random.Generator,
+) -> Iterator[tuple[int, Design]]:
+    """Yield a design for each size and each set of targets that share episodes."""
+    together = defaultdict(list)
+    for target, metric in zip(readings.targets, readings.metrics, strict=True):
+        together[target.name if is_shots else target.n_classes > 0].append(
+            (target, metric)
+        )
+    for count, pairs in product(counts, together.values()):
+        targets, metrics = zip(*pairs, strict=True)
+        splits = [
+            _episode(order, targets[0], count, is_shots, groups) for order in orders
+        ]
+        design = make_design(targets, metrics, cv=splits, groups=groups, rng=rng)
+        if groups is not None and any(
+            np.ptp(groups[train]) == 0 for train, _ in splits
+        ):
+            design = replace(
+                design, groups=None
+            )  # one group has no folds to choose alpha
+        yield count, design
+
+
+class EpisodeScores(NamedTuple):
+    """One layer's score in each episode, by size and target."""
+
+    evidence: dict[tuple[int, str], list[Evidence]]
+    cautions: set[Caution]
+
+
+def _score_episodes(
+    designs: Sequence[tuple[int, Design]], probe: Any, layer: Rows, source: Source
+) -> EpisodeScores:
+    moments = moments_of([layer], [], dtype=float)
+    n_live = int(np.count_nonzero(moments.inverse_scale(0)))
+    variance = moments.spread(0) / moments.weight / n_live if n_live else 1.0
+    found = EpisodeScores({}, set())
+    for size, design in designs:
+        own = probe
+        if probe is None and design.tasks[0].target.n_classes:
+            own = LogisticProbe(FEW_SHOT_ALPHA * variance, standardize=False)
+        elif probe is None:
+            own = RidgeProbeCV(variance * np.array(DEFAULT_ALPHAS), standardize=False)
+        scores = Prober(design, own).score(layer, by_fold=True)
+        found.evidence.update(
+            {(size, name): folds for name, folds in scores.folds.items()}
+        )
+        # With a few rows, the best alpha is often no finite one.
+        found.cautions.update(c for c in scores.cautions if c.code != "alpha_at_edge")
+    if source.kind == "layer":
+        found.cautions.update(LeakCheck(design).cautions(layer, layer.shape[1]))
+    return found
+
+
+def _judge(
+    sweep: Sweep[EpisodeScores],
+    names: Sequence[str],
+    size: int,
+    task: Task,
+    confidence: float,
+    n_sizes: int,
+) -> Iterator[dict[str, Any]]:
+    """Yield the figures of each layer, for one size and target."""
+    by_layer = [sweep.of_layer(name).evidence[size, task.name] for name in names]
+    # All episodes draw from the same rows, and so share some of their luck.
+    n_tested = np.mean([len(test) for _, test in task.splits])
+    overlap = float(1 - n_tested / len(task.target.values))
+    is_single = len(task.splits) == 1
+    ties = ties_over_draws(by_layer, 1 - (1 - confidence) / n_sizes, overlap=overlap)
+    for name, episodes, is_tied in zip(names, by_layer, ties, strict=True):
+        score = over_draws(episodes, overlap=overlap).interval(tail_for(confidence))
+        twins = [
+            mean_evidence(twin.evidence[size, task.name]).score
+            for twin in sweep.of_twins(name)
+        ]
+        yield {
+            "metric": task.metric.name,
+            **(NO_INTERVAL._replace(value=score.value) if is_single else score).columns(
+                "score"
+            ),
+            "chance": task.chance,
+            "untrained": float(np.mean(twins)) if twins else np.nan,
+            "best": is_tied or is_single,
+        }

@@ -1,0 +1,262 @@
+"""Which layer is most like a brain, or any other fixed reference?"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._core._types import Array, Seed
+from .._inputs._labels import check_groups
+from .._inputs._layers import Layers, name_layers, read_twins
+from .._inputs._options import check_int, check_real, check_rng
+from .._study._evidence import Evidence, over_draws, tail_for
+from .._study._sweep import Source, Sweep
+from .._study._verdicts import ties_over_draws
+from .._study.reports._report import Report
+from .._study.reports._tables import columns_of, number
+from ..exceptions import warn_of
+from ._gram_products import corrected_pvalues
+from ._measure import Measure
+from ._pairwise import RSA, PairMeasure, centred_ranks
+from ._panel import Grid, Panel, Workers, read_grid
+from ._resampling import evidence_of_cells, find_measure, null_matrices, open_panel
+from .cka._linear_panel import LinearMeasure
+
+
+def compare_to_reference(
+    layers: Any,
+    references: Any,
+    *,
+    measure: str | Measure | Callable[[Array, Array], float] = "debiased_cka",
+    random_layers: Any = None,
+    groups: ArrayLike | None = None,
+    n_permutations: int = 199,
+    confidence: float = 0.95,
+    n_jobs: int | None = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> Report:
+    """Compare every layer with some subjects' data, beside twins and the noise ceiling.
+
+    Parameters
+    ----------
+    layers : mapping of str to array-like of shape (n_samples, ...)
+        The layers. A list gets the names "0", "1", ...; one array is one layer.
+    references : array-like of shape (n_samples, ...), Dissimilarities, or list of them
+        The same rows in one subject, or in each of several. Their widths may differ.
+    measure : str, Measure or callable, default="debiased_cka"
+        As in `similarity_matrix`. `Dissimilarities` need "rsa", "rbf_cka" or
+        "mutual_knn".
+    random_layers : mapping, or iterable of mappings, default=None
+        The layers of untrained twins, which are compared with the same references.
+    groups : array-like of shape (n_samples,), default=None
+        Rows that are not independent, as in `similarity_matrix`.
+    n_permutations : int, default=199
+        The number of shuffles of the rows, for p-values and chance levels; 0 for none.
+    confidence : float, default=0.95
+        The level of the two-sided intervals.
+    n_jobs : int, default=None
+        The number of threads.
+    random_state : int, Generator or RandomState, default=None
+        The source of the shuffles, and of the parts of the jackknife.
+    verbose : bool, default=False
+        Whether to show progress bars; needs the ``progress`` extra.
+
+    Returns
+    -------
+    Report
+        A row for each ``layer``.
+
+        - ``value``, from ``low`` to ``high``: the mean over subjects. The interval
+          allows for other rows and other subjects, and is not corrected.
+        - ``chance`` and ``untrained``: the same for shuffled rows, and the twins' mean.
+        - ``pvalue``: how often shuffled rows give a value that stands out as much in
+          any layer.
+        - ``best``: whether no layer is clearly more like the references.
+
+        Its ``ceiling`` is a lower and an upper bound on what a perfect layer would
+        reach: each subject against the mean of the others, and of all. It is None for
+        one subject, and for measures other than CKA and RSA.
+
+    See Also
+    --------
+    similarity_matrix : Every pair of layers of two networks.
+
+    References
+    ----------
+    Nili, Wingfield, Walther, Su, Marslen-Wilson and Kriegeskorte (2014). A Toolbox for
+    Representational Similarity Analysis. PLoS Computational Biology 10(4).
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skrep import compare_to_reference
+    >>> rng = np.random.default_rng(0)
+    >>> early, late = rng.normal(size=(2, 60, 10))
+    >>> subjects = [late + rng.normal(size=(60, 10)) for _ in range(5)]
+    >>> report = compare_to_reference([early, late], subjects, random_state=0)
+    >>> report.table["best"], report.ceiling[0] < report.ceiling[1]
+    (array([False,  True]), True)
+    """
+    # Validate.
+    chosen = find_measure(measure)
+    n_permutations = check_int(n_permutations, "n_permutations", 0)
+    confidence = check_real(confidence, "confidence", below=1)
+    rng = check_rng(random_state)
+    layers = name_layers(layers)
+    subjects = name_layers(references, "references")
+    grid = read_grid({"layers": layers, "references": subjects}, chosen)
+    group_codes = check_groups(groups, grid.n_samples)
+    workers = Workers(n_jobs, verbose)
+
+    # Measure the layers and the twins against each subject.
+    panel = open_panel(chosen, grid, group_codes, workers)
+    values = panel.values(with_jackknife=True)
+    chosen._check_layers(grid.layers, grid.labels)
+
+    def measure_twin(twin: Layers, source: Source) -> Array:
+        own = read_grid(
+            {f"twin {source.twin}": twin, "references": subjects},
+            chosen,
+            n_rows=grid.n_samples,
+        )
+        return open_panel(chosen, own, group_codes, workers).values().mean(axis=1)
+
+    twins = () if random_layers is None else read_twins(random_layers, list(layers))
+    sweep = Sweep(
+        ((Source("twin", twin=i), own) for i, own in enumerate(twins, 1)),
+        measure_twin,
+        n_jobs=1,
+    )
+
+    # Judge.
+    sign = 1 if chosen.greater_is_alike else -1
+    table = columns_of([layers.columns_for(name) for name in layers])
+    table["metric"] = np.full(len(layers), chosen.title)
+    table["value"] = values.mean(axis=1)
+    table["low"], table["high"], is_best = _intervals(
+        evidence_of_cells(panel, values, rng), values.shape, confidence, sign
+    )
+    table["chance"], pvalues = _against_shuffles(panel, n_permutations, sign, rng)
+    table["untrained"] = np.mean(
+        sweep.of_twins("") or [np.full(len(layers), np.nan)], axis=0
+    )
+    table["pvalue"] = pvalues
+    table["best"] = is_best & ~np.isnan(table["value"])
+
+    # Report.
+    ceiling = _noise_ceiling(panel)
+    cautions = (*grid.cautions, *dict.fromkeys(chosen._cautions))
+    warn_of(cautions)
+    units = "rows" if groups is None else "groups"
+    over = (
+        f"{units} and {len(subjects)} subjects"
+        if len(subjects) > 1
+        else f"{units}, for this one reference"
+    )
+    notes = [
+        f"The {100 * confidence:g}% intervals are over {over}. P-values are corrected "
+        "for the table."
+    ]
+    if ceiling is not None:
+        notes.append(
+            f"The noise ceiling lies between {number(ceiling[0])} and "
+            f"{number(ceiling[1])}."
+        )
+    if sign < 0:
+        notes.append("Low values mean alike.")
+    settings = {
+        "ceiling": ceiling,
+        "n_subjects": len(subjects),
+        "n_twins": sweep.n_twins,
+        "confidence": confidence,
+    }
+    return Report(
+        table,
+        cautions=cautions,
+        settings=settings,
+        title="Likeness to the reference",
+        notes=notes,
+    )
+
+
+def _intervals(
+    evidence: Mapping[tuple[int, ...], Evidence],
+    shape: tuple[int, ...],
+    confidence: float,
+    sign: int,
+) -> tuple[Array, Array, Array]:
+    """Return each layer's bounds, and whether it ties with the best."""
+    n_layers, n_subjects = shape
+    low, high = np.full((2, n_layers), np.nan)
+    is_best = np.ones(n_layers, dtype=bool)
+    by_layer = {
+        i: [evidence[i, j] for j in range(n_subjects)]
+        for i in range(n_layers)
+        if all((i, j) in evidence for j in range(n_subjects))
+    }
+    for i, subjects in by_layer.items():
+        _, low[i], high[i] = over_draws(subjects).interval(tail_for(confidence))
+    if by_layer:
+        is_best[list(by_layer)] = ties_over_draws(
+            list(by_layer.values()), confidence, sign=sign
+        )
+    return low, high, is_best
+
+
+def _against_shuffles(
+    panel: Panel, n_permutations: int, sign: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return each layer's chance level and p-value. Subjects are shuffled alike."""
+    chance, pvalues = np.full((2, len(panel.grid.rows)), np.nan)
+    null = null_matrices(panel, n_permutations, rng)
+    if null.size:
+        means = null.mean(axis=2)
+        chance = means[1:].mean(axis=0)
+        pvalues = corrected_pvalues(sign * means[0], sign * means[1:])
+    exact = panel.exact_chance()
+    return chance if exact is None else exact.mean(axis=1), pvalues
+
+
+def _noise_ceiling(panel: Panel) -> tuple[float, float] | None:
+    """Compare each subject with the mean of the others, and with the mean of all."""
+    measure, grid = panel.measure, panel.grid
+    subjects = range(len(grid.columns))
+    if len(subjects) < 2 or not isinstance(measure, LinearMeasure | PairMeasure):
+        return None
+    if isinstance(measure, RSA):
+        ranks = [panel.prepared[j] for j in grid.columns]
+        if any(own is None for own in ranks):
+            return np.nan, np.nan
+        return _ceiling_of_ranks(np.array(ranks))
+
+    # CKA is a cosine, so those between the subjects give any with a mean of them.
+    among = Grid(
+        [grid.layers[j] for j in grid.columns],
+        [grid.labels[j] for j in grid.columns],
+        subjects,
+        subjects,
+        [],
+    )
+    cosines = panel.values_of(among, panel.groups)
+    sums = cosines.sum(axis=1)
+    lower = (sums - 1) / np.sqrt(sums.sum() - 2 * sums + 1)
+    return float(lower.mean()), float((sums / np.sqrt(sums.sum())).mean())
+
+
+def _ceiling_of_ranks(unit_ranks: Array) -> tuple[float, float]:
+    """Return the ceiling of Spearman's correlation, for which mean ranks are ranked."""
+    # Twice the centred ranks are whole numbers, so equal sums of them stay tied.
+    ranks = np.array([2 * centred_ranks(own) for own in unit_ranks])
+    total = ranks.sum(axis=0)
+
+    def correlation(own: Array, pooled: Array) -> float:
+        pooled = centred_ranks(pooled)
+        return float(own @ pooled / (np.linalg.norm(pooled) or np.inf))
+
+    lower = [
+        correlation(unit, total - own)
+        for unit, own in zip(unit_ranks, ranks, strict=True)
+    ]
+    return float(np.mean(lower)), correlation(unit_ranks.mean(axis=0), total)
