@@ -158,6 +158,8 @@ def _upgrade_from_3(class_names: set[str], state: dict[str, Any]) -> None:
         state["correction"] = "fwer"
     if "ControlTaskProbe" in class_names and "probe_" in state:
         state["_shuffles_across_groups"] = True
+    if "MCR2Embedding" in class_names:
+        state["unlabeled"] = None
     if "LayerFeatures" in class_names:
         state.update(positions="all", tokenizer=None)
 

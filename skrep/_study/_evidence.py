@@ -268,14 +268,6 @@ def over_draws(*sides: Sequence[Evidence], overlap: float = 0.0) -> Evidence:
     for other in others:
         mean = difference_of(mean, other)
     several = [side for side in sides if len(side) > 1]
-    draws = tuple(
-        (
-            float(np.var([own.score for own in side], ddof=1))
-            * (1 / len(side) + overlap),
-            len(side) - 1,
-        )
-        for side in several
-    )
     # What one draw makes of one row is in the spread of the draws already.
     counted_twice = sum(
         np.var([own.influence for own in side], axis=0, ddof=1).sum() / len(side)
@@ -283,7 +275,18 @@ def over_draws(*sides: Sequence[Evidence], overlap: float = 0.0) -> Evidence:
     )
     total = np.square(mean.influence).sum()
     kept = np.sqrt(max(1 - counted_twice / total, 0)) if total else 0
-    return replace(mean, influence=kept * mean.influence, draws=draws)
+    influence = kept * mean.influence
+
+    draws = []
+    of_rows = np.sqrt(mean._variance(influence))
+    for side in several:
+        variance = float(np.var([own.score for own in side], ddof=1))
+        # A row that is hard to score also misleads in training, so the two errors add.
+        of_pool = np.sqrt(overlap * variance)
+        draws.append(
+            (variance / len(side) + of_pool * (of_pool + 2 * of_rows), len(side) - 1)
+        )
+    return replace(mean, influence=influence, draws=tuple(draws))
 
 
 def difference_of(first: Evidence, second: Evidence) -> Evidence:

@@ -1,5 +1,6 @@
 """What shape does a representation have?"""
 
+from ._clustering import CodingLengthClustering
 from ._collapse import NeuralCollapse, neural_collapse
 from ._contrast import info_nce, plot_cosines
 from ._describe_layers import LayerDescription, describe_layers
@@ -16,6 +17,7 @@ from ._rates import (
 )
 
 __all__ = [
+    "CodingLengthClustering",
     "LayerDescription",
     "MCR2Embedding",
     "MovedPoints",

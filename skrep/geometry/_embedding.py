@@ -35,6 +35,7 @@ from ._mcr2 import (
     train,
 )
 from ._points import RateHistory
+from ._spreading import spread_labels
 
 MIN_BOUND_SHARE = 0.5
 
@@ -80,6 +81,9 @@ class MCR2Embedding(
         The share of each class to hold out, for early stopping.
     n_iter_no_change : int, default=10
         The number of checks in a row below the best, after which training stops.
+    unlabeled : int, float or str, default=None
+        The label of rows that have no class, such as -1. They take the classes that
+        spread to them through near neighbours, and so need classes that lie apart.
     random_state : int, Generator or RandomState, default=None
         The source of the first weights, the batches and the noise.
     verbose : bool, default=False
@@ -145,6 +149,7 @@ class MCR2Embedding(
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
         n_iter_no_change: int = 10,
+        unlabeled: Any = None,
         random_state: Seed = None,
         verbose: bool = False,
     ) -> None:
@@ -161,6 +166,7 @@ class MCR2Embedding(
         self.early_stopping = early_stopping
         self.validation_fraction = validation_fraction
         self.n_iter_no_change = n_iter_no_change
+        self.unlabeled = unlabeled
         self.random_state = random_state
         self.verbose = verbose
 
@@ -183,13 +189,29 @@ class MCR2Embedding(
             require_y(self, y)
             X = check_features(self, X, reset=True)
             classes, codes = check_classes(y, len(X))
+            classes, codes = self._less_unlabelled(classes, codes)
             require_classes(classes)
             self.mean_, self.scale_ = _scaling(X)
+            if (codes < 0).any():
+                width = int(np.isfinite(self.scale_).sum())
+                check_memory(
+                    float64_bytes(len(X) * (width + 3 * len(classes))),
+                    "Spreading the labels",
+                )
+                codes = spread_labels(map_rows(self._scale, X, width), codes)
+                X, codes = X[codes >= 0], codes[codes >= 0]
             self._train(X, codes, self._widths(len(classes)))
             whole, by_class = rates(self._embed(X), codes, self.eps)
             self.rate_reduction_ = whole - by_class
             bound = self.history_.bound
             self.bound_share_ = self.rate_reduction_ / bound if bound > 1e-9 else np.nan
+        if self.unlabeled is None and len(classes) > 3 and -1 in classes.tolist():
+            caution = Caution(
+                "unlabeled_as_class",
+                "The label -1 is taken for a class. If it marks rows without a "
+                "label, pass unlabeled=-1.",
+            )
+            warn_of([caution])
         if self._n_features_out < len(classes):
             caution = Caution(
                 "few_components",
@@ -206,6 +228,11 @@ class MCR2Embedding(
             )
             warn_of([caution])
         return self
+
+    def _less_unlabelled(self, classes: Array, codes: Array) -> tuple[Array, Array]:
+        """Return the real classes, and codes that are -1 for the rows without one."""
+        is_real = np.array([own != self.unlabeled for own in classes.tolist()])
+        return classes[is_real], np.where(is_real, is_real.cumsum() - 1, -1)[codes]
 
     def _widths(self, n_classes: int) -> list[int]:
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
@@ -327,7 +354,7 @@ class MCR2Embedding(
         X : array-like of shape (n_samples, n_features)
             The inputs.
         y : array-like of shape (n_samples,)
-            Their classes.
+            Their classes. Rows without one are left out.
         sample_weight : array-like of shape (n_samples,), default=None
             How often each row counts.
 
@@ -337,8 +364,14 @@ class MCR2Embedding(
             ΔR in bits.
         """
         Z = np.asarray(self.transform(X))
-        codes = check_classes(y, len(Z))[1]
+        _, codes = self._less_unlabelled(*check_classes(y, len(Z)))
         weights = check_weights(sample_weight, len(Z))
+        if not (is_known := codes >= 0).any():
+            raise ValueError(
+                f"y holds only the label {self.unlabeled!r}, which is no class."
+            )
+        Z, codes = Z[is_known], codes[is_known]
+        weights = None if weights is None else weights[is_known]
         whole, by_class = rates(Z, codes, check_real(self.eps, "eps"), weights)
         return whole - by_class
 

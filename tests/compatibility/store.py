@@ -39,6 +39,8 @@ def use(thing, X, y, **metadata):
         thing.partial_fit(X[:9], y[:9])
     if hasattr(thing, "transform"):
         return thing.transform(X[:3])
+    if hasattr(thing, "fit_predict"):
+        return thing.predict(X)
     if hasattr(thing, "predict"):
         return np.append(thing.predict(X[:3]), thing.score(X, y, **metadata))
     return getattr(thing, "cka_", None) or thing.codelength_
@@ -74,6 +76,8 @@ def make_estimators(net, X, y, metadata):
         skrep.MCR2Embedding(3, hidden_layer_sizes=[4], max_iter=60, random_state=0),
         skrep.NearestSubspaceClassifier(),
         skrep.LayerFeatures(net, "hidden_1"),
+        skrep.CodingLengthClustering(affine=True, random_state=0),
+        skrep.MCR2Embedding(3, max_iter=30, unlabeled=2, random_state=0),
     ]
     fitted = [(net, {}), *((estimator.fit(X, y), {}) for estimator in plain)]
     grouped = skrep.RidgeProbeClassifierCV().fit(X, y, groups=metadata["groups"])
@@ -91,6 +95,17 @@ def audit_a_torch_model(X, y):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 3))
     return skrep.audit_model(model, X, y, output=lambda out: out, random_state=0)
+
+
+def edit_a_torch_model(X):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Tanh())
+    options = {"output": lambda out: out[:, 0], "random_state": 0}
+    return [
+        skrep.patching_test(model, X, X + 1, **options),
+        skrep.steering_curve(model, X, "0", [1, 0, 0, 0], strengths=[-1, 1], **options),
+    ]
 
 
 def make_results(net, layers, X, y, metadata):
@@ -114,6 +129,7 @@ def make_results(net, layers, X, y, metadata):
         **study,
     )
     audited = audit_a_torch_model(X, y)
+    runs = [skrep.probe_layers(twin, y, random_state=0) for twin in twins]
     return [
         kept,
         kept.compare("hidden_1", "hidden_2"),
@@ -157,6 +173,10 @@ def make_results(net, layers, X, y, metadata):
             correction="fdr",
             random_state=0,
         ),
+        *edit_a_torch_model(X),
+        skrep.probe_curve(layers, y, shots=[1, 3], n_episodes=3, random_state=0),
+        skrep.compare_runs({"A": runs[:2], "B": runs[1:]}),
+        skrep.compare_to_reference(layers, [X, X[:, :2]], random_state=0),
     ]
 
 
@@ -173,6 +193,7 @@ def store(folder):
             skrep.recall_at_fpr(0.2),
             skrep.make_measure(skrep.rsa),
             skrep.stored.with_splines,
+            skrep.Dissimilarities([1, 2, 3]),
         ],
         # A pickled search names its scorer, and a Pipeline may name any function.
         "names": {n: getattr(skrep, n) for n in skrep.__all__ if n != "datasets"},

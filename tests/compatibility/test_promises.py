@@ -104,6 +104,7 @@ def test_a_fixture_has_every_class_and_name_of_its_release(fixture):
     objects = [
         *(estimator for estimator, _ in stored["estimators"]),
         *stored["results"],
+        *stored.get("parts", ()),
     ]
     classes = {thing for thing in stored["names"].values() if inspect.isclass(thing)}
     without_state = {skrep.SkrepWarning, skrep.Edit, skrep.Measure, skrep.Metric}

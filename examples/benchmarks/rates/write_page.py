@@ -9,6 +9,7 @@ the others as the page has them. All rows take some hours on two cores.
 import argparse
 from pathlib import Path
 
+import clusters
 import designs
 import draws
 import interventions
@@ -25,6 +26,7 @@ TABLES = (
     | draws.TABLES
     | transfer.TABLES
     | similarity.TABLES
+    | clusters.TABLES
     | interventions.TABLES
     | patching.TABLES
 )

@@ -1,0 +1,382 @@
+"""Clusters that shorten the coding length, beside rows that have none."""
+
+from collections.abc import Iterator
+from hashlib import blake2b
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClusterMixin
+from sklearn.utils.validation import check_is_fitted
+
+from .._compat import Versioned
+from .._core._linalg import reciprocal
+from .._core._memory import float64_bytes
+from .._core._pca import axes_memory
+from .._core._rows import map_rows, read, subsample
+from .._core._types import Array, Seed
+from .._inputs._arrays import check_enough_rows, check_features, unchanged_on_error
+from .._inputs._options import (
+    check_flag,
+    check_int,
+    check_option,
+    check_real,
+    check_rng,
+)
+from ..exceptions import Caution, warn_of
+from ._coding import gram_factor
+from ._segmentation import (
+    MAX_SEARCHED_AXES,
+    MAX_SEARCHED_ROWS,
+    N_FIRST_CLUSTERS,
+    Code,
+    Partition,
+    Spectrum,
+    dimension,
+    segment,
+)
+
+# A chosen floor is at least this share of the mean variance, in case there is no noise.
+LEAST_FLOOR = 1e-6
+# Units that rest at one value would seem free of noise in any cluster where they do. So
+# the floor is also at least this share of the variance, times the share of such values.
+FLOOR_FOR_RESTING = 0.3
+
+ROWS_PER_AXIS = 10
+MIN_AXES = 8
+
+# Columns are far from normal if this share of values rests, or if their kurtosis is so.
+MAX_RESTING_SHARE = 0.2
+MAX_EXCESS_KURTOSIS = 2
+
+
+class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
+    """Split rows only where that shortens their `coding_length`.
+
+    It finds clusters that lie near subspaces, with their number and their dimensions.
+    One normal cloud stays one cluster. Constant columns are left out, and copies of a
+    row count once in the search.
+
+    Parameters
+    ----------
+    n_clusters : int, default=None
+        The number of clusters. None finds it, up to 40. If that many do not pay, their
+        labels are priced evenly in the search, or the spare ones would be stray rows.
+    eps : float or "auto", default="auto"
+        The distortion allowed, as in `coding_length`. "auto" minimises that length plus
+        ``n·d·log₂ eps``, so that the units of X do not matter.
+    affine : bool, default=False
+        Whether each cluster has a mean of its own, which is coded too. Without, the
+        subspaces pass through the origin. Use it for blobs, and for most layers.
+    random_state : int, Generator or RandomState, default=None
+        The source of the first clusters, and of the normal rows.
+
+    Attributes
+    ----------
+    labels_ : ndarray of shape (n_samples,)
+        Each row's cluster, from the largest to the smallest.
+    n_clusters_ : int
+        Their number.
+    dimensions_ : ndarray of shape (n_clusters_,)
+        The axes of each before a sharp drop to noise, or else all that vary by more
+        than eps allows.
+    n_components_ : int
+        The number of principal axes in which the rows are coded. That is all that they
+        span, if there are ten rows for each. With fewer, no cluster could pay for its
+        own axes, so it is a tenth of the rows, from 8 up to 64.
+    eps_ : float
+        The distortion that was used.
+    coding_length_ : float
+        The bits that all the rows take.
+    saved_bits_ : float
+        How many fewer that is than for one cluster.
+    chance_saved_bits_ : float
+        The same for normal rows of X's mean and covariance, clustered in the same way
+        at `eps_`.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if X had any.
+
+    See Also
+    --------
+    coding_length : The same criterion, for clusters that you have.
+
+    References
+    ----------
+    Ma, Derksen, Hong and Wright (2007). Segmentation of Multivariate Mixed Data via
+    Lossy Data Coding and Compression. IEEE TPAMI 29(9).
+
+    Examples
+    --------
+    A plane and a line, and then one cloud:
+
+    >>> import numpy as np
+    >>> from skrep import CodingLengthClustering
+    >>> cloud = np.random.default_rng(0).normal(size=(300, 3))
+    >>> X = cloud * np.repeat([[1, 1, 0.02], [0.02, 0.02, 1]], [200, 100], axis=0)
+    >>> CodingLengthClustering(random_state=0).fit(X).dimensions_
+    array([2, 1])
+    >>> CodingLengthClustering(random_state=0).fit(cloud).n_clusters_
+    1
+    """
+
+    def __init__(
+        self,
+        n_clusters: int | None = None,
+        *,
+        eps: float | str = "auto",
+        affine: bool = False,
+        random_state: Seed = None,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.eps = eps
+        self.affine = affine
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the clusters.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted clusterer.
+        """
+        with unchanged_on_error(self):
+            n_clusters = (
+                None
+                if self.n_clusters is None
+                else check_int(self.n_clusters, "n_clusters")
+            )
+            is_auto = isinstance(self.eps, str) and check_option(
+                self.eps, "eps", ("auto",)
+            )
+            eps = None if is_auto else check_real(self.eps, "eps")
+            is_affine = check_flag(self.affine, "affine")
+            rng = check_rng(self.random_state)
+            X = check_features(self, X, reset=True, cost=_memory)
+            check_enough_rows(len(X), 2)
+            firsts, copy_of = _distinct_rows(X)
+            if len(firsts) < (n_clusters or 1):
+                raise ValueError(
+                    f"X has {len(firsts)} distinct rows in n_samples={len(X)}, which "
+                    f"is too few for {n_clusters} clusters."
+                )
+            X = X if len(firsts) == len(X) else X[firsts]
+
+            frame = Frame.of(X, is_affine)
+            Z = frame.apply(X)
+            width = Z.shape[1]
+            sample = read(X[subsample(len(X), MAX_SEARCHED_ROWS, rng)])[
+                :, frame.is_live
+            ].astype(float)
+            least = max(
+                FLOOR_FOR_RESTING
+                * _resting_share(sample)
+                * Z.var(axis=0).sum()
+                / width,
+                LEAST_FLOOR,
+            )
+            floor = None if eps is None else (eps / frame.scale) ** 2 / width
+            code = Code(is_affine, floor, least)
+            found = segment(Z, code, n_clusters, rng)
+
+            at_eps = code._replace(floor=found.floor)
+            noise = _normal_like(Z, rng)
+            by_chance = segment(noise, at_eps, n_clusters, rng)
+            self._store(Z, found.labels, copy_of, at_eps, frame)
+            self.chance_saved_bits_ = _saved_bits(
+                noise[copy_of], by_chance.labels[copy_of], at_eps
+            )
+            cautions = list(_cautions(sample, Z, found, code, rng))
+        warn_of(cautions)
+        return self
+
+    def _store(
+        self, Z: Array, labels: Array, copy_of: Array, code: Code, frame: "Frame"
+    ) -> None:
+        """Keep the clusters of all the rows, copies included."""
+        if len(copy_of) > len(Z):
+            Z, labels = Z[copy_of], labels[copy_of]
+        by_size = np.argsort(-np.bincount(labels), kind="stable")
+        found = code.partition(Z, by_size.argsort()[labels])
+        self.labels_ = found.labels
+        self.n_clusters_ = len(found.spectra)
+        self.dimensions_ = np.array(
+            [dimension(own, found.floor) for own in found.spectra]
+        )
+        self.eps_ = float(np.sqrt(found.floor * Z.shape[1]) * frame.scale)
+        self.n_components_ = Z.shape[1]
+        self.coding_length_ = found.cost
+        self.saved_bits_ = code.partition(Z, np.zeros_like(labels)).cost - found.cost
+        # Plain tuples keep a pickle free of private names.
+        self._frame: Any = tuple(frame)
+        self._spectra: Any = [tuple(own) for own in found.spectra]
+        self._floor = found.floor
+        self._is_affine = code.is_affine
+
+    def predict(self, X: Any) -> Array:
+        """Give each row the cluster to which it would add the fewest bits.
+
+        A row of `fit` is then counted twice in its own cluster. So near a border its
+        label may differ from that in `labels_`.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The rows.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The clusters.
+        """
+        check_is_fitted(self)
+        frame = Frame(*self._frame)
+        spectra = [Spectrum(*own) for own in self._spectra]
+        code = Code(self._is_affine, self._floor, self._floor)
+
+        def cheapest(block: Array) -> Array:
+            return code.row_costs(frame.apply(block), spectra, self._floor).argmin(
+                axis=1
+            )[:, None]
+
+        return map_rows(cheapest, check_features(self, X, reset=False), 1)[:, 0].astype(
+            int
+        )
+
+
+class Frame(NamedTuple):
+    """The principal axes that some rows span, at a mean square of 1."""
+
+    is_live: Array
+    origin: Array
+    axes: Array  # (n_live, n_axes)
+    scale: float
+
+    @classmethod
+    def of(cls, X: Array, is_affine: bool) -> "Frame":
+        """Return the axes about the rows' mean, or else about the origin."""
+        is_live = X.max(axis=0) > X.min(axis=0)
+        if not is_live.any():  # one point, at the origin of one axis
+            return cls(is_live, np.zeros(0), np.zeros((0, 1)), 1.0)
+        factor = gram_factor(X)[:, is_live]
+        origin = is_affine * factor[-1] / np.sqrt(len(X))
+        _, sizes, axes = np.linalg.svd(
+            factor[:-1] if is_affine else factor, full_matrices=False
+        )
+        # Smaller axes hold only the rounding of the products that gave them.
+        is_kept = sizes > 1e-6 * sizes[0]
+        if len(X) < ROWS_PER_AXIS * is_kept.sum():
+            is_kept[np.clip(len(X) // ROWS_PER_AXIS, MIN_AXES, MAX_SEARCHED_AXES) :] = (
+                False
+            )
+        scale = sizes[0] * np.sqrt(np.square(sizes[is_kept] / sizes[0]).mean() / len(X))
+        return cls(is_live, origin, axes[is_kept].T, float(scale))
+
+    def apply(self, X: Array) -> Array:
+        """Return the coordinates of some rows."""
+
+        def turn(block: Array) -> Array:
+            return (block[:, self.is_live] - self.origin) / self.scale @ self.axes
+
+        return map_rows(turn, X, self.axes.shape[1])
+
+
+def _memory(n_rows: int, width: int) -> float:
+    """Estimate the bytes of the rows, of normal ones, and of the clusters' axes."""
+    n_axes = min(max(n_rows // ROWS_PER_AXIS, MIN_AXES), width)
+    of_clusters = N_FIRST_CLUSTERS * n_axes**2 / 4
+    return axes_memory(n_rows, width) + float64_bytes(
+        n_rows * n_axes + of_clusters, n_copies=4
+    )
+
+
+def _distinct_rows(X: Array) -> tuple[Array, Array]:
+    """Return the first of each set of copies, and each row's place among those."""
+    places: dict[bytes, int] = {}
+    # Adding 0 turns -0.0 into 0.0.
+    keys = (blake2b((row + 0).tobytes(), digest_size=16).digest() for row in X)
+    copy_of = np.array([places.setdefault(key, len(places)) for key in keys])
+    return np.unique(copy_of, return_index=True)[1], copy_of
+
+
+def _resting_share(X: Array) -> float:
+    """Return the share of values that repeat their column's lowest or highest."""
+    counts = np.maximum(
+        (X.min(axis=0) == X).sum(axis=0), (X.max(axis=0) == X).sum(axis=0)
+    )
+    return float((counts - 1).sum() / max(X.size, 1))
+
+
+def _normal_like(X: Array, rng: np.random.Generator) -> Array:
+    """Return as many normal rows, of the same mean and covariance."""
+    factor = gram_factor(X) / np.sqrt(len(X))
+    return rng.standard_normal((len(X), len(factor) - 1)) @ factor[:-1] + factor[-1]
+
+
+def _saved_bits(Z: Array, labels: Array, code: Code) -> float:
+    if not labels.any():
+        return 0.0
+    return (
+        code.partition(Z, np.zeros_like(labels)).cost - code.partition(Z, labels).cost
+    )
+
+
+def _cautions(
+    sample: Array, Z: Array, found: Partition, code: Code, rng: np.random.Generator
+) -> Iterator[Caution]:
+    """Yield a caution if one cloud that is not normal would split as well."""
+    rows = subsample(len(Z), MAX_SEARCHED_ROWS, rng)
+    Z, labels = Z[rows, :MAX_SEARCHED_AXES], found.labels[rows]
+    code = code._replace(floor=found.floor)
+    saved = _saved_bits(Z, labels, code)
+    if saved <= 0:
+        return
+
+    # Here every row is as far from the middle as the usual one, in the rows' own
+    # metric.
+    middle = np.median(Z, axis=0)
+    basis = np.linalg.svd(Z - middle, full_matrices=False).U
+    lengths = np.linalg.norm(basis, axis=1, keepdims=True)
+    even = middle + (Z - middle) * reciprocal(lengths) * np.sqrt(
+        np.square(lengths).mean()
+    )
+    logs = np.log(np.maximum(lengths[:, 0], 1e-6 * lengths.max()))
+    by_cluster = np.bincount(labels, logs) / np.maximum(np.bincount(labels), 1)
+    differ_in_length = by_cluster[labels].var() > logs.var() / 4
+    if differ_in_length and _saved_bits(even, labels, code) < saved / 3:
+        yield Caution(
+            "split_by_length",
+            "The clusters differ mostly in how far their rows lie from the middle, "
+            "as the core and the tails of one heavy-tailed cloud do. Scale the rows "
+            "to one length, and cluster them again.",
+        )
+        return
+
+    standard = (sample - sample.mean(axis=0)) * reciprocal(sample.std(axis=0))
+    excess = np.median((standard**4).mean(axis=0)) - 3
+    if _resting_share(sample) > MAX_RESTING_SHARE or excess > MAX_EXCESS_KURTOSIS:
+        # This is one normal cloud, whose columns are bent to have the layer's own
+        # values.
+        ranks = _normal_like(sample, rng).argsort(axis=0).argsort(axis=0)
+        bent = np.take_along_axis(np.sort(sample, axis=0), ranks, axis=0)
+        cloud = Frame.of(bent, code.is_affine).apply(bent)[:, : Z.shape[1]]
+        cloud *= np.linalg.norm(Z) / np.linalg.norm(cloud)
+        if (
+            _saved_bits(cloud, segment(cloud, code, None, rng).labels, code)
+            > 0.6 * saved
+        ):
+            yield Caution(
+                "split_by_units",
+                "One cloud whose units are as sparse or as heavy-tailed as these "
+                "splits nearly as well, so the clusters may only tell which units "
+                "are large. Cluster the layer before its ReLU, or compare with an "
+                "untrained twin.",
+            )
