@@ -197,6 +197,7 @@ def patching_test(
     settings = {
         "input_output": input_output,
         "source_output": source_output,
+        "chance": 0.0,  # of the effect
         "n_pairs": n_pairs,
         "n_controls": n_controls,
         "confidence": confidence,

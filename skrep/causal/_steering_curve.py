@@ -171,7 +171,12 @@ def steering_curve(
         "directions. Each yes is corrected for the table. A divergence of over a nat "
         "or so means that the model's other predictions have changed too."
     )
-    settings = {"n_samples": n_rows, "n_controls": n_controls, "confidence": confidence}
+    settings = {
+        "chance": 0.0,  # of the effect
+        "n_samples": n_rows,
+        "n_controls": n_controls,
+        "confidence": confidence,
+    }
     return Report(
         columns_of(rows),
         cautions=cautions,

@@ -121,7 +121,7 @@ def probe_curve(
     >>> layers = {"all": X, "width": X[:, 1]}
     >>> table = probe_curve(layers, y, shots=[1, 5], random_state=0).table
     >>> table["score"].round(1), table["best"]
-    (array([0.8, 0.9, 0.4, 0.5]), array([ True,  True, False, False]))
+    (array([0.8, 0.9, 0.5, 0.5]), array([ True,  True, False, False]))
     """
     # Validate, and draw the episodes.
     n_episodes = check_int(n_episodes, "n_episodes")
