@@ -7,7 +7,7 @@ through `namespace`.
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from threading import RLock
 from typing import Any
@@ -125,10 +125,11 @@ def _without_tf32() -> Iterator[None]:
     torch = sys.modules["torch"]
     # Since torch 2.9 each backend also has a switch of its own. Once one of those has
     # been used, the common switch cannot be read.
-    by_backend = {}
-    for backend in (torch.backends.cuda, torch.backends.mkldnn):
-        with suppress(AttributeError):
-            by_backend[backend.matmul] = backend.matmul.fp32_precision
+    by_backend = (
+        _own_precisions(torch.backends)
+        if hasattr(torch.backends, "fp32_precision")
+        else {}
+    )
     common = "highest"
     with suppress(RuntimeError):
         common = torch.get_float32_matmul_precision()
@@ -139,3 +140,20 @@ def _without_tf32() -> Iterator[None]:
         torch.set_float32_matmul_precision(common)
         for switches, precision in by_backend.items():
             switches.fp32_precision = precision
+
+
+def _own_precisions(backends: Any) -> dict[Any, str]:
+    """Return each product's own switch, which is "none" where it is inherited.
+
+    torch reports an inherited value as if it had been set, so the switches that it
+    comes from are cleared for a moment.
+    """
+    with ExitStack() as undo:
+        for parent in (backends, backends.cudnn, backends.mkldnn):
+            if parent.fp32_precision != "none":
+                undo.callback(setattr, parent, "fp32_precision", parent.fp32_precision)
+                parent.fp32_precision = "none"
+        return {
+            own: own.fp32_precision
+            for own in (backends.cuda.matmul, backends.mkldnn.matmul)
+        }

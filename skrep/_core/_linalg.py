@@ -56,8 +56,20 @@ def _on_device(a: Any, b: Any) -> Any:
     """Multiply two tensors; in float32, a few terms at a time."""
     if dtype_of(a) != np.float32:
         return a @ b
-    product = a[..., :TERMS_IN_ONE_SUM] @ b[..., :TERMS_IN_ONE_SUM, :]
-    for start in range(TERMS_IN_ONE_SUM, a.shape[-1], TERMS_IN_ONE_SUM):
+    n_parts = a.shape[-1] // TERMS_IN_ONE_SUM
+    # The parts of a thin product take less room than its factors, so they go at once.
+    if (
+        a.ndim == b.ndim == 2
+        and n_parts > 1
+        and min(len(a), b.shape[1]) <= TERMS_IN_ONE_SUM
+    ):
+        n_done = n_parts * TERMS_IN_ONE_SUM
+        left = a[:, :n_done].unflatten(1, (n_parts, -1)).transpose(0, 1)
+        product = (left @ b[:n_done].unflatten(0, (n_parts, -1))).sum(0)
+    else:
+        n_done = TERMS_IN_ONE_SUM
+        product = a[..., :n_done] @ b[..., :n_done, :]
+    for start in range(n_done, a.shape[-1], TERMS_IN_ONE_SUM):
         terms = slice(start, start + TERMS_IN_ONE_SUM)
         product += a[..., terms] @ b[..., terms, :]
     return product

@@ -142,6 +142,10 @@ class Panel:
         """Return the matrix's mean over all permutations, if a formula gives it."""
         return None
 
+    def exact_spread(self) -> float | None:
+        """Return each cell's deviation over all permutations, if a formula gives it."""
+        return None
+
     def by_order(self) -> ByOrder:
         """Return the matrix as a function of the order of the columns' rows."""
         grid = self.grid

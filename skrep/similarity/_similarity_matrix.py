@@ -27,7 +27,7 @@ from .._study.reports._tables import Table, number, rows_of
 from ..exceptions import Caution, warn_of
 from ._gram_products import corrected_pvalues
 from ._measure import Measure
-from ._panel import Workers, read_grid
+from ._panel import Panel, Workers, read_grid
 from ._resampling import evidence_of_cells, find_measure, null_matrices, open_panel
 
 
@@ -315,8 +315,9 @@ def similarity_matrix(
             _, low[cell], high[cell] = evidence.interval(tail_for(confidence))
 
     chance = panel.exact_chance()
-    null = null_matrices(panel, n_permutations, permutation_rng)
-    if null.size:
+    if n_permutations and _is_beyond_all_draws(panel, values, n_permutations):
+        pvalues[:] = 1 / (1 + n_permutations)
+    elif (null := null_matrices(panel, n_permutations, permutation_rng)).size:
         # A symmetric measure of one network has each pair once, whichever is shuffled.
         first, second = np.transpose(panel.pairs)
         by_pair = null[:, first, second - grid.columns.start]
@@ -343,6 +344,15 @@ def similarity_matrix(
         confidence=confidence,
         cautions=cautions,
     )
+
+
+def _is_beyond_all_draws(panel: Panel, values: Array, n_permutations: int) -> bool:
+    """Tell whether Chebyshev's bound gives every cell the draws' least p-value."""
+    spread, chance = panel.exact_spread(), panel.exact_chance()
+    if spread is None or chance is None:
+        return False
+    needed = spread * np.sqrt(len(panel.pairs) * (1 + n_permutations))
+    return bool((values - chance >= needed).all())
 
 
 def _twins_to_compare(

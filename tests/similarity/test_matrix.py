@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 from itertools import combinations
 from unittest.mock import patch
@@ -334,3 +335,20 @@ def test_prints_and_plots(nets, pyplot):
     )
     with pytest.raises(ValueError, match="needs random_layers"):
         result.plot(show="untrained")
+
+
+def test_the_spread_of_debiased_cka_under_shuffling_has_a_formula(rng):
+    A, B = rng.lognormal(size=(2, 6, 3))
+    values = [
+        skrep.linear_cka(A, B[list(order)], debiased=True)
+        for order in itertools.permutations(range(6))
+    ]
+    assert np.var(values) == pytest.approx(2 / (6 * 3))
+
+
+def test_plain_likeness_needs_no_draws(rng, monkeypatch):
+    A, B = rng.normal(size=(2, 200, 5))
+    drawn = similarity_matrix([A, B], A + B / 9, random_state=0).pvalues
+    assert drawn[0] == 0.005 < drawn[1]
+    monkeypatch.setattr(skrep.similarity._similarity_matrix, "null_matrices", None)
+    assert (similarity_matrix([A, B], A + B).pvalues == 0.005).all()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..._core._device import device_for
 from ..._core._linalg import lower_gram, matmul, mirror, reciprocal, sums_of_squares
 from ..._core._memory import check_memory, float64_bytes, memory_limit
 from ..._core._moments import Pair, moments_of, standardise
@@ -253,8 +254,10 @@ def _on_tile(layers: Sequence[UnitLayer], left: slice, right: slice) -> Array:
     if left == right:
         norms = _take_diagonals(tiles)
         sums += matmul(norms, norms.T)
-    for start in range(0, tiles.shape[1], 4):
-        stop = start + 4 if left == right else None
-        flat = tiles[:, start : start + 4, :stop].reshape(len(layers), -1)
+    # A few rows keep the sums short and in the cache. A device cuts them up by itself.
+    step = 4 if device_for(tiles.dtype) is None else tiles.shape[1]
+    for start in range(0, tiles.shape[1], step):
+        stop = start + step if left == right else None
+        flat = tiles[:, start : start + step, :stop].reshape(len(layers), -1)
         sums[0] += 2 * matmul(flat, flat.T)
     return sums

@@ -109,6 +109,16 @@ class LinearPanel(Panel):
             return 0 * scale
         return scale / (self.grid.n_samples - 1) if self.groups is None else None
 
+    def exact_spread(self) -> float | None:
+        """Return each cell's deviation over all permutations, if a formula gives it.
+
+        Debiased Gram matrices fill n·(n − 3)/2 dimensions, which permutations mix
+        evenly.
+        """
+        if not self.measure.debiased or self.groups is not None:
+            return None
+        return float(np.sqrt(2 / (self.grid.n_samples * (self.grid.n_samples - 3))))
+
     def by_order(self) -> ByOrder:
         """Return the matrix as a function of the order of the columns' rows."""
         grid = self.grid
