@@ -123,11 +123,6 @@ def check_matrix(
             "For all layers at once, use describe_layers, probe_layers or "
             "similarity_matrix."
         )
-    if hasattr(data, "_holds_dissimilarities"):
-        raise TypeError(
-            f"{name} is a Dissimilarities, but this needs features. The measures that "
-            "take dissimilarities are rsa, rbf_cka and mutual_knn."
-        )
     if not is_dask(data):
         try:
             data = check_array(

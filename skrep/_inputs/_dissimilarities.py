@@ -48,8 +48,6 @@ class Dissimilarities(Versioned):
 
     matrix: Array
     ndim = 2
-    # By this `check_matrix` refuses it.
-    _holds_dissimilarities = True
 
     def __init__(self, D: Any) -> None:
         matrix = np.array(
@@ -82,6 +80,8 @@ class Dissimilarities(Versioned):
                 "similarities, such as correlations, pass 1 - D."
             )
         self.matrix = (matrix + matrix.T) / 2
+        if hasattr(D, "iloc") and D.ndim == 2:
+            self.index = D.index  # so that another order of the rows is noticed
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,6 +96,12 @@ class Dissimilarities(Versioned):
         some = copy(self)
         some.matrix = self.matrix[rows][:, rows]
         return some
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        raise TypeError(
+            "This is a Dissimilarities, but features are needed. The measures that "
+            "take dissimilarities are rsa, rbf_cka and mutual_knn."
+        )
 
     def __repr__(self) -> str:
         return f"Dissimilarities of {len(self):,} rows"

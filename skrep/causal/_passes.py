@@ -22,6 +22,7 @@ from ..networks.running._feed import Feed
 from ..networks.running._hooks import Hooks
 from ..networks.running._limits import padding_cautions
 from ..networks.running._places import Runner, main_tensor, map_tensors
+from ..networks.sites._choose import explain
 from ..networks.sites._positions import (
     ALL,
     LAST_TOKEN,
@@ -102,7 +103,10 @@ class Passes:
         yield from padding_cautions(self.runner.model, self.first)
         yield from self.selection.cautions(self.first)
         pair = self.first.take([0, self.first.n_rows - 1])
-        returned = self.runner.run(pair)
+        try:
+            returned = self.runner.run(pair)
+        except Exception as error:
+            explain(error, self.reader.choice.trace)
         yield from unread_layers(self.runner, pair, returned, self.writers)
         if not self._takes_rows:
             yield from padded_outputs(self.first, self.reader.fixed, returned)

@@ -36,7 +36,7 @@ from ._segmentation import (
 )
 
 # A chosen floor is at least this share of the mean variance, in case there is no noise.
-LEAST_FLOOR = 1e-6
+LEAST_FLOOR = 1e-10
 # Units that rest at one value would seem free of noise in any cluster where they do. So
 # the floor is also at least this share of the variance, times the share of such values.
 FLOOR_FOR_RESTING = 0.3
@@ -62,8 +62,9 @@ class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
         The number of clusters. None finds it, up to 40. If that many do not pay, their
         labels are priced evenly in the search, or the spare ones would be stray rows.
     eps : float or "auto", default="auto"
-        The distortion allowed, as in `coding_length`. "auto" minimises that length plus
-        ``n·d·log₂ eps``, so that the units of X do not matter.
+        The distortion allowed, as in `coding_length` with `n_components_` columns.
+        "auto" minimises that length plus ``n·d·log₂ eps``, so that the units of X do
+        not matter.
     affine : bool, default=False
         Whether each cluster has a mean of its own, which is coded too. Without, the
         subspaces pass through the origin. Use it for blobs, and for most layers.
@@ -184,6 +185,12 @@ class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
                 LEAST_FLOOR,
             )
             floor = None if eps is None else (eps / frame.scale) ** 2 / width
+            if floor is not None and floor < LEAST_FLOOR:
+                raise ValueError(
+                    f"eps={eps} is too small beside rows of length "
+                    f"{frame.scale * np.sqrt(width):.3g}; it must be at least 1e-5 of "
+                    "that."
+                )
             code = Code(is_affine, floor, least)
             found = segment(Z, code, n_clusters, rng)
 
@@ -195,6 +202,14 @@ class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
                 noise[copy_of], by_chance.labels[copy_of], at_eps
             )
             cautions = list(_cautions(sample, Z, found, code, rng))
+        if len(firsts) <= min(N_FIRST_CLUSTERS, len(copy_of) / 2) and len(firsts) > 1:
+            caution = Caution(
+                "few_distinct_rows",
+                f"X has only {len(firsts)} distinct rows, and copies count once. If "
+                "the layer has collapsed to these points, they are its clusters; "
+                "np.unique(X, axis=0) gives them.",
+            )
+            cautions.append(caution)
         warn_of(cautions)
         return self
 

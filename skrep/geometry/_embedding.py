@@ -21,7 +21,7 @@ from .._core._types import Array, Rows, Seed
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._labels import check_weights, require_y
 from .._inputs._options import check_flag, check_int, check_real, check_rng
-from .._inputs._targets import check_classes, require_classes
+from .._inputs._targets import require_classes
 from ..exceptions import Caution, warn_of
 from ._coding import class_rows, rates, reduction_bound
 from ._mcr2 import (
@@ -35,7 +35,7 @@ from ._mcr2 import (
     train,
 )
 from ._points import RateHistory
-from ._spreading import spread_labels
+from ._spreading import check_partial_classes, spread_labels
 
 MIN_BOUND_SHARE = 0.5
 
@@ -188,8 +188,7 @@ class MCR2Embedding(
         with unchanged_on_error(self):
             require_y(self, y)
             X = check_features(self, X, reset=True)
-            classes, codes = check_classes(y, len(X))
-            classes, codes = self._less_unlabelled(classes, codes)
+            classes, codes = check_partial_classes(y, len(X), self.unlabeled)
             require_classes(classes)
             self.mean_, self.scale_ = _scaling(X)
             if (codes < 0).any():
@@ -228,11 +227,6 @@ class MCR2Embedding(
             )
             warn_of([caution])
         return self
-
-    def _less_unlabelled(self, classes: Array, codes: Array) -> tuple[Array, Array]:
-        """Return the real classes, and codes that are -1 for the rows without one."""
-        is_real = np.array([own != self.unlabeled for own in classes.tolist()])
-        return classes[is_real], np.where(is_real, is_real.cumsum() - 1, -1)[codes]
 
     def _widths(self, n_classes: int) -> list[int]:
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
@@ -364,12 +358,9 @@ class MCR2Embedding(
             ΔR in bits.
         """
         Z = np.asarray(self.transform(X))
-        _, codes = self._less_unlabelled(*check_classes(y, len(Z)))
+        _, codes = check_partial_classes(y, len(Z), self.unlabeled)
         weights = check_weights(sample_weight, len(Z))
-        if not (is_known := codes >= 0).any():
-            raise ValueError(
-                f"y holds only the label {self.unlabeled!r}, which is no class."
-            )
+        is_known = codes >= 0
         Z, codes = Z[is_known], codes[is_known]
         weights = None if weights is None else weights[is_known]
         whole, by_class = rates(Z, codes, check_real(self.eps, "eps"), weights)

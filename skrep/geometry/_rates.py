@@ -12,6 +12,7 @@ from .._inputs._labels import check_labels
 from .._inputs._options import check_int, check_real
 from .._study.metrics._outputs import represent
 from ._coding import class_rows, rate, rates, reduction_bound
+from ._spreading import check_partial_classes
 
 
 def check_labelled(Z: Any, y: Any) -> tuple[Rows, Array, Array]:
@@ -234,4 +235,9 @@ def rate_reduction_scorer(estimator: Any, X: Any, y: Any, *, eps: float = 0.5) -
     """
     name = "the transformed X"
     Z = unit_rows(check_matrix(represent(estimator, X), name), name)
+    options = estimator.get_params() if hasattr(estimator, "get_params") else {}
+    for key, marker in options.items():
+        if key.split("__")[-1] == "unlabeled" and marker is not None:
+            codes = check_partial_classes(y, len(Z), marker)[1]
+            return rate_reduction(Z[codes >= 0], codes[codes >= 0], eps=eps)
     return rate_reduction(Z, y, eps=eps)

@@ -21,6 +21,7 @@ from ._coding import BITS, class_rows
 
 N_FIRST_CLUSTERS = 40
 MIN_FIRST_SIZE = 8
+MAX_AXIS_SIZE = 30  # in medians, while the first clusters are drawn
 N_MOVES = 4
 N_LAST_MOVES = 20
 
@@ -282,6 +283,9 @@ def _first_labels(
     X: Array, n_clusters: int, is_affine: bool, rng: np.random.Generator
 ) -> Array:
     """Give each row to the nearest of some scattered rows, by angle if linear."""
+    # One loud axis would otherwise decide every distance.
+    sizes = np.linalg.norm(X, axis=0)
+    X = X * np.minimum(1, MAX_AXIS_SIZE * np.median(sizes) * reciprocal(sizes))
     points = (
         X if is_affine else X * reciprocal(np.linalg.norm(X, axis=1, keepdims=True))
     )

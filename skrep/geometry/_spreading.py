@@ -1,11 +1,16 @@
 """Guess the classes of unlabelled rows, by spreading labels over near neighbours."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 from sklearn.neighbors import kneighbors_graph
 
 from .._core._linalg import reciprocal
 from .._core._types import Array
+from .._inputs._arrays import check_n_rows
+from .._inputs._labels import as_array
+from .._inputs._targets import check_classes
 
 N_NEIGHBORS = 5
 # The share of a label that is passed on at each step, and the number of steps.
@@ -13,6 +18,26 @@ PASSED_ON = 0.95
 N_STEPS = 100
 # The least certain guesses are left out.
 DOUBTFUL_SHARE = 0.03
+
+
+def check_partial_classes(y: Any, n_rows: int, unlabeled: Any) -> tuple[Array, Array]:
+    """Return the classes, and codes that are -1 for the rows marked `unlabeled`."""
+    if unlabeled is None:
+        return check_classes(y, n_rows)
+    labels = as_array(y)
+    check_n_rows(len(labels), n_rows, "y")
+    # As text, NaN equals NaN, and -1 equals what an array of strings has made of it.
+    is_known = np.array(
+        [
+            own != unlabeled and str(own) != str(unlabeled)
+            for own in labels.reshape(n_rows).tolist()
+        ]
+    )
+    if not is_known.any():
+        raise ValueError(f"y holds only the label {unlabeled!r}, which is no class.")
+    codes = np.full(n_rows, -1)
+    classes, codes[is_known] = check_classes(labels[is_known])
+    return classes, codes
 
 
 def spread_labels(X: Array, codes: Array) -> Array:

@@ -80,7 +80,7 @@ def extract_layers(
     split : "heads" or int, default=None
         Gives a result for each attention head, named ``(layer, head)``. The layer must
         be the input of the attention's last projection, or its queries, keys or values.
-        A number splits any layer's units into that many equal parts.
+        A number splits the last axis into that many equal parts.
     tokenizer : transformers tokenizer, default=None
         The model's own. It tokenises texts, and applies its template to chats.
     layout : str or mapping of layer to str, default=None

@@ -162,6 +162,10 @@ class Recording(Mapping[Any, list[Array]]):
         is_new = tokens.placed(
             tokens.is_real & (np.arange(tokens.n_places) >= n_seen), is_real
         )
+        if visit.has_last_token_only:
+            is_new &= visit.step.is_predicting
+        elif site.one_to_one and not visit.is_on_tokens and visit.step.n_seen:
+            return  # without a cache, each pass repeats the encoder's positions
         if self._selection.is_each:
             numbers = tokens.placed(tokens.numbers()[0], is_real)
             for number in np.unique(numbers[is_new]).tolist():

@@ -51,11 +51,17 @@ def about_use(target: str, report: InterventionReport) -> str:
             "more of the model's predictions than random edits of the same size do."
         )
     top = np.where(table["used"], table["effect"], -np.inf).argmax()
-    where = name_all(table["layer"].tolist(), table["used"])
+    names = table["layer"].tolist()
+    if len(set(table["position"])) > 1:
+        names = [
+            f"{name} at {own}"
+            for name, own in zip(names, table["position"], strict=True)
+        ]
+    where = name_all(names, table["used"])
     loss = f"{number(table['effect'][top])} of {metric_title(report.metric)}"
     swap = f"Swapping its class there costs {loss}"
     if table["used"].sum() > 1:
-        swap = f"Swapping its class costs most in layer “{table['layer'][top]}”: {loss}"
+        swap = f"Swapping its class costs most in layer “{names[top]}”: {loss}"
     return (
         f"The model uses {target} in {where}. {swap}. That is measured against the "
         "model's own predictions, and beyond random edits of the same size."

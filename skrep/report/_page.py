@@ -73,7 +73,10 @@ def _uses(uses: Mapping[str, InterventionReport]) -> str:
     figures = []
     tables = []
     for target, report in uses.items():
-        use = plot_curves([own._replace(title="") for own in report._curves()], None)
+        curves = report._curves()
+        use = plot_curves(
+            curves if len(curves) > 1 else [curves[0]._replace(title="")], None
+        )
         figures.append(_figure(use, f"What swapping {target} costs, by layer"))
         tables += [replace(own, title=target) for own in report._tables()]
     return _section(
@@ -197,7 +200,8 @@ def _bullets(lines: Iterable[str], kind: str) -> str:
     return f'<ul class="{kind}">{items}</ul>'
 
 
-def _figure(ax: Any, caption: str) -> str:
+def _figure(axes: Any, caption: str) -> str:
+    ax = np.ravel(axes)[0]
     return (
         f'<figure><img alt="{escape(caption)}" src="{_to_data_url(ax.figure)}">'
         f"<figcaption>{escape(caption)}</figcaption></figure>"

@@ -146,7 +146,12 @@ class MutualKNN(BuiltInMeasure):
     def prepare(self, layer: Rows, name: str) -> Any:
         """Return every row's nearest neighbours."""
         if isinstance(layer, Dissimilarities):
-            return _nearest(layer.matrix, self.n_neighbors)
+            is_even = not np.ptp(squareform(layer.matrix, checks=False))
+            return (
+                self._undefined(name)
+                if is_even
+                else _nearest(layer.matrix, self.n_neighbors)
+            )
         if (layer == layer[0]).all():
             return self._undefined(name)
         index = NeighborIndex(layer, cosine=True, name=name)

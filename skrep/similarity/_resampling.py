@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.special import gammaln
 
-from .._core._types import Array
-from .._inputs._dissimilarities import Dissimilarities
+from .._core._types import Array, Rows
+from .._inputs._dissimilarities import ROUNDING, Dissimilarities
 from .._inputs._labels import group_leaders
 from .._inputs._options import check_option
 from .._study._controls import shuffled_rows, swapped_groups
@@ -145,13 +145,16 @@ def _side_constant_in_unequal_groups(panel: Panel) -> range | None:
     if panel.groups is None or not np.ptp(np.bincount(panel.groups)):
         return None
     for side in (grid.columns, grid.rows):
-        layers = (
-            own.matrix if isinstance(own, Dissimilarities) else own
-            for own in map(grid.layers.__getitem__, side)
-        )
-        if all(group_leaders(layer, panel.groups) is not None for layer in layers):
+        if all(_is_constant_in(panel.groups, grid.layers[i]) for i in side):
             return side
     return None
+
+
+def _is_constant_in(groups: Array, layer: Rows) -> bool:
+    if not isinstance(layer, Dissimilarities):
+        return group_leaders(layer, groups) is not None
+    sizes = np.abs(layer.matrix)
+    return bool(sizes[groups[:, None] == groups].max() <= ROUNDING * sizes.max())
 
 
 def _with_side_redrawn(panel: Panel, side: range, order: Array) -> Array:

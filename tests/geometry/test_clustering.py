@@ -192,3 +192,33 @@ def test_a_marker_that_no_row_has_changes_nothing(rng):
         ).shape == (60, 9)
     with pytest.raises(ValueError, match="class"):
         MCR2Embedding(unlabeled=-1).fit(X, np.where(y > 0, -1, 0))
+
+
+def test_one_loud_column_hides_no_clusters(rng):
+    y = np.arange(600) % 3
+    X = np.column_stack(
+        [rng.normal(size=(600, 4)) + 10 * np.eye(4)[y], 1e4 * rng.normal(size=600)]
+    )
+    assert adjusted_rand_score(y, fit(X, affine=True).labels_) == 1
+    with pytest.raises(ValueError, match="eps=1e-09 is too small"):
+        fit(X, eps=1e-9)
+
+
+def test_a_collapsed_layer_gets_a_caution(rng):
+    with pytest.warns(SkrepWarning, match="only 10 distinct rows"):
+        fit(rng.normal(size=(10, 8)).repeat(60, axis=0), affine=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "marker"), [(object, -1), (str, -1), (float, np.nan)]
+)
+def test_any_marker_is_left_out_of_the_classes_and_the_scores(dtype, marker):
+    X, y = make_blobs(60, random_state=0)
+    labels = (y if dtype is float else y.astype(str)).astype(dtype)
+    labels[::2] = marker
+    with skrep.config_context(silence="far_from_bound"):
+        model = MCR2Embedding(max_iter=5, unlabeled=marker).fit(X, labels)
+    assert model.transform(X).shape == (60, 9)
+    assert skrep.rate_reduction_scorer(model, X, labels) == pytest.approx(
+        model.score(X[1::2], y[1::2])
+    )

@@ -386,6 +386,8 @@ def test_texts_get_their_special_tokens_once(chat_model, side):
         chat_model, np.array(["abc", "d"]), tokenizer=tokenizer, positions=mask
     )
     assert_rows(found, [own[1:] for own in expected])
+    with pytest.raises(ValueError, match="Text 1 already has the special"):
+        by_row(chat_model, ["abc", "<bos>d"], tokenizer=tokenizer, positions=mask)
 
 
 def test_chats_reach_every_function_that_runs_a_model(chat_model, rng):
@@ -556,6 +558,11 @@ def test_a_row_that_ends_early_has_what_it_has_alone():
         for row in ROWS:
             model.generate(torch.tensor([row]), **options)
     assert_rows(together["hidden_1"], apart["hidden_1"])
+    with watch(model, "lm_head", positions="last") as logits:
+        model.generate(**inputs, **options)
+    assert [len(row) - 1 for row in logits["lm_head"]] == list(
+        map(len, apart["hidden_1"])
+    )
     assert len(together["hidden_1"][0]) < 2 < max(map(len, together["hidden_1"]))
 
 
@@ -614,6 +621,10 @@ def test_an_encoder_decoder_is_watched_on_both_sides():
     row = {"input_ids": torch.tensor(ROWS[1]), "decoder_input_ids": ids[1, :-1]}
     expected = ZOO["states_alone"](model, row)
     assert_rows([seen[name][1] for name in seen], [expected[name] for name in seen])
+    keys = "decoder.block.0.layer.1.EncDecAttention.k"
+    with watch(model, keys) as seen:
+        model.generate(**padded("right"), use_cache=False, **STEPS)
+    assert list(map(len, seen[keys])) == list(map(len, ROWS))
 
 
 def test_what_watch_cannot_follow_is_never_silent():
@@ -651,3 +662,21 @@ def test_virtual_tokens_are_not_real(kind, name):
         )
     whole = alone(model, ids[0, :-1])[-9:]
     assert_rows([seen[key][0] for key in seen], [whole[1:], whole[6:]])
+
+
+def test_an_audit_of_several_positions_has_a_page(rng, pyplot):
+    ids = rng.integers(3, 30, size=(24, 2))
+    with skrep.config_context(silence="all"):
+        audit = skrep.audit_model(
+            language_model(),
+            ids,
+            np.arange(24) % 2,
+            layers="hidden_1",
+            positions="each",
+            n_twins=0,
+            cv=2,
+            output=lambda out, rows: out.logits[:, -1, 5].numpy() + rows > 12,
+            random_state=0,
+        )
+    assert audit.uses["y"].table["position"].tolist() == ["0", "1"]
+    assert "<img" in audit._repr_html_() or "<svg" in audit._repr_html_()

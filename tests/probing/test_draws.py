@@ -214,3 +214,30 @@ def test_a_curve_prints_and_plots(rng, pyplot):
 def test_sizes_that_cannot_be_had(rng, y, options, words):
     with pytest.raises(ValueError, match=words):
         probe_curve(rng.normal(size=(30, 2)), y, **options)
+
+
+def test_leaks_and_pairs_of_names_reach_both_reports(rng):
+    y = rng.normal(size=30).repeat(4)
+    with skrep.config_context(silence="all"):
+        runs = [
+            probe_layers(
+                {("h", 1): rng.normal(size=(120 // k, 40)).repeat(k, axis=0)},
+                y,
+                cv=2,
+                random_state=0,
+            )
+            for k in (1, 1, 4, 4)
+        ]
+    with pytest.warns(SkrepWarning) as caught:
+        table = compare_runs({"A": runs[:2], "B": runs[2:]}).table
+    assert "copies" in [own.message.args[0].code for own in caught]
+    assert table["column"] == 1
+    with pytest.warns(SkrepWarning, match="scores are NaN"):
+        table = probe_curve(
+            {("h", 1): rng.normal(size=(60, 2))},
+            {"a": rng.normal(size=60), "b": np.ones(60)},
+            sizes=9,
+            n_episodes=2,
+        ).table
+    assert np.isnan(table["score"]).tolist() == [False, True]
+    assert table["row"].tolist() == ["h", "h"]

@@ -194,3 +194,24 @@ def test_every_bare_twin_counts_and_the_report_says_what_they_are(study, rng):
     )
     assert matrix.untrained == pytest.approx(expected)
     assert "compare_to_reference" in repr(matrix)
+
+
+def test_dissimilarities_keep_the_checks_of_features(rng):
+    pd = pytest.importorskip("pandas")
+    groups = np.repeat(range(8), [3, 4, 5, 6, 7, 5, 4, 6])
+    X, by_group = rng.normal(size=(40, 5)), rng.normal(size=(8, 5))[groups]
+    D = Dissimilarities(pdist(by_group, "correlation"))
+    assert (
+        compare_to_reference(
+            X, D, measure="rsa", groups=groups, n_permutations=9
+        ).table["pvalue"]
+        > 0
+    )
+    with pytest.warns(SkrepWarning, match="another order"):
+        skrep.rsa(
+            pd.DataFrame(X), Dissimilarities(pd.DataFrame(D.matrix).iloc[::-1, ::-1])
+        )
+    with pytest.warns(SkrepWarning, match="undefined"):
+        assert np.isnan(skrep.mutual_knn(X, Dissimilarities(np.zeros((40, 40)))))
+    with pytest.raises(TypeError, match="is a Dissimilarities"):
+        skrep.RidgeProbe().fit(D, X[:, 0])

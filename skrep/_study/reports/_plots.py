@@ -46,7 +46,7 @@ LEVEL_STYLES = {
     "chance": (":", GREY),
 }
 # Columns of verdicts: a hollow dot marks a False, and a symbol marks a True.
-HOLLOW_UNLESS = ("readable", "used")
+HOLLOW_UNLESS = ("readable", "used", "differs")
 SYMBOLS = {"learned": "*", "above_twins": "^", "reversed": "v"}
 
 
@@ -152,9 +152,8 @@ def _draw_values(ax: Any, curve: Curve, color: str) -> list[Any]:
     values = table[curve.value]
     x = np.arange(len(values))
     size = _marker_size(curve)
-    lines = ax.plot(
-        x, values, "o-", color=color, ms=size, zorder=3, label="this network"
-    )
+    label = "difference" if curve.value == "difference" else "this network"
+    lines = ax.plot(x, values, "o-", color=color, ms=size, zorder=3, label=label)
     if bounds := bounds_of(table, curve.value):
         ax.vlines(x, table[bounds[0]], table[bounds[1]], color=color, zorder=3)
 
@@ -165,7 +164,13 @@ def _draw_values(ax: Any, curve: Curve, color: str) -> list[Any]:
 
     for name in HOLLOW_UNLESS:
         if name in table:
-            mark(~table[name], f"not {name}", marker="o", ms=size, mfc="w")
+            mark(
+                ~table[name],
+                "no clear difference" if name == "differs" else f"not {name}",
+                marker="o",
+                ms=size,
+                mfc="w",
+            )
     for name, where in _symbols(table):
         mark(
             where,

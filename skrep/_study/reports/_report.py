@@ -210,6 +210,8 @@ class Report(Versioned):
         curves = []
         for name, own in self._parts().items():
             label = metric_title(own["metric"][0]) if "metric" in own else self._value
+            if self._value == "difference":
+                label = f"difference in {label}"
             beside = {
                 text: own[key] for key, text in self._beside.items() if key in own
             }

@@ -114,6 +114,8 @@ class Step(NamedTuple):
     n_seen: int  # the places that a cache or an earlier pass has had
     knows_padding: bool = True
     is_plain: bool = True  # as in `Generation`
+    # For each row, whether the pass ends at a real token, and not within the prompt.
+    is_predicting: Array | bool = True
 
 
 class History:
@@ -155,6 +157,7 @@ class History:
             tokens.n_cached if earlier is None else earlier.n_places,
             call.knows_padding or (generation is not None and generation.knows_padding),
             generation is None or generation.is_plain,
+            tokens.is_real[:, -1:] & (tokens.n_generated >= 0),
         )
 
     def _continued_by(

@@ -68,7 +68,7 @@ def choose_sites(
         places = _usable([name for name in called if name in blocks], trace)
     is_incomplete = patterns is None and not (wants_states or everything)
     if trace.error is not None and (is_incomplete or not places):
-        _explain(trace.error, trace)
+        explain(trace.error, trace)
 
     survey = AxisSurvey(runner, pair, set(places.values()))
     layouts = _layouts(layout, places)
@@ -116,7 +116,7 @@ def _named_places(patterns: Sequence[str], trace: Trace) -> dict[str, Place]:
         ):
             place = Place(name, "input" if suffix else "output")
             if trace.error is not None and not trace.n_calls[name, place.side]:
-                _explain(trace.error, trace)
+                explain(trace.error, trace)
             if problem := trace.problem(place):
                 raise ValueError(f"Layer {name!r} {problem}.")
             places[name + suffix] = place
@@ -127,7 +127,7 @@ def _states_matching(pattern: str, trace: Trace) -> dict[str, Place]:
     prefix = pattern.partition("hidden_")[0] + "hidden_"
     if not any(name.startswith(prefix) for name in trace.states):
         if trace.error is not None:
-            _explain(trace.error, trace)
+            explain(trace.error, trace)
         if not trace.states:
             raise ValueError(
                 "This model returns no hidden states; name its modules in layers."
@@ -166,7 +166,7 @@ def _runner_for(model: Any, batch: Batch, patterns: Sequence[str] | None) -> Run
     return whole
 
 
-def _explain(error: Exception, trace: Trace) -> NoReturn:
+def explain(error: Exception, trace: Trace) -> NoReturn:
     """Raise the error of a forward pass, with what to pass if that can be told."""
     runner = trace.runner
     batch = trace.batch
@@ -182,7 +182,9 @@ def _explain(error: Exception, trace: Trace) -> NoReturn:
                 "transformers model, as SentenceTransformer does, pass that inner one."
             ) from error
     if "decoder_input_ids" not in batch.tensors and _is_past_the_encoder(trace):
-        error.add_note("A decoder's layers need decoder_input_ids among the inputs.")
+        error.add_note(
+            "A decoder's layers and outputs need decoder_input_ids among the inputs."
+        )
     raise error
 
 

@@ -283,9 +283,7 @@ class Selection:
         if self.tokenizer is None:
             return inputs
         roles = {own.name for own in self.positions.values() if isinstance(own, Role)}
-        # A mask is made for the ids as the tokenizer pads them.
-        on_the_left = self._has(Mask) and self.tokenizer.padding_side == "left"
-        return encode_texts(inputs, self.tokenizer, roles, on_the_left=on_the_left)
+        return encode_texts(inputs, self.tokenizer, roles, has_mask=self._has(Mask))
 
     def check_rows(self, n_rows: int) -> None:
         """Refuse positions that were given row by row, for another number of rows."""

@@ -14,11 +14,12 @@ from ._chats import encode_chat, is_chat
 
 
 def encode_texts(
-    inputs: Any, tokenizer: Any, roles: Collection[str], *, on_the_left: bool
+    inputs: Any, tokenizer: Any, roles: Collection[str], *, has_mask: bool
 ) -> Any:
     """Return ids and their mask, with a mark for each of `roles` in chats.
 
-    Inputs that are already numbers are returned as they are.
+    With `has_mask`, the ids must lie as the tokenizer itself would pad them. Inputs
+    that are already numbers are returned as they are.
     """
     import torch
 
@@ -32,6 +33,13 @@ def encode_texts(
         )
         pairs = zip(encoded["input_ids"], encoded[SPECIAL_MARK], strict=True)
         all_ids = [_with_specials_once(*pair) for pair in pairs]
+        for i, ids in enumerate(all_ids if has_mask else ()):
+            if ids != encoded["input_ids"][i]:
+                raise ValueError(
+                    f"Text {i} already has the special tokens that the tokenizer "
+                    "adds, so it is unclear which ids the mask in positions is for. "
+                    "Pass those ids as the inputs."
+                )
     elif rows and is_chat(rows[0]):
         chats = [
             encode_chat(tokenizer, chat, roles, f"Chat {i}")
@@ -52,6 +60,7 @@ def encode_texts(
     for i, ids in enumerate(all_ids):
         if not ids:
             raise ValueError(f"Text {i} has no tokens.")
+    on_the_left = has_mask and tokenizer.padding_side == "left"
     padded = partial(PaddedRows, on_the_left=on_the_left)
     return {
         "input_ids": padded(

@@ -14,6 +14,15 @@ from ...exceptions import Caution, warn_of
 from ._differences import ScoreDifferences, cautions_about_differences, difference_row
 from ._probe_report import ProbeReport
 
+# The cautions of a study that also limit a difference between two of them.
+INHERITED = (
+    "copies",
+    "few_training_rows",
+    "ordered_rows",
+    "overlapping_folds",
+    "repeated_pattern",
+)
+
 
 def compare_reports(
     first: ProbeReport, second: ProbeReport, *, layers: Mapping[str, str] | None = None
@@ -179,7 +188,7 @@ def compare_runs(recipes: Mapping[Any, Sequence[ProbeReport]]) -> Report:
         strict = evidence.interval(strict_tail)
         rows.append(
             {
-                "layer": layer,
+                **_names_of(layer, first),
                 "target": target,
                 "metric": first._metrics[target],
                 "difference": difference,
@@ -189,8 +198,11 @@ def compare_runs(recipes: Mapping[Any, Sequence[ProbeReport]]) -> Report:
                 "differs": strict.low > 0 or strict.high < 0,
             }
         )
-    cautions = [*cautions_about_differences(first.cautions), *_identical_runs(runs)]
-    warn_of(own for own in cautions if own.code == "identical_runs")
+    inherited = (
+        own for report in reports for own in report.cautions if own.code in INHERITED
+    )
+    cautions = [*dict.fromkeys(inherited), *_identical_runs(runs)]
+    warn_of(cautions)
     a, b = runs
     note = (
         f"“{a}” less “{b}”, with {100 * first.confidence:g}% intervals over rows and "
@@ -203,6 +215,16 @@ def compare_runs(recipes: Mapping[Any, Sequence[ProbeReport]]) -> Report:
         "confidence": first.confidence,
     }
     return Report(columns_of(rows), cautions=cautions, settings=settings, notes=[note])
+
+
+def _names_of(layer: str, report: ProbeReport) -> dict[str, Any]:
+    """Return the cells that name a layer, with the parts of a pair."""
+    row = report.table["layer"].tolist().index(layer)
+    return {
+        name: report.table[name][row]
+        for name in ("layer", "row", "column")
+        if name in report.table
+    }
 
 
 def _check_recipes(recipes: Any) -> dict[Any, list[ProbeReport]]:

@@ -177,12 +177,12 @@ def probe_curve(
     warn_of(cautions)
     rows = [
         {
-            "layer": name,
-            "target": target.name,
+            **layers.columns_for(name),
+            "target": target,
             "size": size,
-            **cells[name, target.name, size],
+            **cells.get((name, target, size), {}),
         }
-        for name, target, size in product(layers, readings.targets, counts)
+        for name, target, size in product(layers, readings.names, counts)
     ]
     unit = "rows" if shots is None else "rows for each class"
     note = (
@@ -213,6 +213,12 @@ def _check_counts(sizes: Any, shots: Any, targets: Sequence[Target]) -> list[int
     )
     if not counts:
         raise ValueError(f"{name} is empty; expected at least one number.")
+    n_classes = next((target.n_classes for target in targets if target.n_classes), 0)
+    if shots is None and counts[0] < n_classes:
+        raise ValueError(
+            f"sizes must be at least the number of classes, {n_classes}; got "
+            f"{counts[0]}."
+        )
     for target in targets if shots is not None else ():
         if not target.n_classes:
             raise ValueError(
