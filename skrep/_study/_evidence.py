@@ -100,12 +100,17 @@ class Evidence:
             return Interval(self.score, lowest, highest)
         critical = self.sample.critical_value(tail)
         variance = self._variance(self.influence)
-        if any(added for added, _ in self.draws):
-            parts = [(variance, max(self.sample.n_effective - 1, 1)), *self.draws]
-            variance = sum(own for own, _ in parts)
-            # These are Welch and Satterthwaite's degrees of freedom.
-            freedom = 1 / sum((own / variance) ** 2 / count for own, count in parts)
-            critical = float(stdtrit(freedom, 1 - tail))
+        if of_draws := sum(own for own, _ in self.draws):
+            # Welch's degrees of freedom join the two sides. The rows keep their own, or
+            # a few draws that agree by luck would seem to be as certain as they are.
+            freedom = 1 / sum(
+                (own / of_draws) ** 2 / count for own, count in self.draws
+            )
+            squared_margin = (
+                critical**2 * variance + stdtrit(freedom, 1 - tail) ** 2 * of_draws
+            )
+            variance += of_draws
+            critical = float(np.sqrt(squared_margin / variance))
         if np.isinf(highest):
             margin = critical * np.sqrt(variance + self.sample.one_miss**2)
             low = self.score - margin

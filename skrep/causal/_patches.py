@@ -175,9 +175,9 @@ class Patcher:
                     own, edits = needed[some // self.n_edits], some % self.n_edits
                     batch = pairs.inputs.take(jobs.pairs[own])
                     bank = differences[match.layer]
-                    ways = mixes[
-                        batch.rows, (edits - 1) // 2, : len(bank)
-                    ] @ bank.astype(np.float32)
+                    mix = mixes[batch.rows, (edits - 1) // 2, : len(bank)]
+                    # A product by BLAS would leave its threads spinning beside torch's.
+                    ways = np.einsum("nk,kd->nd", mix, bank.astype(np.float32))
                     ways *= np.where(edits % 2, 1, -1)[:, None]
                     edit = partial(
                         _patched,
