@@ -77,7 +77,7 @@ class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
         Each row's cluster, from the largest to the smallest.
     n_clusters_ : int
         Their number.
-    dimensions_ : ndarray of shape (n_clusters_,)
+    dimensions_ : ndarray of shape (n_clusters,)
         The axes of each before a sharp drop to noise, or else all that vary by more
         than eps allows.
     n_components_ : int

@@ -119,6 +119,11 @@ def cautions_of(fits: Sequence[LinearFit]) -> list[Caution]:
     return cautions
 
 
+def _without_moments(fits: Sequence[LinearFit]) -> list[LinearFit]:
+    """Drop the d × d matrices, which only a later batch would need."""
+    return [replace(fit, moments=None) for fit in fits]
+
+
 def _least_errors(by_rival: Sequence[Sequence[LinearFit]]) -> list[LinearFit]:
     """Return the best of several fits for each target."""
     return [
@@ -232,7 +237,10 @@ class LinearFitter:
     ) -> Iterator[Mapping[int, FoldModel]]:
         """Yield the models of all folds at once, since they are small."""
         sets = list(trains.values())
-        by_rival = [list(own.solve_folds(design, layer, sets)) for own in self.rivals]
+        by_rival = [
+            [_without_moments(fits) for fits in own.solve_folds(design, layer, sets)]
+            for own in self.rivals
+        ]
         all_fits = map(_least_errors, zip(*by_rival, strict=True))
         yield {
             fold: LinearModel(design, fits)

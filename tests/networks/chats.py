@@ -1,7 +1,9 @@
 """Tiny tokenizers with chat templates in the manner of three families of models."""
 
-import tokenizers
-import transformers
+import pytest
+
+tokenizers = pytest.importorskip("tokenizers")
+transformers = pytest.importorskip("transformers")
 
 TEMPLATES = {
     "chatml": (

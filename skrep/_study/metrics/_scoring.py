@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -132,8 +133,12 @@ class ScorerMetric(Metric):
         codes = np.arange(3)
         needs: list[OutputKind] = []
         reason = "it asks for none"
-        for _ in METHODS:
-            model = Replay(None, [kind for kind in METHODS if kind not in needs], codes)
+        # scikit-learn 1.8 wants a scorer's pos_label among the classes, unless those
+        # are 2-D.
+        for labels, _ in product([codes, np.eye(3, dtype=int)], METHODS):
+            model = Replay(
+                None, [kind for kind in METHODS if kind not in needs], labels
+            )
             try:
                 self._call(model, codes)
             except Exception as error:  # it got no outputs, so it fails in some way

@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, SplineTransformer
 
 from ..._core._relu_network import stand_in_layers
-from ..._core._rows import map_rows
+from ..._core._rows import derive, map_rows, row_blocks, side_by_side
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import RowOrder, check_matrix
 from ..._inputs._labels import check_labels, holds_labels
@@ -88,9 +88,7 @@ class ProbeSources:
         if self.given is not None and self.splines is not None:
             # Splines cost a little where no relation is curved, so a layer must beat
             # the given columns both with them and without.
-            self.given = self.splines.transform(
-                map_rows(np.asarray, self.given, self.given.shape[1])
-            )
+            self.given = _expanded(self.splines, self.given)
             self.shared[Source("given", "splines")] = self.given
 
     def each(
@@ -207,6 +205,21 @@ def _fit_splines(given: Rows) -> ColumnTransformer | None:
             steps.append((str(i), spline, [i]))
     steps.append(("plain", "passthrough", list(range(width))))
     return ColumnTransformer(steps).fit(values) if len(steps) > 1 else None
+
+
+def _expanded(splines: ColumnTransformer, given: Rows) -> Rows:
+    """Return what `splines` makes of the given columns, without large copies."""
+    n_rows, width = given.shape
+    n_curves = len(splines.get_feature_names_out()) - width
+    curves = np.empty((n_rows, n_curves), np.float32)  # they lie between 0 and 1
+    is_single = True  # whether float32 holds the plain columns exactly
+    for block in row_blocks(n_rows, 8 * n_curves):
+        values = np.asarray(given[block], float)
+        curves[block] = splines.transform(values)[:, :n_curves]
+        with np.errstate(over="ignore"):
+            is_single &= np.array_equal(values.astype(np.float32), values)
+    dtype = np.float32 if is_single else np.float64
+    return derive(side_by_side, [curves, given], n_curves + width, dtype)
 
 
 def with_splines(splines: ColumnTransformer, n_units: int, X: ArrayLike) -> Array:
