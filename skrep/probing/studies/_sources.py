@@ -210,15 +210,14 @@ def _fit_splines(given: Rows) -> ColumnTransformer | None:
 def _expanded(splines: ColumnTransformer, given: Rows) -> Rows:
     """Return what `splines` makes of the given columns, without large copies."""
     n_rows, width = given.shape
+    values = map_rows(np.asarray, given, width)
     n_curves = len(splines.get_feature_names_out()) - width
     curves = np.empty((n_rows, n_curves), np.float32)  # they lie between 0 and 1
-    is_single = True  # whether float32 holds the plain columns exactly
     for block in row_blocks(n_rows, 8 * n_curves):
-        values = np.asarray(given[block], float)
-        curves[block] = splines.transform(values)[:, :n_curves]
-        with np.errstate(over="ignore"):
-            is_single &= np.array_equal(values.astype(np.float32), values)
-    dtype = np.float32 if is_single else np.float64
+        curves[block] = splines.transform(values[block])[:, :n_curves]
+    with np.errstate(over="ignore"):
+        fits_float32 = np.array_equal(values.astype(np.float32), values)
+    dtype = np.float32 if fits_float32 else np.float64
     return derive(side_by_side, [curves, given], n_curves + width, dtype)
 
 
