@@ -47,6 +47,8 @@ class PathSolver:
 
     def _rotate(self, x: Array, transpose: str) -> Array:
         rotated = np.array(x, self.tau.dtype, order="F")
+        # With the least workspace LAPACK does not form blocks, which a few columns
+        # would not repay.
         lwork = 64 * (x.shape[1] + 65)
         return self._multiply(
             "L", transpose, self.reflectors, self.tau, rotated, lwork, overwrite_c=True
@@ -153,12 +155,15 @@ def make_solver(
     rhs: Array,
     alphas: Array,
     max_condition: float = MAX_SINGLE_CONDITION,
+    *,
+    prefers_eigenvectors: bool = False,
 ) -> Solver:
     """Return the cheapest solver that is accurate for all of `alphas`.
 
     A float32 matrix is refused past the condition number `max_condition`.
     """
-    kind = PathSolver if device_for(np.float64) is None else EigenSolver
+    is_on_device = device_for(np.float64) is not None
+    kind = EigenSolver if prefers_eigenvectors or is_on_device else PathSolver
     if matrix.dtype == np.float32:
         solver = kind(matrix, rhs)
         if not solver.is_definite(alphas.min() - solver.largest / max_condition):

@@ -314,6 +314,79 @@ def test_alpha_is_chosen_on_folds_of_whole_groups(rng, n_rows, width, weighted):
         )
 
 
+def inner_errors(X, Y, groups, alphas):
+    """Return each inner fold's squared errors, as (5, n_alphas, n_columns)."""
+    Z = StandardScaler().fit_transform(X)
+    shuffled = np.random.default_rng(0).permutation(groups.max() + 1)[groups]
+    return np.array(
+        [
+            [
+                np.square(
+                    Ridge(alpha * len(a)).fit(Z[a], Y[a]).predict(Z[b]) - Y[b]
+                ).sum(0)
+                for alpha in alphas
+            ]
+            for a, b in GroupKFold(5).split(X, groups=shuffled)
+        ]
+    )
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+def test_each_target_uses_the_inner_folds_that_it_needs(rng):
+    # Each fold holds out 80 groups of 20 rows.
+    groups, alphas = np.arange(8000) // 20, np.geomspace(1e-4, 1, 41)
+    X = rng.normal(size=(8000, 30))
+    independent = rng.normal(size=(8000, 4))
+    shared_in_groups = rng.normal(size=(400, 4))[groups]
+    in_a_few_rows = 10.0 * (rng.random((8000, 4)) < 0.01)
+    Y = X[:, :12] / 4 + np.hstack([independent, shared_in_groups, in_a_few_rows])
+    best = inner_errors(X, Y, groups, alphas).cumsum(axis=0).argmin(axis=1)
+    # For each kind of noise, the number of folds shows in some choice.
+    assert (best[0] != best[3]).reshape(3, 4).any(axis=1).all()
+    expected = alphas[best[np.repeat([0, 3, 3], 4), range(12)]]
+    assert_array_equal(RidgeProbeCV(alphas).fit(X, Y, groups=groups).alpha_, expected)
+    alone = [RidgeProbeCV(alphas).fit(X, y, groups=groups).alpha_ for y in Y.T]
+    assert_array_equal(alone, expected)
+
+
+def test_a_few_large_groups_are_all_held_out_in_turn(rng):
+    groups, alphas = np.arange(10_000) // 500, np.geomspace(1e-4, 1, 41)
+    X = rng.normal(size=(10_000, 30))
+    Y = X[:, :4] + rng.normal(size=(10_000, 4))
+    best = inner_errors(X, Y, groups, alphas).sum(axis=0).argmin(axis=0)
+    assert_array_equal(
+        RidgeProbeCV(alphas).fit(X, Y, groups=groups).alpha_, alphas[best]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("n_classes", [3, 5, 12])
+def test_many_classes_get_the_alpha_with_the_least_error(rng, dtype, n_classes):
+    groups, alphas = np.arange(600) // 15, np.geomspace(1e-3, 1e2, 101)
+    X = (rng.normal(size=(600, 40)) + rng.normal(3, size=(40, 40))[groups]).astype(
+        dtype
+    )
+    y = (X[:, :n_classes] + rng.normal(size=(600, n_classes))).argmax(axis=1)
+    signs = np.where(y[:, None] == np.arange(n_classes), 1.0, -1.0)
+    errors = inner_errors(X.astype(float), signs, groups, alphas).sum(axis=(0, 2))
+    probe = RidgeProbeClassifierCV(alphas).fit(X, y, groups=groups)
+    assert probe.alpha_ == alphas[errors.argmin()]
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+def test_held_out_groups_have_no_part_in_their_folds_fit(rng):
+    groups = np.arange(6000) // 12
+    X = rng.normal(size=(6000, 20))
+    y = (X[:, :6] + rng.normal(size=(6000, 6))).argmax(axis=1)
+    cv, probe = GroupKFold(5), RidgeProbeClassifierCV(np.geomspace(1e-4, 1, 41))
+    by_hand = [
+        probe.fit(X[a], y[a], groups=groups[a]).score(X[b], y[b])
+        for a, b in cv.split(X, groups=groups)
+    ]
+    report = probe_layers(X, y, probe=probe, cv=cv, groups=groups)
+    assert report.table["score"] == pytest.approx(np.mean(by_hand), abs=1e-12)
+
+
 @pytest.mark.parametrize("has_copies", [False, True])
 @pytest.mark.parametrize("grouped", [False, True])
 def test_a_large_wide_float32_layer_is_as_good_as_float64(rng, has_copies, grouped):

@@ -210,7 +210,7 @@ class RidgeProbe(RidgeRegressor):
             if not is_first:
                 moments = merge_moments([self._earlier_moments(len(targets)), moments])
             flat = (as_array(y) if is_first else self.coef_).ndim == 1
-            self._store(targets, Primal(moments, penalty).fit(Y), flat)
+            self._store(targets, Primal(moments, Y, penalty).fit(), flat)
         return self
 
     def _earlier_moments(self, n_targets: int) -> Moments:

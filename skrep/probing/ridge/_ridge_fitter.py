@@ -12,12 +12,21 @@ from ..._study._folds import inner_splits
 from ..._study.metrics._metric import Metric
 from .._linear_fitter import LinearFitter, Training
 from .._linear_map import LinearFit
-from ._ridge_solver import fit_ridge_on_folds, fit_ridge_to_sets, ridge_memory
+from ._ridge_solver import (
+    InnerFolds,
+    fit_ridge_on_folds,
+    fit_ridge_to_sets,
+    held_weights,
+    ridge_memory,
+)
 
 N_RIDGE_FOLDS = 5
 
-# Once the folds so far hold out this many groups, more would hardly change the choice.
-ENOUGH_HELD_OUT_GROUPS = 300
+# More folds would hardly change the choice of alpha once those so far hold out this
+# many groups, or rows that are worth as many independent ones.
+ENOUGH_HELD_OUT = 300
+# Fewer groups than this may differ from the others by luck, however large they are.
+MIN_HELD_OUT_GROUPS = 50
 
 
 class RidgeFitter(LinearFitter):
@@ -36,20 +45,20 @@ class RidgeFitter(LinearFitter):
 
     def default_splits(self, n_rows: int, groups: Array | None) -> list[Split]:
         """Return no folds, which means GCV, unless groups have to stay whole."""
-        if groups is None:
-            return []
-        splits = inner_splits(n_rows, groups, N_RIDGE_FOLDS)
-        n_held = np.cumsum([len(np.unique(groups[test])) for _, test in splits])
-        return splits[: n_held.searchsorted(ENOUGH_HELD_OUT_GROUPS) + 1]
+        return [] if groups is None else inner_splits(n_rows, groups, N_RIDGE_FOLDS)
 
     def can_share(self, Y: TargetColumns) -> bool:
         """Tell whether several targets can be solved together."""
         return self.class_weight is None and super().can_share(Y)
 
-    def inner_rows(self, Y: TargetColumns, training: Training) -> list[Split]:
+    def inner_folds(self, Y: TargetColumns, training: Training) -> InnerFolds:
         """Return the folds that choose alpha, as rows of the layer."""
         rows = training.rows
-        return [(rows[a], rows[b]) for a, b in self.inner_splits(Y, training)]
+        splits = [(rows[a], rows[b]) for a, b in self.inner_splits(Y, training)]
+        n_used = np.full(len(Y.widths), len(splits))
+        if splits and self.cv is None:
+            n_used = _folds_needed(Y, splits, training).clip(max=len(splits))
+        return InnerFolds(splits[: n_used.max()], n_used)
 
     def solve_together(
         self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
@@ -62,13 +71,13 @@ class RidgeFitter(LinearFitter):
             weights = np.ones(len(codes)) if weights is None else weights
             totals = np.bincount(codes[rows], weights[rows], Y.n_classes[0])
             weights = weights * self.class_factors(classes[0], totals)[codes]
-        splits = self.inner_rows(Y, training)
+        inner = self.inner_folds(Y, training._replace(weights=weights))
         # All rows are read by slices, which is faster than by their numbers.
         is_all = len(rows) == X.shape[0] and (rows == np.arange(len(rows))).all()
         own = None if is_all else rows
         if self.cv is not None:
-            return fit_ridge_on_folds(X, Y, self.penalty, own, splits, weights)
-        return next(fit_ridge_to_sets(X, Y, self.penalty, [own], [splits], weights))
+            return fit_ridge_on_folds(X, Y, self.penalty, own, inner, weights)
+        return next(fit_ridge_to_sets(X, Y, self.penalty, [own], [inner], weights))
 
     def solve_folds(
         self, design: Design, layer: Rows, trains: Sequence[Array]
@@ -77,7 +86,49 @@ class RidgeFitter(LinearFitter):
         Y = design.columns
         if self.cv is not None or not self.can_share(Y):
             return super().solve_folds(design, layer, trains)
-        splits = [
-            self.inner_rows(Y, Training(train, design.groups)) for train in trains
-        ]
-        return fit_ridge_to_sets(layer, Y, self.penalty, trains, splits)
+        inner = (self.inner_folds(Y, Training(rows, design.groups)) for rows in trains)
+        return fit_ridge_to_sets(layer, Y, self.penalty, trains, inner)
+
+
+def _folds_needed(Y: TargetColumns, splits: list[Split], training: Training) -> Array:
+    """Return how many of the first folds hold out enough for each target."""
+    rows = training.rows
+    groups = np.asarray(training.groups)
+    n_groups = np.cumsum([len(np.unique(groups[test])) for _, test in splits])
+    least, most = n_groups.searchsorted([MIN_HELD_OUT_GROUPS, ENOUGH_HELD_OUT]) + 1
+    if least == most:
+        return np.full(len(Y.widths), most)
+    weights = np.ones(len(rows)) if training.weights is None else training.weights[rows]
+    codes = np.unique(groups[rows], return_inverse=True)[1]
+    worth = [_independent_rows(own, codes, weights) for own in Y[rows].each_target()]
+    held_shares = held_weights(splits, training.weights).cumsum() / weights.sum()
+    held_worth = np.outer(held_shares, worth)
+    return ((held_worth < ENOUGH_HELD_OUT).sum(axis=0) + 1).clip(least, most)
+
+
+def _independent_rows(target: TargetColumns, groups: Array, weights: Array) -> float:
+    """Return how many independent, equal rows would tell as much about one target.
+
+    Rows count for less if a few of them hold the target's variance, as those of a rare
+    class do, and if those of a group are alike.
+    """
+    values = target.parts[0][:, 0]
+    weights = weights / weights.sum()
+    if n_classes := target.n_classes[0]:
+        shares = np.bincount(values, weights, n_classes)
+        # A row's squared distance from the mean, with a column for each class.
+        squares = 1 - 2 * shares[values] + np.square(shares).sum()
+        cells = groups * n_classes + values
+        sums = np.bincount(cells, weights, (groups.max() + 1) * n_classes)
+        sums = sums - np.outer(np.bincount(groups, weights), shares).ravel()
+    else:
+        gaps = values - np.average(values, weights=weights)
+        gaps /= np.abs(gaps).max() or 1
+        squares = gaps**2
+        sums = np.bincount(groups, weights * gaps)
+    parts = weights * squares
+    if not parts.any():
+        return 0.0
+    n_carrying = parts.sum() ** 2 / np.square(parts).sum()
+    design_effect = np.square(sums).sum() / (weights * parts).sum()
+    return float(n_carrying / max(design_effect, 1))

@@ -17,6 +17,7 @@ from ..._core._memory import float64_bytes
 from ..._core._moments import Moments, moments_of, moments_of_sets, remove_moments
 from ..._core._solvers import (
     MAX_SEARCH_CONDITION,
+    EigenSolver,
     NeedsDoublePrecision,
     Solver,
     make_solver,
@@ -38,6 +39,31 @@ PAIRS = ((0, 0), (0, 1))  # XᵀX and XᵀY
 EDGE_GAIN = 1e-3
 
 
+class InnerFolds(NamedTuple):
+    """The folds that choose alpha. A target uses as many of the first as it needs."""
+
+    splits: Sequence[Split]
+    n_used: Array  # (n_targets,)
+
+    def mean_error(
+        self, errors: Sequence[Array], weights: Array | None
+    ) -> Array | None:
+        """Put each fold's summed errors on the scale of the variance, as GCV's are."""
+        held = held_weights(self.splits, weights)
+        if not held.any():
+            return None
+        is_used = np.arange(len(self.splits))[:, None] < self.n_used
+        total = np.einsum("fat,ft->at", errors, is_used)
+        return total / np.einsum("f,ft->t", held, is_used)
+
+
+def held_weights(splits: Sequence[Split], weights: Array | None) -> Array:
+    """Return the total weight of the rows that each fold holds out."""
+    return np.array(
+        [len(test) if weights is None else weights[test].sum() for _, test in splits]
+    )
+
+
 def ridge_memory(n_rows: int, width: int, n_columns: int) -> float:
     """Estimate the bytes that a fit takes, cross-validated or not."""
     size = min(n_rows, width)
@@ -50,12 +76,17 @@ def ridge_memory(n_rows: int, width: int, n_columns: int) -> float:
 
 
 class _System:
-    """A factorised training set. Subclasses work in feature or in sample space."""
+    """A factorised training set. Subclasses work in feature or in sample space.
+
+    Errors have the shape (n_alphas, n_targets), and are summed over a target's columns.
+    """
 
     solver: Solver
 
-    def __init__(self, moments: Moments, penalty: Penalty) -> None:
+    def __init__(self, moments: Moments, Y: TargetColumns, penalty: Penalty) -> None:
         self.moments = moments
+        self.Y = Y
+        self.penalty = penalty
         self.alphas = penalty.alphas
         self.scale = penalty.inverse_scale(moments)
         self.variance = moments.squares[1] / moments.weight
@@ -77,39 +108,38 @@ class _System:
         raise NotImplementedError
 
     def gcv_error(self) -> Array:
-        """Return the generalised cross-validation error, (n_alphas, n_columns)."""
+        """Return the generalised cross-validation error."""
         errors = np.full((len(self.alphas), len(self.variance)), np.inf)
         for i, alpha in enumerate(self.alphas.tolist()):
             solution = self._solve(alpha)
             free = 1 - (solution.dof + 1) / self.moments.count
             if free > 1e-10:
                 errors[i] = self._training_error(alpha, solution) / free**2
-        return errors
+        return self.Y.pool(errors)
 
-    def fit(
-        self, targets: TargetColumns, errors: Array | None = None
-    ) -> list[LinearFit]:
+    def _no_error(self) -> Array:
+        return np.zeros((len(self.alphas), len(self.Y.widths)))
+
+    def fit(self, errors: Array | None = None) -> list[LinearFit]:
         """Solve each target at the alpha with the least error, by default GCV's."""
+        variances = self.Y.pool(self.variance)
         if errors is None:
-            several = len(self.alphas) > 1
-            errors = self.gcv_error() if several else self.variance[None]
-        errors = targets.pool(errors)
+            errors = self.gcv_error() if len(self.alphas) > 1 else variances[None]
         best = len(errors) - 1 - errors[::-1].argmin(axis=0)  # ties: the simpler fit
         x = np.empty_like(self.solver.rhs)
         dof = np.empty(len(best))
         for i in np.unique(best):
             solution = self._solve(float(self.alphas[i]))
-            is_chosen = np.repeat(best == i, targets.widths)
+            is_chosen = np.repeat(best == i, self.Y.widths)
             x[:, is_chosen] = solution.x[:, is_chosen]
             dof[best == i] = solution.dof
         coef = self._coef(self.solver.restore(x))
         x_mean, y_mean = self.moments.means
         intercept = y_mean - np.einsum("i,ij->j", x_mean, coef)
 
-        variances = targets.pool(self.variance)
         kept = self.moments if self.moments.products else None
         fits = []
-        for i, columns in enumerate(targets.slices):
+        for i, columns in enumerate(self.Y.slices):
             alpha = float(self.alphas[best[i]])
             luck = 2 * errors[best[i], i] / self.moments.count  # one column's worth
             margin = EDGE_GAIN * variances[i] + luck
@@ -138,11 +168,12 @@ class Primal(_System):
     def __init__(
         self,
         moments: Moments,
+        Y: TargetColumns,
         penalty: Penalty,
         read: Any = None,
         search_dtype: Any = np.float64,
     ) -> None:
-        super().__init__(moments, penalty)
+        super().__init__(moments, Y, penalty)
         self.read = read
         self.search_dtype = search_dtype
         self.solver = make_solver(*self._equations(moments), self.alphas)
@@ -162,7 +193,7 @@ class Primal(_System):
         return x * self.scale[:, None]
 
     def held_out_error(self, held: Moments) -> Array:
-        """Return the summed squared error on other rows, (n_alphas, n_columns)."""
+        """Return the summed squared error on other rows."""
         return self._error(self.solver, self.moments, held)
 
     def inner_error(self, train: Array, test: Array) -> Array:
@@ -172,27 +203,63 @@ class Primal(_System):
     def error_without(self, held: Moments) -> Array:
         """Do what `inner_error` does, given the moments of the held-out rows."""
         if held.count in (0, self.moments.count):
-            return np.zeros((len(self.alphas), len(self.variance)))
+            return self._no_error()
         rest = remove_moments(self.moments, held)
-        matrix, rhs = self._equations(rest)
-        return self._error(
-            _search_solver(matrix, rhs, self.alphas, self.search_dtype), rest, held
+        solver = _search_solver(
+            *self._equations(rest),
+            self.alphas,
+            self.search_dtype,
+            prefers_eigenvectors=self._has_many_classes,
         )
+        return self._error(solver, rest, held)
+
+    @property
+    def _has_many_classes(self) -> bool:
+        """Whether `_errors_by_target` saves more time than eigenvectors cost."""
+        widths = self.Y.widths
+        return widths.mean() > 4 and 16 * widths.sum() > len(self.scale)
 
     def _error(self, solver: Solver, fitted: Moments, held: Moments) -> Array:
-        """Return the errors, with all terms in the standardised units of the solver."""
+        # The held-out products, about the fitted means and in the units of the solver.
         x_gap = (held.means[0] - fitted.means[0]) * self.scale
         y_gap = held.means[1] - fitted.means[1]
-        scatter = held.products[0, 0] * self.scale * self.scale[:, None]
-        cross = held.products[0, 1].T * self.scale
+        scatter = held.products[0, 0] * self.scale
+        scatter *= self.scale[:, None]
+        matmul(held.weight * x_gap[:, None], x_gap[None], add_to=scatter)
+        cross = held.products[0, 1] * self.scale[:, None]
+        cross += np.outer(held.weight * x_gap, y_gap)
+        of_the_mean = self.Y.pool(held.squares[1] + held.weight * y_gap**2)
+        if isinstance(solver, EigenSolver) and self._has_many_classes:
+            return of_the_mean + self._errors_by_target(solver, scatter, cross)
+        return of_the_mean + self._errors_by_column(solver, scatter, cross)
+
+    def _errors_by_column(self, solver: Solver, scatter: Array, cross: Array) -> Array:
+        """Return xᵀ·scatter·x − 2xᵀ·cross, for the solution x of each alpha."""
         errors = []
         for x in solutions_along(solver, self.alphas):
-            coef = x.T.reshape(-1, *cross.shape)
+            coef = x.T.reshape(-1, *cross.T.shape)
             pull = matmul(x.T, scatter.astype(x.dtype, copy=False)).reshape(coef.shape)
-            bias = y_gap - np.einsum("akd,d->ak", coef, x_gap)
-            spread = np.einsum("akd,akd->ak", pull - 2 * cross, coef)
-            errors.append(spread + held.weight * bias**2)
-        return np.vstack(errors) + held.squares[1]
+            errors.append(np.einsum("akd,akd->ak", pull - 2 * cross.T, coef))
+        return self.Y.pool(np.vstack(errors))
+
+    def _errors_by_target(
+        self, solver: EigenSolver, scatter: Array, cross: Array
+    ) -> Array:
+        """Do the same with no solution formed.
+
+        Along the eigenvectors, alpha only rescales the rows of the right-hand side. So
+        a target's columns can be summed once, before any alpha is tried.
+        """
+        vectors = solver.vectors
+        scatter = matmul(vectors.T, matmul(scatter.astype(vectors.dtype), vectors))
+        factors = 1 / (solver.values + self.alphas[:, None])  # (n_alphas, d)
+        overlaps = self.Y.pool(solver.rhs * matmul(vectors.T, cross))
+        errors = -2 * matmul(factors, overlaps)
+        for i, columns in enumerate(self.Y.slices):
+            products = matmul(solver.rhs[:, columns], solver.rhs[:, columns].T)
+            products *= scatter
+            errors[:, i] += (matmul(factors, products) * factors).sum(axis=1)
+        return errors
 
 
 def _fits_float32(sizes: Array) -> bool:
@@ -200,15 +267,16 @@ def _fits_float32(sizes: Array) -> bool:
     return bool(((sizes == 0) | ((sizes > 1e-12) & (sizes < 1e12))).all())
 
 
-def _search_solver(matrix: Array, rhs: Array, alphas: Array, dtype: Any) -> Solver:
+def _search_solver(
+    matrix: Array, rhs: Array, alphas: Array, dtype: Any, **options: bool
+) -> Solver:
     """Return a solver that is good enough to choose alpha, in `dtype` if it may be."""
     is_in_range = _fits_float32(np.abs(rhs).max(axis=0))
     if dtype == np.float32 and len(matrix) > 2 and is_in_range:
         with suppress(NeedsDoublePrecision):
-            return make_solver(
-                matrix.astype(dtype, copy=False), rhs, alphas, MAX_SEARCH_CONDITION
-            )
-    return make_solver(matrix.astype(float, copy=False), rhs, alphas)
+            single = matrix.astype(dtype, copy=False)
+            return make_solver(single, rhs, alphas, MAX_SEARCH_CONDITION, **options)
+    return make_solver(matrix.astype(float, copy=False), rhs, alphas, **options)
 
 
 class Dual(_System):
@@ -224,7 +292,6 @@ class Dual(_System):
         moments: Moments | None = None,
     ) -> None:
         self.X = X
-        self.Y = Y
         self.weights = np.ones(X.shape[0]) if weights is None else weights
         self.rows = np.sort(rows[self.weights[rows] > 0])
         self.dtype = penalty.kernel_dtype(X, self.rows)
@@ -234,7 +301,7 @@ class Dual(_System):
                 "extremes": penalty.is_robust,
             }
             moments = moments_of([X, Y], [], self.rows, weights=weights, **options)
-        super().__init__(moments, penalty)
+        super().__init__(moments, Y, penalty)
         self.roots = np.sqrt(self.weights[self.rows] / moments.weight)[:, None]
         if not _fits_float32(np.concatenate([self.scale, np.sqrt(self.variance)])):
             self.dtype = np.float64
@@ -287,7 +354,7 @@ class Dual(_System):
         return np.vstack(blocks) * self.scale[:, None]
 
     def held_out_error(self, rows: Array) -> Array:
-        """Return the summed squared error on other rows, (n_alphas, n_columns)."""
+        """Return the summed squared error on other rows."""
         cross = np.zeros((len(rows), len(self.rows)))
         for held, own in zip(
             self._column_blocks(rows), self._column_blocks(self.rows), strict=True
@@ -299,7 +366,7 @@ class Dual(_System):
         """Return the summed squared error on `test` of fits to the other rows."""
         train, test = (rows[self.weights[rows] > 0] for rows in (train, test))
         if not (len(train) and len(test)):
-            return np.zeros((len(self.alphas), len(self.variance)))
+            return self._no_error()
         places = self.rows.searchsorted(np.concatenate([train, test]))
         both = self.kernel[places].take(places[: len(train)], axis=1)
         # The kernel is centred again, on the mean of `train`.
@@ -321,7 +388,7 @@ class Dual(_System):
             outputs = matmul(cross, np.sqrt(shares)[:, None] * x)
             gaps = outputs.reshape(len(test), -1, truth.shape[1]) - truth[:, None]
             errors.append(np.einsum("n,nak,nak->ak", self.weights[test], gaps, gaps))
-        return np.vstack(errors)
+        return self.Y.pool(np.vstack(errors))
 
 
 class FoldMoments(NamedTuple):
@@ -344,22 +411,14 @@ def read_moments(
     return next(moments), (FoldMoments(next(moments), next(moments)) for _ in splits)
 
 
-def fit_moments(
-    moments: Moments, folds: Iterable[FoldMoments], Y: TargetColumns, penalty: Penalty
-) -> list[LinearFit]:
-    """Fit to `moments`, choosing alphas by their error over `folds`, or else by GCV."""
-    system = Primal(moments, penalty)
-    errors = []
-    held_weight = 0.0
-    for fold in folds:
-        if fold.train is None:
-            errors.append(system.error_without(fold.held))
-        else:
-            errors.append(Primal(fold.train, penalty).held_out_error(fold.held))
-        held_weight += fold.held.weight
-    # Held-out errors are put on the scale of the variance, like those of GCV.
-    mean_error = np.sum(errors, axis=0) / held_weight if errors else None
-    return system.fit(Y, mean_error)
+def held_out_errors(system: Primal, folds: Iterable[FoldMoments]) -> list[Array]:
+    """Return the summed squared errors of each fold of a system's rows."""
+    return [
+        system.error_without(fold.held)
+        if fold.train is None
+        else Primal(fold.train, system.Y, system.penalty).held_out_error(fold.held)
+        for fold in folds
+    ]
 
 
 def fit_ridge_on_folds(
@@ -367,25 +426,30 @@ def fit_ridge_on_folds(
     Y: TargetColumns,
     penalty: Penalty,
     rows: Array | None,
-    splits: Sequence[Split],
+    inner: InnerFolds,
     weights: Array | None,
 ) -> list[LinearFit]:
     """Fit on `rows`, choosing alphas over folds that are each standardised anew."""
-    if not is_wide(X, rows):
+    system: _System
+    if is_wide(X, rows):
+        errors = [
+            Dual(X, Y, train, weights, penalty).held_out_error(test)
+            for train, test in inner.splits
+        ]
+        rows = np.arange(X.shape[0]) if rows is None else rows
+        system = Dual(X, Y, rows, weights, penalty)
+    else:
         moments, folds = read_moments(
             [X, Y],
             rows,
-            splits,
+            inner.splits,
             weights=weights,
             dtype=penalty.dtype(X, rows),
             extremes=penalty.is_robust,
         )
-        return fit_moments(moments, folds, Y, penalty)
-    errors = [Dual(X, Y, a, weights, penalty).held_out_error(b) for a, b in splits]
-    rows = np.arange(X.shape[0]) if rows is None else rows
-    return Dual(X, Y, rows, weights, penalty).fit(
-        Y, _mean_error(errors, splits, weights)
-    )
+        system = Primal(moments, Y, penalty)
+        errors = held_out_errors(system, folds)
+    return system.fit(inner.mean_error(errors, weights))
 
 
 def fit_ridge_to_sets(
@@ -393,12 +457,12 @@ def fit_ridge_to_sets(
     Y: TargetColumns,
     penalty: Penalty,
     sets: Sequence[Array | None],
-    inner_splits: Sequence[Sequence[Split]],
+    inner_folds: Iterable[InnerFolds],
     weights: Array | None = None,
 ) -> Iterator[list[LinearFit]]:
     """Yield the fits for each set of rows, whose moments come from one read of X.
 
-    Alphas are chosen on a set's `inner_splits`, each of which must cut the set in two,
+    Alphas are chosen on a set's `inner_folds`, each of which must cut the set in two,
     or by GCV if it has none. None stands for all rows.
     """
     all_rows = [np.arange(X.shape[0]) if rows is None else rows for rows in sets]
@@ -412,21 +476,12 @@ def fit_ridge_to_sets(
         [X, Y], [], wide, dtype=penalty.kernel_dtype(X, smallest), **options
     )
     read = partial(moments_of, [X, Y], PAIRS, weights=weights, dtype=dtype)
-    for rows, splits in zip(all_rows, inner_splits, strict=True):
+    for rows, inner in zip(all_rows, inner_folds, strict=True):
         system: _System
         if is_wide(X, rows):
             system = Dual(X, Y, rows, weights, penalty, next(of_wide))
         else:
-            system = Primal(next(of_tall), penalty, read, dtype)
-        errors = [system.inner_error(train, test) for train, test in splits]
-        yield system.fit(Y, _mean_error(errors, splits, weights))
+            system = Primal(next(of_tall), Y, penalty, read, dtype)
+        errors = [system.inner_error(train, test) for train, test in inner.splits]
+        yield system.fit(inner.mean_error(errors, weights))
         del system  # or two are alive while the next is made
-
-
-def _mean_error(
-    errors: Sequence[Array], splits: Sequence[Split], weights: Array | None
-) -> Array | None:
-    """Put summed errors on the scale of the variance, like those of GCV."""
-    tests = [test for _, test in splits]
-    total = sum(len(test) if weights is None else weights[test].sum() for test in tests)
-    return np.sum(errors, axis=0) / total if total else None

@@ -37,7 +37,7 @@ from ...exceptions import Caution, prefixed, warn_of
 from .._linear_fitter import LinearModel, Training
 from .._linear_map import is_wide
 from ..ridge._ridge_fitter import RidgeFitter
-from ..ridge._ridge_solver import PAIRS, FoldMoments, fit_moments
+from ..ridge._ridge_solver import PAIRS, FoldMoments, Primal, held_out_errors
 from ._plan import plan_probes, read_targets
 from ._prober import Job, Prober
 
@@ -331,7 +331,8 @@ def _probe_moments(
     trains = [train for train, _ in predictions.splits]
     shared = moments_of_sets([X, Y], PAIRS, trains, dtype=float)
     for fold, train in enumerate(trains):
-        splits = fitter.inner_rows(Y, Training(train, design.groups))
+        inner = fitter.inner_folds(Y, Training(train, design.groups))
+        splits = inner.splits
         moments = next(shared)
         axes = axes_of_moments(moments, 0, ks[-1])
         # Only the folds of a probe's own cv are standardised anew.
@@ -369,9 +370,9 @@ def _probe_moments(
                 )
                 for own, held in rotated
             )
-            for fit in fit_moments(
-                truncate_moments(moments, k), folds, Y, fitter.penalty
-            ):
+            system = Primal(truncate_moments(moments, k), Y, fitter.penalty)
+            errors = inner.mean_error(held_out_errors(system, folds), None)
+            for fit in system.fit(errors):
                 coef = matmul(axes.directions[:, :k], fit.coef)
                 intercept = fit.intercept - axes.mean @ coef
                 fits.append(replace(fit, coef=coef, intercept=intercept))
