@@ -91,25 +91,30 @@ def type_targets(
     return [values[np.searchsorted(shares, u, side="right")][codes] for u in draws.T]
 
 
-def control_targets(
+def with_controls(
     target: Target,
     groups: Array | None,
     types: tuple[Array, Array] | None,
     n_controls: int,
     seed: int,
-) -> list[Array]:
-    """Return a target's controls: by type if there are types, and else shuffled."""
+) -> Array:
+    """Return a target's values and then its controls', as (n_rows, 1 + n_controls).
+
+    Controls are by type if there are types, and else shuffled.
+    """
     if not n_controls:
-        return []
+        return target.values[:, None]
     rows = target.known_rows
     values = target.values[rows]
     if types is not None:
-        return type_targets(target_distribution(values), types, n_controls, seed)
-    controls = []
-    for shuffled in shuffled_targets(values, groups_of(groups, rows), n_controls, seed):
-        controls.append(target.values.copy())
-        controls[-1][rows] = shuffled
-    return controls
+        controls = type_targets(target_distribution(values), types, n_controls, seed)
+        return np.column_stack([target.values, *controls])
+    answers = np.repeat(target.values[:, None], 1 + n_controls, axis=1)
+    rng = np.random.default_rng(seed)
+    orders = shuffled_rows(values, groups_of(groups, rows), n_controls, rng)
+    for column, order in enumerate(orders, 1):
+        answers[rows, column] = values[order]
+    return answers
 
 
 def few_types_seen(share: float) -> Iterator[Caution]:

@@ -17,7 +17,7 @@ from .._inputs._labels import check_factors, check_labels, group_leaders
 from .._inputs._options import draw_seed
 from .._inputs._targets import Target
 from ..exceptions import Caution
-from ._controls import control_targets, few_types_seen
+from ._controls import few_types_seen, with_controls
 from ._evidence import Sample
 from ._folds import between_share, crossed_splits, main_factor, run_length
 from ._task_cautions import cautions_about
@@ -107,10 +107,8 @@ class Design:
             for task in self.tasks
         )
 
-    def plan_task(
-        self, target: Target, metric: Metric, splits: list[Split], controls: list[Array]
-    ) -> Task:
-        """Return the task of scoring a target on some folds of this design's rows."""
+    def plan_task(self, target: Target, metric: Metric, splits: list[Split]) -> Task:
+        """Return the task of scoring a target, with no controls, on some folds."""
         splits = _scorable_folds(target, metric, splits)
         tests = tests_to_score(metric, splits)
         truths = [target.values[test] for test in tests]
@@ -153,8 +151,6 @@ class Design:
         )
         chance = _chance(target, metric, splits)
         answers = target.values[:, None]
-        if controls:
-            answers = np.column_stack([answers, *controls])
         return Task(target, metric, answers, splits, chance, sample, units, unit_shares)
 
 
@@ -183,7 +179,6 @@ def make_design(
 
     splits = crossed_splits(targets, cv, factors, fold_seed)
     run = 1 if factors else run_length(targets, splits)
-    codes = factors or [np.arange(n_rows) // run]
     design = Design(
         tasks=[],
         splits=splits,
@@ -191,7 +186,10 @@ def make_design(
         groups=main_factor(targets[0], factors),
         types=checked_types,
         run_length=run,
-        units=[(own % MAX_UNITS).astype(np.int16) for own in codes],
+        units=[
+            (codes % MAX_UNITS).astype(np.int16)
+            for codes in factors or [np.arange(n_rows) // run]
+        ],
         has_own_folds=not (cv is None or isinstance(cv, Integral)),
         seed=probe_seed,
         cautions=(),
@@ -202,25 +200,20 @@ def make_design(
     splits_by_rows = {b"": splits}
     for target, metric in zip(targets, metrics, strict=True):
         key = b"" if target.is_known is None else target.is_known.tobytes()
-        controls = control_targets(
-            target,
-            main_factor(target, factors),
-            checked_types,
-            n_controls,
-            control_seed,
-        )
         try:
             if key not in splits_by_rows:
                 splits_by_rows[key] = _known_rows_of_folds(target, splits)
             own_splits = splits_by_rows[key]
-            task = design.plan_task(target, metric, own_splits, controls)
+            task = design.plan_task(target, metric, own_splits)
         except UnscorableTarget as error:
             if not may_skip or (target is targets[-1] and not tasks):
                 raise
             cautions.append(unscored(str(error)))
             continue
-        tasks.append(task)
         cautions += cautions_about(task, factors)
+        factor = main_factor(target, factors)
+        answers = with_controls(target, factor, checked_types, n_controls, control_seed)
+        tasks.append(replace(task, answers=answers))
         if n_lost := len(own_splits) - len(task.splits):
             cautions.append(
                 Caution(

@@ -51,7 +51,8 @@ def make_splits(
             ]
         else:
             cv = GroupKFold(n_splits, **options)
-    rows = np.arange(len(y))
+    # Each fold lists every row, so in a long layer the folds outweigh the targets.
+    rows = np.arange(len(y), dtype=np.int32 if len(y) < 2**31 else np.int64)
     try:
         splits = [
             (rows[train], rows[test])

@@ -210,6 +210,13 @@ class Predictions:
         """Return the mean score of a target's controls, or NaN if it has none."""
         return self._mean_score(task, range(1, task.answers.shape[1]))
 
+    def forget_controls(self) -> None:
+        """Free the controls' outputs, which are most of the memory."""
+        self.by_fold = [
+            {request: values for request, values in own.items() if not request.column}
+            for own in self.by_fold
+        ]
+
     def _mean_score(self, task: Task, columns: Iterable[int]) -> float:
         tests = tests_to_score(task.metric, task.splits)
         return mean_of_defined(

@@ -63,7 +63,7 @@ class CarryOver:
                 metric = metric_for(task.target, "pooled_r2")
             elif not any(metric._is_defined(task.target.values[t]) for _, t in splits):
                 return
-            tasks.append(outer.plan_task(task.target, metric, splits, []))
+            tasks.append(outer.plan_task(task.target, metric, splits))
         self.design = outer.with_tasks(tasks)
 
     def score(self, layer: Rows, erasures: Sequence[Erasure]) -> list[Evidence]:

@@ -100,7 +100,6 @@ class EditStudy:
                 target,
                 metric_for(target, Margin() if is_margin(scoring) else scoring),
                 self.design.splits,
-                [],
             )
             for target in targets
         )

@@ -51,23 +51,22 @@ def blocks_of(design: Design) -> Blocks:
         fold_of_row[train] = len(design.splits)
     for fold, (_, test) in reversed(list(enumerate(design.splits))):
         fold_of_row[test] = fold
-    used = np.flatnonzero(fold_of_row >= 0)
-    present, firsts = np.unique(units[used], return_index=True)
-    homes = (
-        fold_of_row[used[firsts]]
-        if design.has_own_folds
-        else rng.permutation(len(present))
-    )
-    homes = np.unique(homes, return_inverse=True)[1]
+    is_used = fold_of_row >= 0
+    is_present = np.bincount(units[is_used], minlength=units.max() + 1) > 0
+    if design.has_own_folds:
+        firsts = np.unique(units[is_used], return_index=True)[1]
+        homes = np.unique(fold_of_row[is_used][firsts], return_inverse=True)[1]
+    else:
+        homes = rng.permutation(np.count_nonzero(is_present))
     n_homes = min(homes.max() + 1, N_BLOCKS)
     homes = homes * n_homes // (homes.max() + 1)
 
     each = N_BLOCKS // n_homes
     block_of_unit = np.full(units.max() + 1, -1, dtype=np.int16)
-    block_of_unit[present] = each * homes + _dealt(homes, each, rng)
+    block_of_unit[is_present] = _dealt(homes, each, rng) + each * homes
     home_of_block = np.arange(N_BLOCKS) // each
     links = home_of_block[:, None] != home_of_block
-    of_row = np.where(fold_of_row < 0, -1, block_of_unit[units])
+    of_row = np.where(is_used, block_of_unit[units], -1)
     return Blocks(of_row, links, np.eye(N_BLOCKS), are_runs=design.run_length > 1)
 
 

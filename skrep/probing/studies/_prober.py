@@ -158,10 +158,12 @@ class Prober:
                 for model in models.values():
                     scores.cautions.update(model.cautions)
             for task in design.tasks:
+                scores.control_scores[task.name] = predictions.control_score(task)
+            predictions.forget_controls()
+            for task in design.tasks:
                 if by_fold:
                     scores.folds[task.name] = predictions.fold_evidence(task)
                 scores.evidence[task.name] = predictions.evidence(task)
-                scores.control_scores[task.name] = predictions.control_score(task)
                 # An accuracy that is above chance hides nothing, and AUC takes time.
                 is_shown = (
                     task.target.n_classes
