@@ -2,12 +2,13 @@
 
 Without a device these functions change nothing, so one algorithm serves both cases. A
 loop that keeps its arrays on the device uses the functions that NumPy and torch share,
-through `namespace`.
+through `namespace`. A layer that a user has on the device is held as `DeviceRows`.
 """
 
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from threading import RLock
 from typing import Any
@@ -19,6 +20,70 @@ from ._types import Array
 
 # The switch for TF32 is shared by all threads, so their products take turns.
 _precision_lock = RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceRows:
+    """A matrix of floats that stays on the device, and passes for a NumPy array.
+
+    Selecting, standardising and joining rows give `DeviceRows` again, and `_linalg`
+    multiplies them in place. Any NumPy function works too, on a copy in the host.
+    """
+
+    tensor: Any
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of rows and of columns."""
+        return tuple(self.tensor.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return self.tensor.numel()
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which values are read. Half precision is read as float32."""
+        return np.dtype(np.float64 if self.tensor.element_size() == 8 else np.float32)
+
+    @property
+    def T(self) -> "DeviceRows":
+        """The transpose."""
+        return DeviceRows(self.tensor.T)
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __getitem__(self, key: Any) -> "DeviceRows":
+        return DeviceRows(self.tensor[key])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(to_host(values_of(self)), dtype=dtype)
+
+    def astype(self, dtype: Any, copy: bool = False) -> Any:
+        """Return the rows in another precision; as an array if the device lacks it."""
+        if device_for(dtype) is None:
+            return np.asarray(self, dtype)
+        return DeviceRows(as_type(self.tensor, dtype))
+
+
+def values_of(rows: Any) -> Any:
+    """Return the tensor of `DeviceRows` in their `dtype`, and an array as it is."""
+    return as_type(rows.tensor, rows.dtype) if isinstance(rows, DeviceRows) else rows
+
+
+def can_stay_on_device(data: Any) -> bool:
+    """Tell whether `data` is a dense tensor of floats on the settings' device."""
+    if not is_on_device(data) or (device := device_for(np.float32)) is None:
+        return False
+    torch = sys.modules["torch"]
+    is_dense = data.layout == torch.strided and not data.is_nested
+    # A new tensor tells which of several GPUs "cuda" means.
+    is_there = data.device == torch.empty(0, device=device).device
+    has_rows = is_dense and data.ndim > 0 and data.numel() > 0
+    return has_rows and is_there and data.is_floating_point()
 
 
 def device_for(dtype: Any) -> Any:
@@ -71,14 +136,16 @@ def dtype_of(array: Any) -> np.dtype:
 
 def to_device(array: Any) -> Any:
     """Return an array on the device, if there is one for its type."""
+    array = values_of(array)
     if is_on_device(array) or (device := device_for(array.dtype)) is None:
         return array
     return _tensor(array, device)
 
 
-def beside(array: Array, other: Any) -> Any:
-    """Return a NumPy array where `other` is."""
-    return _tensor(array, other.device) if is_on_device(other) else array
+def beside(array: Any, other: Any) -> Any:
+    """Return an array on the device if `other` is there."""
+    must_move = is_on_device(other) and not is_on_device(array)
+    return _tensor(array, other.device) if must_move else array
 
 
 def _tensor(array: Array, device: Any) -> Any:
@@ -89,6 +156,7 @@ def _tensor(array: Array, device: Any) -> Any:
 
 def to_host(array: Any) -> Array:
     """Return an array or a tensor as NumPy."""
+    array = values_of(array)
     return array.numpy(force=True) if is_on_device(array) else array
 
 
@@ -107,9 +175,11 @@ def zeros(shape: Any, dtype: Any = np.float64) -> Any:
     return torch.zeros(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
 
 
-def add_to(total: Any, part: Any) -> None:
+def add_to(total: Any, part: Any, at: Any = ...) -> None:
     """Add in place, also to float64 sums that a device cannot hold."""
-    total += part if is_on_device(total) else to_host(part)
+    if not is_on_device(total):
+        part, at = to_host(part), to_host(at)
+    total[at] += part
 
 
 @contextmanager

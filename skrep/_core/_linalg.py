@@ -1,7 +1,7 @@
 """The products and factorisations that take the time: on SciPy, or on a device.
 
 A product of NumPy arrays comes back as one. If either factor is on the device, the
-product stays there.
+product stays there. `DeviceRows` are multiplied where they are, and count as arrays.
 
 NumPy and SciPy each ship a BLAS with its own threads, and the idle threads of one
 spin while the other works. Code that alternates products with SciPy's factorisations
@@ -15,6 +15,7 @@ from scipy import linalg
 from scipy.linalg import get_blas_funcs, lapack
 
 from ._device import (
+    DeviceRows,
     as_type,
     device_for,
     dtype_of,
@@ -135,6 +136,8 @@ def mirror(lower: Any) -> Any:
 
 def sums_of_squares(block: Any, axis: int) -> Any:
     """Return the sums of a matrix's squares along one axis."""
+    if isinstance(block, DeviceRows):
+        return to_host(sums_of_squares(to_device(block), axis))
     if is_on_device(block):
         return block.square().sum(axis)
     return np.einsum("ij,ij->j" if axis == 0 else "ij,ij->i", block, block)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._device import (
+    DeviceRows,
     add_to,
     as_type,
     beside,
@@ -22,6 +23,8 @@ from ._memory import memory_limit
 from ._rows import (
     BLOCKS_PER_CACHE,
     MAX_BLOCK_ROWS,
+    cached_blocks,
+    load,
     read,
     reduce_rows,
     row_blocks,
@@ -209,7 +212,7 @@ def subtract(block: Rows, origin: Array, dtype: Any) -> Array:
 
 def subtract_on_device(block: Rows, origin: Array, dtype: Any) -> Any:
     """Do what `subtract` does, with the result on the device if there is one."""
-    values = np.asarray(block)
+    values = load(block)
     wide = np.promote_types(origin.dtype, dtype)
     if device_for(wide) is None or values.dtype.kind != "f":
         return to_device(subtract(values, origin, dtype))
@@ -220,8 +223,10 @@ def subtract_on_device(block: Rows, origin: Array, dtype: Any) -> Any:
     return as_type(gaps, dtype)
 
 
-def centre(block: Rows, mean: Array, dtype: Any) -> Array:
+def centre(block: Rows, mean: Array, dtype: Any) -> Rows:
     """Return ``block - mean`` as `dtype`, for a float64 mean that it may not hold."""
+    if isinstance(block, DeviceRows):
+        return standardise(block, mean, 1.0, dtype, unit=0)
     origin = mean.astype(np.promote_types(work_dtype(block), dtype))
     centred = subtract(block, origin, dtype)
     if origin.dtype != mean.dtype:
@@ -230,16 +235,20 @@ def centre(block: Rows, mean: Array, dtype: Any) -> Array:
 
 
 def standardise(
-    block: Array, mean: Array, scale: Any, dtype: Any, unit: float = 1.0
-) -> Array:
+    block: Rows, mean: Array, scale: Any, dtype: Any, unit: float = 1.0
+) -> Rows:
     """Return ``(block - mean) * scale`` as `dtype`; its entries are about `unit`."""
-    found = np.empty(block.shape, dtype)
     factors = np.asarray(scale, dtype)
     origin = mean.astype(np.promote_types(work_dtype(block), dtype))
     # What the working precision cannot hold of the mean matters under a large offset.
     rest = ((mean - origin) * scale).astype(dtype)
     has_rest = np.abs(rest).max() > np.finfo(dtype).eps * unit
-    for rows in row_blocks(len(block), BLOCKS_PER_CACHE * block.shape[1]):
+    if isinstance(block, DeviceRows) and device_for(origin.dtype) is not None:
+        gaps = subtract_on_device(block, origin, dtype)
+        gaps *= to_device(factors)
+        return DeviceRows(gaps - to_device(rest) if has_rest else gaps)
+    found = np.empty(block.shape, dtype)
+    for rows in cached_blocks(block):
         own = found[rows]
         np.subtract(read(block[rows]), origin, out=own, casting="same_kind")
         own *= factors

@@ -11,7 +11,7 @@ from ._columns import TargetColumns
 from ._linalg import eigh, lower_gram, matmul
 from ._memory import float64_bytes
 from ._moments import Moments, centre, moments_of
-from ._rows import derive, row_blocks
+from ._rows import derive, is_in_memory, row_blocks
 from ._solvers import DirectSolver, rank_tolerance
 from ._types import Array, Rows
 
@@ -75,21 +75,23 @@ def axes_of_moments(moments: Moments, view: int, k: int) -> Axes:
 def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
     """Return the k leading axes, from the smaller of XᵀX and XXᵀ, in float64."""
     n_rows = X.shape[0] if rows is None else len(rows)
-    if n_rows >= X.shape[1] or not isinstance(X, np.ndarray):
+    if n_rows >= X.shape[1] or not is_in_memory(X):
         return axes_of_moments(moments_of([X], [(0, 0)], rows, dtype=float), 0, k)
     moments = moments_of([X], [], rows, dtype=float)
     mean = moments.means[0]
     chosen = slice(None) if rows is None else rows
     if _is_graded(own := moments.squares[0]):
-        squares, directions = _axes_of_factor(X[chosen] - mean, k)
+        squares, directions = _axes_of_factor(np.asarray(X[chosen]) - mean, k)
         return Axes(mean, directions, squares, own.sum())
     blocks = list(row_blocks(X.shape[1], n_rows, at_least=1024))
     kernel = np.zeros((n_rows, n_rows))
     for block in blocks:
-        kernel += lower_gram((X[chosen, block] - mean[block]).T)
+        kernel += lower_gram(centre(X[chosen, block], mean[block], float).T)
     squares, left = leading_eigen(kernel, k)
     left /= np.sqrt(np.where(squares > 0, squares, 1))
-    directions = np.vstack([matmul((X[chosen, b] - mean[b]).T, left) for b in blocks])
+    directions = np.vstack(
+        [matmul(centre(X[chosen, b], mean[b], float).T, left) for b in blocks]
+    )
     return Axes(mean, directions, squares, own.sum())
 
 

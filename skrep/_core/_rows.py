@@ -7,6 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ._device import (
+    DeviceRows,
+    device_for,
+    is_on_device,
+    namespace,
+    to_device,
+    values_of,
+    zeros,
+)
 from ._types import Array, Rows
 
 T = TypeVar("T")
@@ -38,15 +47,33 @@ def row_blocks(
         yield block if rows is None else rows[block]
 
 
+def cached_blocks(X: Rows, rows: Array | None = None) -> Iterator[Any]:
+    """Yield blocks that stay in a core's cache, or whole ones for rows on a device."""
+    factor = 1 if isinstance(X, DeviceRows) else BLOCKS_PER_CACHE
+    return row_blocks(X.shape[0], factor * X.shape[1], rows)
+
+
 def work_dtype(*views: Rows) -> type[np.floating]:
     """Return float32 if every view is a float of at most 32 bits, else float64."""
     single = all(v.dtype.kind == "f" and v.dtype.itemsize <= 4 for v in views)
     return np.float32 if single else np.float64
 
 
-def read(block: Rows) -> Array:
-    """Return finite rows as an array, with float16 widened to float32."""
-    block = np.asarray(block)
+def load(block: Rows) -> Any:
+    """Return rows as an array, unless they are `DeviceRows` or are derived as such."""
+    if isinstance(block, Derived):
+        return block.compute()
+    return block if isinstance(block, DeviceRows) else np.asarray(block)
+
+
+def is_in_memory(rows: Rows) -> bool:
+    """Tell whether rows can be read in any order, by column too, at no cost."""
+    return isinstance(rows, np.ndarray | DeviceRows)
+
+
+def read(block: Rows) -> Any:
+    """Return finite rows as `load` does, with float16 widened to float32."""
+    block = load(block)
     return widen_float16(block) if block.dtype == np.float16 else block
 
 
@@ -77,11 +104,21 @@ class Derived:
         return replace(self, sources=tuple(source[rows] for source in self.sources))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        values = np.empty(self.shape, dtype or self.dtype)
+        return np.asarray(self.compute(), dtype)
+
+    def compute(self) -> Rows:
+        """Return the rows, on the device if `function` leaves them there."""
+        values: Any = None
         width = self.width + sum(source.shape[1] for source in self.sources)
-        for block in row_blocks(len(values), width):
-            values[block] = self.function(*(read(s[block]) for s in self.sources))
-        return values
+        for block in row_blocks(self.shape[0], width):
+            part = self.function(*(read(source[block]) for source in self.sources))
+            if values is None:
+                is_kept_there = isinstance(part, DeviceRows)
+                values = (zeros if is_kept_there else np.empty)(self.shape, self.dtype)
+            values[block] = values_of(part) if is_on_device(values) else part
+        if values is None:
+            return np.empty(self.shape, self.dtype)
+        return DeviceRows(values) if is_on_device(values) else values
 
 
 def derive(
@@ -91,7 +128,7 @@ def derive(
     rows = Derived(function, tuple(sources), width, np.dtype(dtype))
     if (remote := find_remote(*sources)) is not None:
         return remote.derive(rows)
-    return np.asarray(rows) if is_worth_keeping(*rows.shape) else rows
+    return rows.compute() if is_worth_keeping(*rows.shape) else rows
 
 
 def is_worth_keeping(n_rows: int, width: int) -> bool:
@@ -99,9 +136,13 @@ def is_worth_keeping(n_rows: int, width: int) -> bool:
     return n_rows * width <= KEPT_SIZE or n_rows <= 4 * width
 
 
-def side_by_side(*blocks: Array) -> Array:
+def side_by_side(*blocks: Rows) -> Rows:
     """Join the columns of several blocks of the same rows."""
-    return np.hstack(blocks)
+    dtype = np.result_type(*(block.dtype for block in blocks))
+    if device_for(dtype) is None or DeviceRows not in map(type, blocks):
+        return np.hstack(blocks)
+    tensors = [to_device(block.astype(dtype, copy=False)) for block in blocks]
+    return DeviceRows(namespace(tensors[0]).hstack(tensors))
 
 
 def map_rows(function: Callable[[Array], Array], X: Rows, width: int) -> Array:

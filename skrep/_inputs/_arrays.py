@@ -14,6 +14,7 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from .._core._device import DeviceRows, can_stay_on_device
 from .._core._memory import check_memory
 from .._core._rows import row_blocks
 from .._core._types import Array, Rows
@@ -105,6 +106,18 @@ def _admit(X: Any, name: str, cost: Cost | None, streams: bool) -> Rows:
     return _check_chunk(values.reshape(n, d), 0, name=name)
 
 
+def _admit_on_device(tensor: Any, name: str, cost: Cost | None) -> DeviceRows:
+    """Do what `_admit` does, with no copy to the host unless there is an error."""
+    X = DeviceRows(tensor.detach().reshape(len(tensor), -1))
+    n, d = X.shape
+    check_memory(cost(n, d) if cost else 0, f"{name} ({n:,} rows × {d:,} columns)")
+    lowest, highest = X.tensor.aminmax()  # NaN spreads to both
+    if not (lowest.isfinite() & highest.isfinite()):
+        for block in row_blocks(n, d):
+            check_finite(np.asarray(X[block]), block.start, name=name)
+    return X
+
+
 def check_matrix(
     data: Any,
     name: str,
@@ -112,10 +125,12 @@ def check_matrix(
     n_rows: int | None = None,
     cost: Cost | None = None,
     streams: bool = False,
+    stays_on_device: bool = False,
 ) -> Rows:
     """Validate a function's argument of shape (n, ...) and flatten it to (n, d).
 
     A Dask array stays on its cluster if the job `streams`, and is computed otherwise.
+    A tensor on the settings' device stays there if the job `streams` or says so.
     """
     if isinstance(data, Mapping):
         raise TypeError(
@@ -123,6 +138,10 @@ def check_matrix(
             "For all layers at once, use describe_layers, probe_layers or "
             "similarity_matrix."
         )
+    if (streams or stays_on_device) and can_stay_on_device(data):
+        X = _admit_on_device(data, name, cost)
+        check_n_rows(len(X), n_rows, name)
+        return X
     if not is_dask(data):
         try:
             data = check_array(
@@ -145,6 +164,9 @@ def check_features(
     streams: bool = False,
 ) -> Rows:
     """Validate an estimator's 2-D X, and record or compare its columns."""
+    if streams and can_stay_on_device(X) and X.ndim == 2:
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return _admit_on_device(X, "X", cost)
     if is_dask(X) and X.ndim == 2:
         validate_data(estimator, X, reset=reset, skip_check_array=True)
     else:

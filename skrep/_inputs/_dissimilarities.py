@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial.distance import squareform
 
 from .._compat import Versioned
+from .._core._rows import is_in_memory
 from .._core._types import Array, Rows
 from ._arrays import as_numbers, check_finite
 
@@ -109,9 +110,9 @@ class Dissimilarities(Versioned):
 
 def looks_like_dissimilarities(layer: Rows) -> bool:
     """Tell whether a layer is square and symmetric, and is 0 only on its diagonal."""
-    if not isinstance(layer, np.ndarray) or not 3 < len(layer) == layer.shape[1]:
+    if not is_in_memory(layer) or not 3 < len(layer) == layer.shape[1]:
         return False
-    corner = layer[:100, :100].astype(float)
+    corner = np.asarray(layer[:100, :100], dtype=float)
     tolerance = np.sqrt(ROUNDING) * np.abs(corner).max()
     is_hollow = (
         np.abs(corner.diagonal()).max() < tolerance and (corner != 0).mean() > 0.5

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from .._core._types import Array
-from ._arrays import check_matrix, check_n_rows, is_dask, unwrap
+from ._arrays import check_matrix, check_n_rows, is_dask, is_tensor, unwrap
 
 SEVERAL_LABELS = (
     "For several labels a row, pass one True-or-False target for each label, as a dict "
@@ -57,7 +57,7 @@ def holds_labels(data: Any) -> bool:
     """Tell a column of strings or categories from an array of numbers."""
     if is_categorical(data):
         return True
-    if is_dask(data) or issparse(data):
+    if is_dask(data) or is_tensor(data) or issparse(data):
         return False
     values = as_array(data)
     if values.dtype == object:

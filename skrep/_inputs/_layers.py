@@ -83,6 +83,8 @@ def name_layers(layers: Any, name: str = "layers") -> Layers:
 def is_layer_list(data: Any) -> bool:
     """Tell a sequence of layers from one layer, which may be a list of rows."""
     if isinstance(data, list | tuple):
+        if data and hasattr(data[0], "ndim"):
+            return data[0].ndim > 1
         return not data or np.ndim(unwrap(data[0])) > 1
     return False
 

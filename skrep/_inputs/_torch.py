@@ -24,6 +24,11 @@ def is_module(model: Any) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
+def is_device(place: Any) -> bool:
+    """Tell whether `place` is a torch device, without importing torch."""
+    return "torch" in sys.modules and isinstance(place, sys.modules["torch"].device)
+
+
 def is_hugging_face(model: Any) -> bool:
     """Tell whether `model` is a transformers model, without importing transformers."""
     module = sys.modules.get("transformers.modeling_utils")

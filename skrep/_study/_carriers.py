@@ -1,12 +1,13 @@
 """Caution against a value that is carried by something else than it seems."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core._linalg import matmul
-from .._core._rows import BLOCKS_PER_CACHE, find_remote, read, row_blocks, subsample
+from .._core._device import beside, to_host, values_of
+from .._core._linalg import matmul, sums_of_squares
+from .._core._rows import cached_blocks, find_remote, read, subsample
 from .._core._types import Array, Rows
 from .._inputs._dissimilarities import Dissimilarities, looks_like_dissimilarities
 from ..exceptions import Caution
@@ -44,21 +45,20 @@ def find_carriers(X: Rows, *, with_diagonal: bool) -> Carriers:
     rng = np.random.default_rng(0)
     pool = subsample(X.shape[0], MAX_ROWS, rng)
     is_all = len(pool) == X.shape[0]
-    sample = read(X[pool[subsample(len(pool), N_SAMPLED // 2, rng)]])
+    sample = np.asarray(read(X[pool[subsample(len(pool), N_SAMPLED // 2, rng)]]))
     middle = np.sort(sample, axis=0)[len(sample) // 2]
     middle = middle.astype(np.promote_types(middle.dtype, np.float32))
     size = float(np.abs(sample - middle).max()) or 1.0
 
-    def gaps(rows: Array | slice) -> Array:
-        found = read(X[rows]) - middle
+    def gaps(rows: Array | slice) -> Any:
+        found = values_of(read(X[rows]))
+        found = found - beside(middle, found)
         if not 1e-9 < size < 1e9:  # or float32 could not square them
             found /= size
         return found
 
-    blocks = row_blocks(
-        X.shape[0], BLOCKS_PER_CACHE * X.shape[1], None if is_all else pool
-    )
-    squares = np.concatenate([np.einsum("ij,ij->i", g, g) for g in map(gaps, blocks)])
+    blocks = cached_blocks(X, None if is_all else pool)
+    squares = np.concatenate([to_host(sums_of_squares(gaps(b), 1)) for b in blocks])
     is_far = squares > FAR**2 * np.median(squares)
 
     # Far and near rows are sampled apart, and weighted by the rows that they stand for.
@@ -68,7 +68,7 @@ def find_carriers(X: Rows, *, with_diagonal: bool) -> Carriers:
     weights = np.repeat([len(rows) for rows in kinds], counts) / np.repeat(
         counts, counts
     )
-    values = gaps(np.concatenate(chosen)).astype(float)
+    values = to_host(gaps(np.concatenate(chosen))).astype(float)
     n_varying = np.count_nonzero((values != values[0]).any(axis=0))
     values -= np.average(values, axis=0, weights=weights)
     if not n_varying:

@@ -6,8 +6,8 @@ from zlib import crc32
 import numpy as np
 
 from .._core._linalg import matmul
-from .._core._moments import centred_copy
-from .._core._rows import map_rows, reduce_rows, row_blocks, subsample
+from .._core._moments import centre, centred_copy
+from .._core._rows import load, map_rows, reduce_rows, row_blocks, subsample
 from .._core._types import Array, Rows
 from .._inputs._targets import Target
 from ..exceptions import Caution
@@ -170,7 +170,7 @@ def _spread_columns(width: int, at_most: int) -> slice:
 
 def _take(X: Rows, *, rows: Array, columns: slice) -> Array:
     blocks = row_blocks(X.shape[0], X.shape[1], rows)
-    return np.vstack([np.asarray(X[block])[:, columns].copy() for block in blocks])
+    return np.vstack([np.array(load(X[block])[:, columns]) for block in blocks])
 
 
 def _row_ids(layer: Rows, columns: slice) -> Array:
@@ -201,7 +201,7 @@ def _row_ids(layer: Rows, columns: slice) -> Array:
 def _project(
     block: Array, *, columns: slice, middle: Array, directions: Array
 ) -> Array:
-    return matmul(block[:, columns] - middle, directions)
+    return matmul(centre(block[:, columns], middle, float), directions)
 
 
 def _take_evenly(layer: Rows, columns: slice, n_rows: int) -> Array:

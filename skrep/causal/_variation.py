@@ -11,7 +11,7 @@ import numpy as np
 
 from .._core._linalg import matmul, reciprocal
 from .._core._types import Array
-from .._inputs._arrays import check_finite
+from .._inputs._arrays import check_finite, unwrap
 from ..networks.sites._pooling import pool, selected
 from ..networks.sites._reader import SiteValues
 from ._passes import Passes
@@ -37,7 +37,7 @@ def read_differences(passes: Passes, rng: np.random.Generator) -> dict[str, Arra
         chosen = selected(reading, passes.selection.positions.values())
         by_row = pool(chosen, reading.batch, "tokens")
         return [
-            own[(shares[number % n_pairs] * len(own)).astype(int)]
+            unwrap(own[(shares[number % n_pairs] * len(own)).astype(int)])
             for number, own in zip(numbers[reading.rows], by_row, strict=True)
         ]
 

@@ -91,9 +91,10 @@ def extract_layers(
         that as ``groups`` to `probe_layers`.
     batch_size : int, default=None
         The rows in a pass: by default 32 for torch. A loader keeps its own.
-    out : str or path-like, default=None
+    out : str, path-like or torch.device, default=None
         A folder to stream the layers to, for `load_layers`. Layers stored there before
-        are replaced once this run has finished.
+        are replaced once this run has finished. A ``torch.device`` keeps the layers
+        there, as tensors; a string is always a folder.
     dtype : float dtype, default=None
         The type to store, such as "float16". None is float32, or float64 for a model
         that computes in it.
@@ -103,7 +104,7 @@ def extract_layers(
     Returns
     -------
     layers : dict of name to ndarray of shape (n_rows, ...)
-        The layers; memory-mapped if `out` is given.
+        The layers; memory-mapped in a folder, or tensors on a device, if `out` says so.
     index : ndarray of shape (n_rows,)
         The number of each row's input; only if `return_index` is true.
 

@@ -1,4 +1,4 @@
-"""Collect layers batch by batch, in memory or in a folder.
+"""Collect layers batch by batch, in memory, on a device or in a folder.
 
 Every run writes files under new names and swaps the index in last, so a folder is never
 half of one run and half of another.
@@ -16,23 +16,30 @@ from typing import Any
 
 import numpy as np
 
+from .._core._device import as_type, namespace
 from .._core._memory import check_memory
 from .._core._types import Array
+from .._inputs._arrays import is_tensor, unwrap
+from .._inputs._torch import is_device
 from ._folder import INDEX, files_to_replace, write_index
 
-# Some rows of the result, and each layer's values for them. The rows are None where
-# parts simply follow each other.
-Part = tuple[Any, Mapping[str, Array]]
+# Some rows of the result, and each layer's array or tensor for them. The rows are None
+# where parts simply follow each other.
+Part = tuple[Any, Mapping[str, Any]]
 
 
 def collect(
     parts: Iterable[Part], n_rows: int | None, out: Any, dtype: Any
 ) -> dict[str, Array]:
-    """Return the layers that `parts` fill, as arrays or as files under `out`."""
+    """Return the layers that `parts` fill, as arrays, or where `out` says.
+
+    `out` is a torch device, which gives tensors, or a folder.
+    """
     if dtype is not None and np.dtype(dtype).kind != "f":
         raise ValueError(f"dtype must be None or a float type, got {dtype!r}.")
-    checked = _checked(parts, dtype)
-    if out is None:
+    device = out if is_device(out) else None
+    checked = _checked(parts, dtype, device)
+    if out is None or device is not None:
         return _gather(checked) if n_rows is None else _fill(checked, n_rows, None)
     folder = Path(out)
     folder.mkdir(parents=True, exist_ok=True)
@@ -73,30 +80,46 @@ def _delete(*all_paths: Iterable[Path]) -> None:
             path.unlink()
 
 
-def _checked(parts: Iterable[Part], dtype: Any) -> Iterator[Part]:
-    """Yield parts in their final type, if they are finite and alike in shape."""
+def _checked(parts: Iterable[Part], dtype: Any, device: Any) -> Iterator[Part]:
+    """Yield parts in their final type and place, if they are finite and alike."""
     shapes: dict[str, tuple[int, ...]] = {}
     for rows, values in parts:
         cast = {}
         for name, part in values.items():
-            if part.shape[1:] != shapes.setdefault(name, part.shape[1:]):
+            part = _moved(part, device)
+            shape = tuple(part.shape[1:])
+            if shape != shapes.setdefault(name, shape):
                 raise ValueError(
                     f"Layer {name!r} has rows of shape {shapes[name]} in one batch and "
-                    f"{part.shape[1:]} in another. Pool them, as with pooling='mean'."
+                    f"{shape} in another. Pool them, as with pooling='mean'."
                 )
-            if not np.isfinite(part).all():
-                raise ValueError(
-                    f"Layer {name!r} has NaN or infinity. If the model is in half "
-                    "precision it has overflowed; run it in float32 or bfloat16."
-                )
-            try:
-                with np.errstate(over="raise"):
-                    cast[name] = part.astype(dtype or part.dtype, copy=False)
-            except FloatingPointError:
+            with np.errstate(over="ignore"):
+                cast[name] = part if dtype is None else as_type(part, dtype)
+            is_finite = namespace(part).isfinite
+            if is_finite(cast[name]).all():
+                continue
+            if is_finite(part).all():
                 raise ValueError(
                     f"Layer {name!r} has values too large for {np.dtype(dtype)}."
-                ) from None
+                )
+            raise ValueError(
+                f"Layer {name!r} has NaN or infinity. If the model is in half "
+                "precision it has overflowed; run it in float32 or bfloat16."
+            )
         yield rows, cast
+
+
+def _moved(part: Any, device: Any) -> Any:
+    """Return a part as a tensor on a device, or without a device as an array."""
+    if device is None:
+        return unwrap(part)
+    import torch
+
+    return (
+        part.detach().to(device)
+        if is_tensor(part)
+        else torch.tensor(part, device=device)
+    )
 
 
 def _check_room(size: float, n_layers: int, n_rows: int) -> None:
@@ -124,7 +147,10 @@ def _allocate(
     if stem is None:
         _check_room(size, len(values), n_rows)
         return {
-            name: np.empty(shapes[name], part.dtype) for name, part in values.items()
+            name: namespace(part).empty(
+                shapes[name], dtype=part.dtype, device=part.device
+            )
+            for name, part in values.items()
         }
     # A full disk under a memory map would kill the process instead of raising.
     if size > (free := shutil.disk_usage(stem.parent).free):
@@ -149,7 +175,11 @@ def _gather(parts: Iterable[Part]) -> dict[str, Array]:
             size += part.nbytes
         n_rows += len(part)
         _check_room(size, len(values), n_rows)
-    return {name: np.concatenate(by_layer.pop(name)) for name in list(by_layer)}
+    joined = {}
+    for name in list(by_layer):
+        own = by_layer.pop(name)  # so that only one layer is held twice
+        joined[name] = namespace(own[0]).concatenate(own)
+    return joined
 
 
 def _append_to_files(parts: Iterable[Part], stem: Path) -> list[str]:

@@ -117,15 +117,17 @@ class TorchLayers:
         return found
 
     def _tokens_in_order(
-        self, parts: Sequence[tuple[Array, dict[Any, list[Array]]]]
-    ) -> dict[Any, Array]:
+        self, parts: Sequence[tuple[Array, dict[Any, list[Any]]]]
+    ) -> dict[Any, Any]:
         """Join a batch's tokens, input by input, and note their counts."""
+        import torch
+
         order = np.concatenate([rows for rows, _ in parts]).argsort()
         layers = {}
         counts = {}
         for name in parts[0][1]:
             by_input = [tokens for _, found in parts for tokens in found[name]]
-            layers[name] = np.concatenate([by_input[i] for i in order])
+            layers[name] = torch.cat([by_input[i] for i in order])
             counts[name] = [len(by_input[i]) for i in order]
         first, *others = counts
         for name in others:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core._linalg import matmul, reciprocal
 from .._core._moments import Moments, standardise
-from .._core._rows import map_rows, row_blocks, work_dtype
+from .._core._rows import is_in_memory, map_rows, row_blocks, work_dtype
 from .._core._types import Array, Rows
 
 # Float32 products move the eigenvalues of a correlation matrix by up to about 1e-5.
@@ -120,7 +120,7 @@ class LinearFit:
 def is_wide(X: Rows, rows: Array | None) -> bool:
     """Tell whether to solve in the space of the rows, which are fewer than columns."""
     n_rows = X.shape[0] if rows is None else len(rows)
-    return X.shape[1] > n_rows and isinstance(X, np.ndarray)
+    return X.shape[1] > n_rows and is_in_memory(X)
 
 
 def standardised_columns(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._config import config_context
+from .._core._device import device_for
 from .._core._memory import memory_limit
 from .._core._progress import counting
 from .._core._types import Array, Seed
@@ -24,7 +25,7 @@ from ._methods import describe_extraction, describe_model
 from ._subject import Subject, read_subject
 from ._use_test import UseTest
 
-# A network's layers stay in memory up to this share of the memory limit.
+# Layers stay in memory, or on the device, up to this share of the memory limit.
 SHARE_IN_MEMORY = 1 / 8
 
 NO_INPUTS_TO_PROBE = Caution(
@@ -190,21 +191,24 @@ def _audit_with_twins(
 ) -> Audit:
     """Extract the layers, and audit them beside twins that are made one at a time."""
     with TemporaryDirectory(prefix="skrep-", ignore_cleanup_errors=True) as folder:
-        layers = subject.extract(model, out=Path(folder, "model"))
-        n_bytes = sum(layer.nbytes for layer in layers.values())
-        is_small = n_bytes < SHARE_IN_MEMORY * memory_limit()
-        if is_small:
-            layers = {name: np.array(layer) for name, layer in layers.items()}
+        device = device_for(np.float32)  # None keeps the layers as arrays
+        try:
+            with config_context(memory_gib=SHARE_IN_MEMORY * memory_limit() / 2**30):
+                layers = subject.extract(model, out=device)
+            is_small = True
+        except MemoryError:  # which the first batch shows
+            layers = subject.extract(model, out=Path(folder, "model"))
+            is_small = False
         advance()
 
         def twins() -> Iterator[dict[str, Array]]:
             # Seeds of their own keep the twins apart from a model made with `seed`.
             for number, rng in enumerate(np.random.default_rng(seed).spawn(n_twins)):
-                out = None if is_small else Path(folder, f"twin-{number}")
+                out = device if is_small else Path(folder, f"twin-{number}")
                 yield _layers_of_twin(model, subject, rng, out)
                 advance()
                 workers_may_read = options.get("n_jobs") not in (None, 1)
-                if out is not None and not workers_may_read:
+                if not (is_small or workers_may_read):
                     rmtree(out, ignore_errors=True)
 
         random_layers = twins() if n_twins else None
@@ -217,7 +221,7 @@ def _audit_with_twins(
 
 
 def _layers_of_twin(
-    model: Any, subject: Subject, rng: np.random.Generator, out: Path | None
+    model: Any, subject: Subject, rng: np.random.Generator, out: Any
 ) -> dict[str, Array]:
     twin = random_twin(model, random_state=rng)
     with config_context(silence="all"):  # the model itself has given the same cautions

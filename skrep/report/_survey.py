@@ -72,7 +72,7 @@ class Subsample:
             "The audit's subsample",
             "Pool the columns or lower max_samples",
         )
-        return np.asarray(X.array[self.rows]) if is_dask(data) else X[self.rows]
+        return np.asarray((X.array if is_dask(data) else X)[self.rows])
 
     def watch_twins(self, random_layers: Any, names: Sequence[str]) -> Iterator[Layers]:
         """Yield each twin, and keep its rows as it passes."""

@@ -71,6 +71,7 @@ class Measure:
     min_rows = 2
 
     _takes_dissimilarities = False
+    _takes_device_rows = False
     # Those of one job, which has a copy of the measure to itself.
     _cautions: list[Caution]
 
@@ -125,7 +126,13 @@ class Measure:
     def _admit(self, layer: Any, name: str, n_rows: int | None = None) -> Rows:
         """Validate one of a user's layers."""
         if not isinstance(layer, Dissimilarities):
-            return check_matrix(layer, name, n_rows=n_rows, cost=self._memory)
+            return check_matrix(
+                layer,
+                name,
+                n_rows=n_rows,
+                cost=self._memory,
+                stays_on_device=self._takes_device_rows,
+            )
         if not self._takes_dissimilarities:
             raise TypeError(
                 f"{name} is a Dissimilarities, but {self.title} needs features. The "

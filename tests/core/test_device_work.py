@@ -3,11 +3,16 @@
 import subprocess
 import sys
 from collections import Counter
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 
 import skrep
+from skrep._core import _device
+from skrep.probing.logistic._lbfgs import Descent
 
 torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
@@ -31,7 +36,164 @@ def test_wide_cka_takes_few_operations_and_copies(rng):
     assert mode.counts.total() < 1680
     assert mode.counts["lift_fresh"] + mode.counts["detach"] < 155
     with skrep.config_context(device="numpy"):
-        np.testing.assert_allclose(found, skrep.cka_matrix(layers).values, atol=1e-6)
+        assert_allclose(found, skrep.cka_matrix(layers).values, atol=1e-6)
+
+
+@contextmanager
+def copies():
+    """Yield the size of each copy to the host, and of each copy to the device."""
+    to_host, to_device = [], []
+    as_numpy, as_tensor = torch.Tensor.numpy, _device._tensor
+
+    def numpy(tensor, **options):
+        to_host.append(tensor.numel())
+        return as_numpy(tensor, **options)
+
+    def tensor(array, device):
+        to_device.append(array.size)
+        return as_tensor(array, device)
+
+    with (
+        skrep.config_context(device="cpu"),
+        patch.object(torch.Tensor, "numpy", numpy),
+        patch.object(_device, "_tensor", tensor),
+    ):
+        yield to_host, to_device
+
+
+@pytest.mark.parametrize("n_classes", [2, 5])
+def test_a_logistic_fit_waits_twice_in_each_step(rng, n_classes):
+    X = rng.standard_normal((20_000, 96), dtype=np.float32)
+    y = (X[:, :n_classes] + rng.normal(size=(len(X), n_classes))).argmax(axis=1)
+
+    def count(alpha):
+        with (
+            patch.object(
+                Descent, "report", autospec=True, side_effect=Descent.report
+            ) as step,
+            copies() as (to_host, to_device),
+            Counting() as mode,
+        ):
+            skrep.LogisticProbe(alpha).fit(X, y)
+        # A NumPy array that indexes a tensor is copied too, and makes a fresh one.
+        assert mode.counts["lift_fresh"] == len(to_device)
+        n_waits = len(to_host) + len(to_device) + mode.counts["_local_scalar_dense"]
+        return np.array([step.call_count, n_waits])
+
+    more_steps, more_waits = count(1e-3) - count(1e3)
+    assert more_steps > 2
+    assert more_waits == 2 * more_steps
+
+
+def probed(X, y, **options):
+    table = skrep.probe_layers(X, y, n_controls=1, random_state=0, **options).table
+    return [table[column] for column in ("score", "control_score", "pvalue")]
+
+
+def compared(X, **options):
+    found = skrep.similarity_matrix([X, X[:, :9]], random_state=0, **options)
+    return [found.values, found.low, found.pvalues]
+
+
+JOBS = {
+    "ridge": lambda X, y: probed(X, y),
+    "a list": lambda X, y: probed([X, X.reshape(len(X), 4, -1)], y),
+    "noise": lambda X, y: probed(X, np.roll(y, 7) + 0.5),
+    "groups": lambda X, y: probed(X, y, groups=np.arange(len(y)) // 5),
+    "twins": lambda X, y: probed(X, y, random_layers=[X[:, :9], X[:, 9:]]),
+    "given": lambda X, y: probed(X, y, given=np.cos(np.arange(len(y)))),
+    "logistic": lambda X, y: probed(X, y, probe=skrep.LogisticProbe()),
+    "estimator": lambda X, y: skrep.RidgeProbeCV().fit(X, y).predict(X),
+    "mass mean": lambda X, y: skrep.MassMeanProbe().fit(X, y).decision_function(X),
+    "linear_cka": lambda X, y: skrep.linear_cka(X, X[:, :9], debiased=True),
+    "cka_matrix": lambda X, y: skrep.cka_matrix([X, X[:, :9]]).values,
+    "similarity": lambda X, y: compared(X),
+}
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+@pytest.mark.parametrize("shape", [(12_000, 128), (200, 6000)], ids=["tall", "wide"])
+@pytest.mark.parametrize("name", JOBS)
+def test_layers_on_the_device_stay_there(rng, name, shape):
+    latent = rng.normal(size=(shape[0], 12))
+    X = (latent @ rng.normal(size=(12, shape[1])) + rng.normal(size=shape)).astype("f4")
+    y = (latent[:, 0] + rng.normal(size=len(X)) > 0).astype(int)
+    with skrep.config_context(device="numpy"):
+        expected = JOBS[name](X, y)
+    tensor = torch.tensor(X, requires_grad=True)
+    spy = patch.object(
+        _device.DeviceRows,
+        "__array__",
+        autospec=True,
+        side_effect=_device.DeviceRows.__array__,
+    )
+    with copies() as (to_host, to_device), spy as fetched:
+        found = JOBS[name](tensor, y)
+    assert_allclose(found, expected, atol=2e-4)
+    assert_array_equal(tensor.detach(), X)
+    # Only samples of rows come to the host, however many rows there are.
+    assert max(len(call.args[0]) for call in fetched.call_args_list) <= 128
+    if shape[0] > shape[1]:
+        assert max(to_host + to_device) < X.size / 10
+        assert sum(call.args[0].size for call in fetched.call_args_list) < X.size / 4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8"])
+@pytest.mark.parametrize("has_float64", [True, False])
+def test_any_type_of_tensor_on_the_device_gives_the_same(rng, dtype, has_float64):
+    if dtype == "float64" and not has_float64:
+        dtype = "float32"
+    X = rng.integers(90, 110, size=(300, 12)).astype(float)
+    y = X[:, 0] + 5 * rng.normal(size=300) > 100
+    tensor = torch.tensor(X.T, dtype=getattr(torch, dtype)).T
+    with (
+        skrep.config_context(device="cpu"),
+        patch.object(_device, "has_float64", return_value=has_float64),
+    ):
+        found = [JOBS[name](tensor, y) for name in ("given", "logistic", "similarity")]
+    for own, name in zip(found, ("given", "logistic", "similarity"), strict=True):
+        assert_allclose(own, JOBS[name](X, y), atol=1e-4)
+
+
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_bad_value_on_the_device_is_named(value, word):
+    X = torch.ones(9000, 3)
+    X[8765, 1] = value
+    with (
+        skrep.config_context(device="cpu"),
+        pytest.raises(ValueError, match=f"{word}, first in row 8765"),
+    ):
+        skrep.probe_layers(X, np.arange(9000) % 2)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "tokens", None, lambda t: t.numpy()[:, 0]])
+def test_extraction_can_leave_layers_on_a_device(pooling):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 6))
+    ids = torch.randint(9, (70, 5))
+    options = {"pooling": pooling, "layout": "batch,position,unit", "dtype": "float16"}
+    expected = skrep.extract_layers(net, ids, **options)
+    found = skrep.extract_layers(net, ids, out=torch.device("cpu"), **options)
+    assert list(found) == list(expected)
+    for name, layer in found.items():
+        assert layer.dtype == torch.float16
+        assert_array_equal(layer, expected[name])
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+def test_an_audit_probes_the_layers_of_a_model_where_they_are(rng):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(4, 200), torch.nn.ReLU())
+    X = rng.normal(size=(6000, 4)).astype("f4")
+    options = {"layers": "1", "n_twins": 2, "max_samples": 50, "random_state": 0}
+    with skrep.config_context(device="numpy"):
+        expected = skrep.audit_model(net, X, X[:, 0] > 0, **options).probes.table
+    with copies() as (to_host, _):
+        found = skrep.audit_model(net, X, X[:, 0] > 0, **options).probes.table
+    assert to_host.count(32 * 200) < 20  # of the 3 × 187 batches
+    assert max(to_host) < 6000 * 200 / 10
+    for column in ("score", "random_score"):
+        assert_allclose(found[column], expected[column], atol=1e-3)
 
 
 @pytest.mark.slow

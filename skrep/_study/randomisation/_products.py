@@ -16,7 +16,7 @@ from scipy import linalg, sparse
 from ..._core._columns import TargetColumns, n_columns
 from ..._core._linalg import eigh, lower_gram, matmul, reciprocal
 from ..._core._moments import moments_of, standardise
-from ..._core._rows import reduce_rows, row_blocks
+from ..._core._rows import is_in_memory, load, reduce_rows, row_blocks
 from ..._core._types import Array, Rows
 from ..._inputs._targets import Target, as_columns
 from ._blocks import Blocks
@@ -46,7 +46,7 @@ class RidgeGeometry:
     """A layer, with the axes of a ridge probe on some of its rows, standardised."""
 
     def __init__(self, layer: Rows, rows: Array) -> None:
-        is_wide = layer.shape[1] > layer.shape[0] and isinstance(layer, np.ndarray)
+        is_wide = layer.shape[1] > layer.shape[0] and is_in_memory(layer)
         moments = moments_of([layer], [] if is_wide else [(0, 0)], rows)
         self.mean = moments.means[0]
         self.scale = moments.inverse_scale(0)
@@ -199,7 +199,7 @@ def _block_sums(
     squares = np.zeros((n_blocks, n_outputs))
     rows = rows[np.argsort(of_row[rows], kind="stable")]
     for some in row_blocks(X.shape[0], X.shape[1] + Y.shape[1], rows):
-        x = standardise(np.asarray(X[some]), mean, scale, float)
+        x = standardise(load(X[some]), mean, scale, float)
         y = np.column_stack(
             [np.ones(len(some)), np.asarray(Y[some], dtype=float) @ mixer]
         )

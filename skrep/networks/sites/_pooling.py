@@ -26,19 +26,19 @@ def pool(reading: SiteValues, batch: Batch, how: Any) -> Any:
         values, is_real = by_position(reading)
         if how == "tokens":
             if is_real is None:
-                return list(unwrap(values.clone()))
-            return [unwrap(row[own]) for row, own in zip(values, is_real, strict=True)]
-        return unwrap(_over_positions(values, is_real, how))
+                return list(values.clone())
+            return [row[own] for row, own in zip(values, is_real, strict=True)]
+        return _over_positions(values, is_real, how)
     values, is_real = _padded_as_given(reading, batch)
     if not callable(how):
-        return unwrap(values if how is None else values.flatten(1))
+        return values if how is None else values.flatten(1)
     if is_real is None and values.ndim == 2 and reading.moved:
         # A layer without positions has no mask, so the function gets the input's.
         is_real = batch.is_real(next(iter(reading.moved)))[reading.rows.tolist()]
     pooled = how(values, is_real) if takes_second_argument(how, "mask") else how(values)
     if len(pooled) != len(values):
         raise ValueError(f"pooling gave {len(pooled)} rows for {len(values)} inputs.")
-    return unwrap(pooled)
+    return pooled
 
 
 def widened(tensor: Any) -> Any:

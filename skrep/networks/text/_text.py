@@ -8,7 +8,6 @@ import numpy as np
 
 from ..._core._progress import progress
 from ..._core._types import Array
-from ..._inputs._arrays import unwrap
 from ..._inputs._options import check_int, check_option
 from ..._inputs._torch import (
     as_input,
@@ -101,7 +100,7 @@ class DefaultPooling(str):
     """A pooling that the user has not chosen, and so may need a caution about."""
 
 
-def _pool_pieces(reading: SiteValues, windows: Sequence[Window], pooling: str) -> Array:
+def _pool_pieces(reading: SiteValues, windows: Sequence[Window], pooling: str) -> Any:
     """Return a row for each span of the windows that a reading covers."""
     import torch
 
@@ -124,9 +123,9 @@ def _pool_pieces(reading: SiteValues, windows: Sequence[Window], pooling: str) -
     flat = values.flatten(0, 1)
     if pooling != "mean":
         end = 0 if pooling == "first" else -1
-        return unwrap(flat[[int(pieces[end]) for pieces in spans]])
+        return flat[[int(pieces[end]) for pieces in spans]]
     lengths = torch.tensor([len(pieces) for pieces in spans], device=flat.device)
     owners = torch.repeat_interleave(lengths)
     totals = flat.new_zeros(len(spans), flat.shape[1])
     totals.index_add_(0, owners, flat[np.concatenate(spans).tolist()])
-    return unwrap(totals / lengths[:, None])
+    return totals / lengths[:, None]

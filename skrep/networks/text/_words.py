@@ -55,8 +55,8 @@ def extract_words(
         With None, such a sentence is an error.
     batch_size : int, default=32
         The sentences in a pass.
-    out : str or path-like, default=None
-        A folder to stream the layers to, as in `extract_layers`.
+    out : str, path-like or torch.device, default=None
+        A folder to stream the layers to, or a device, as in `extract_layers`.
     dtype : float dtype, default=None
         The type to store; None is float32.
     verbose : bool, default=False
@@ -65,7 +65,7 @@ def extract_words(
     Returns
     -------
     dict of str to ndarray of shape (n_words, width)
-        The layers; memory-mapped if `out` is given.
+        The layers; memory-mapped in a folder, or tensors on a device, if `out` says so.
 
     See Also
     --------
@@ -151,7 +151,7 @@ def extract_spans(
     Returns
     -------
     dict of str to ndarray of shape (n_spans, width)
-        The layers; memory-mapped if `out` is given.
+        The layers; memory-mapped in a folder, or tensors on a device, if `out` says so.
 
     See Also
     --------

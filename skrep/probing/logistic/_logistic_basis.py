@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..._core._device import to_device
-from ..._core._linalg import eigh, lower_gram, matmul, mirror, reciprocal
+from ..._core._linalg import blas_matmul, eigh, lower_gram, matmul, mirror, reciprocal
 from ..._core._moments import Moments, moments_of, moments_of_sets, standardise
 from ..._core._pca import leading_eigen
-from ..._core._rows import derive, is_worth_keeping
+from ..._core._rows import derive, is_in_memory, is_worth_keeping
 from ..._core._types import Array, Rows
 from .._linear_map import (
     MIN_SINGLE_PRECISION_SIZE,
@@ -86,7 +86,7 @@ class Basis:
                 standardise, mean=self.mean, scale=self.inverse_scale, dtype=dtype
             )
             is_small = is_worth_keeping(len(self.rows), X.shape[1])
-            if not (is_small and isinstance(X, np.ndarray)):
+            if not (is_small and is_in_memory(X)):
                 lazy = derive(scale, [X], X.shape[1], dtype)
                 self.training = TrainingRows(lazy, codes, by_set, self.rows)
                 return
@@ -131,19 +131,20 @@ class Basis:
     def to_features(self, params: Array, sets: Array) -> tuple[Array, Array]:
         """Turn rows of parameters into weights on the features, and intercepts.
 
-        `sets` holds the training set of each row.
+        `sets` holds the training set of each row. This runs in every step, and is too
+        small to be worth a trip to the device.
         """
         coef, intercept = params[:, :-1], params[:, -1]
         if self.is_wide or not len(params):
             return coef, intercept
-        coef = matmul(coef, self.axes.T) * self.stretches[sets]
+        coef = blas_matmul(coef, self.axes.T) * self.stretches[sets]
         return coef, intercept - np.einsum("kd,kd->k", coef, self.shifts[sets])
 
     def to_axes(self, by_feature: Array, by_intercept: Array, sets: Array) -> Array:
         """Turn gradients by what `to_features` gives into those by the parameters."""
         if not self.is_wide and len(by_feature):
             centred = by_feature - by_intercept[:, None] * self.shifts[sets]
-            by_feature = matmul(centred * self.stretches[sets], self.axes)
+            by_feature = blas_matmul(centred * self.stretches[sets], self.axes)
         return np.column_stack([by_feature, by_intercept])
 
     def to_input_units(self, params: Array, training_set: int) -> tuple[Array, Array]:

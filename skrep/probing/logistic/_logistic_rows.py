@@ -3,9 +3,10 @@
 Large layers stay where they are, and each step of the solver reads them in blocks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +15,16 @@ from ..._core._device import (
     add_to,
     as_type,
     beside,
+    device_for,
     dtype_of,
     is_on_device,
     namespace,
     to_device,
     to_host,
+    zeros,
 )
 from ..._core._linalg import dot_rows, matmul
-from ..._core._rows import reduce_rows, row_blocks
+from ..._core._rows import load, reduce_rows, row_blocks
 from ..._core._types import Array, Rows
 
 # On the CPU, fits with this many classes in all are evaluated at a time, in the cache.
@@ -54,6 +57,10 @@ class LossSums(NamedTuple):
     curvature: Array  # (n_outputs + n_fits,): p(1 − p), for the first classes too
 
 
+# Maps weights of shape (n_outputs, n_features), and intercepts, to their sums.
+Loss = Callable[[Array, Array], LossSums]
+
+
 @dataclass(frozen=True, eq=False)
 class TrainingRows:
     """Features, class codes and weights, of which `rows` count; None is all."""
@@ -78,17 +85,24 @@ class TrainingRows:
             self.codes[rows, column], self.weights[rows, training_set], n_classes
         )
 
-    def sums(self, labels: Sequence[Labels], coef: Array, intercept: Array) -> LossSums:
-        """Return the loss of several fits and its derivatives, from one pass."""
+    def loss_of(self, labels: Sequence[Labels]) -> Loss:
+        """Return the function that gives the loss of some fits, in one pass.
+
+        If the features are on the device, the labels move there once, for all calls.
+        """
         dtype = dtype_of(self.features)
-        job = partial(
-            _loss_sums,
-            labels=labels,
-            coef=coef.astype(dtype),
-            intercept=intercept.astype(dtype),
-        )
         views = [self.features, self.codes, self.weights]
-        return reduce_rows(views, [(job, self.rows)], _add_sums)[0]
+        by_size = _fits_by_size(labels, at_once=device_for(dtype) is not None)
+        if is_on_device(self.features):
+            views[1:] = map(to_device, [self.codes, self.weights.astype(dtype)])
+            by_size = [alike.on_device(dtype) for alike in by_size]
+
+        def sums(coef: Array, intercept: Array) -> LossSums:
+            params = np.column_stack([coef, intercept]).astype(dtype)
+            job = partial(_loss_sums, by_size=by_size, params=params)
+            return reduce_rows(views, [(job, self.rows)], _add_sums)[0]
+
+        return sums
 
 
 def _is_in_memory(features: Rows) -> bool:
@@ -101,15 +115,24 @@ class _Alike(NamedTuple):
     fits: Array
     outputs: Array  # (n_fits, n_classes - 1): their rows among all outputs
     classes: Array  # (n_fits, n_classes): their entries among all curvatures
-    columns: list[int]
-    training_sets: list[int]
+    columns: Array
+    training_sets: Array
     starts: Array  # (n_fits, 1): where each fit's classes begin in the next two
     places: Array
     factors: Array
 
+    def on_device(self, dtype: Any) -> "_Alike":
+        """Return the same with tensors, if there is a device for `dtype`."""
+        if is_on_device(self.fits) or device_for(dtype) is None:
+            return self
+        return _Alike(
+            *map(to_device, self._replace(factors=self.factors.astype(dtype)))
+        )
 
-def _fits_by_size(labels: Sequence[Labels], max_classes: int) -> list[_Alike]:
+
+def _fits_by_size(labels: Sequence[Labels], *, at_once: bool) -> list[_Alike]:
     sizes = np.array([own.places.max() + 1 for own in labels])
+    max_classes = sizes.sum() if at_once else CLASSES_AT_A_TIME
     first_classes = sizes.cumsum() - sizes
     found = []
     batches = []
@@ -126,8 +149,8 @@ def _fits_by_size(labels: Sequence[Labels], max_classes: int) -> list[_Alike]:
                 fits,
                 (first_classes[fits] - fits)[:, None] + np.arange(size - 1),
                 first_classes[fits, None] + np.arange(size),
-                [fit.column for fit in own],
-                [fit.training_set for fit in own],
+                np.array([fit.column for fit in own]),
+                np.array([fit.training_set for fit in own]),
                 (lengths.cumsum() - lengths)[:, None],
                 np.maximum(np.concatenate([fit.places for fit in own]), 0),
                 np.concatenate([fit.factors for fit in own]),
@@ -138,47 +161,54 @@ def _fits_by_size(labels: Sequence[Labels], max_classes: int) -> list[_Alike]:
 
 def _loss_sums(
     features: Rows,
-    codes: Array,
-    weights: Array,
+    codes: Any,
+    weights: Any,
     *,
     rows: Array | None,
-    labels: Sequence[Labels],
-    coef: Array,
-    intercept: Array,
+    by_size: Sequence[_Alike],
+    params: Array,
 ) -> LossSums:
-    dtype = coef.dtype
-    n_outputs = len(coef)
-    total = LossSums(
-        np.zeros(len(labels)),
-        np.zeros(coef.shape),
-        np.zeros(n_outputs),
-        np.zeros(n_outputs + len(labels)),
-    )
-    coef, intercept = to_device(coef), to_device(intercept)
-    by_size = _fits_by_size(
-        labels, 2 * n_outputs if is_on_device(coef) else CLASSES_AT_A_TIME
-    )
+    """Return the sums for some rows. Each row of `params` ends in its intercept."""
+    dtype = params.dtype
+    n_outputs = len(params)
+    n_fits = sum(len(alike.fits) for alike in by_size)
+    by_size = [alike.on_device(dtype) for alike in by_size]
+    moved = to_device(params)
+    coef, intercept = moved[:, :-1], moved[:, -1:]
+    if not is_on_device(moved):
+        coef = np.ascontiguousarray(coef)
+
+    # The sums are parts of one array, which comes back from a device in one copy.
+    edges = np.cumsum([n_fits, params[:, :-1].size, n_outputs, n_outputs + n_fits])
+
+    def as_sums(flat: Any) -> LossSums:
+        loss, by_feature, *others = (flat[a:b] for a, b in pairwise([0, *edges]))
+        return LossSums(loss, by_feature.reshape(coef.shape), *others)
+
+    flat = zeros(edges[-1]) if is_on_device(moved) else np.zeros(edges[-1])
+    total = as_sums(flat)
     for block in row_blocks(len(codes), sum(coef.shape), rows):
         Z = features[block]
-        Z = to_device(Z if is_on_device(Z) else np.asarray(Z))
+        Z = to_device(Z if is_on_device(Z) else load(Z))
+        own_codes = beside(codes[block], Z).T
+        own_weights = beside(as_type(weights[block], dtype), Z).T
         # A row for each output of each fit. They turn into the residuals in place.
         outputs = _logits(coef, Z)
-        outputs += intercept[:, None]
+        outputs += intercept
         for alike in by_size:
-            classes = codes[block].T[alike.columns] + alike.starts
-            row_weights = weights[block].T[alike.training_sets] * alike.factors[classes]
-            own = beside(alike.outputs, Z)
-            loss, curvature, outputs[own] = _residuals(
-                outputs[own],
-                beside(alike.places[classes], Z),
-                beside(row_weights.astype(dtype), Z),
+            classes = own_codes[alike.columns] + alike.starts
+            row_weights = own_weights[alike.training_sets] * alike.factors[classes]
+            loss, curvature, outputs[alike.outputs] = _residuals(
+                outputs[alike.outputs],
+                alike.places[classes],
+                as_type(row_weights, dtype),
             )
-            total.loss[alike.fits] += to_host(loss)
-            total.curvature[alike.classes] += to_host(curvature)
+            add_to(total.loss, loss, at=alike.fits)
+            add_to(total.curvature, curvature, at=alike.classes)
         if n_outputs:
             add_to(total.by_feature, matmul(Z.T, outputs.T).T)
             add_to(total.by_intercept, outputs.sum(1))
-    return total
+    return as_sums(to_host(flat))
 
 
 def _logits(coef: Any, Z: Any) -> Any:
@@ -201,8 +231,8 @@ def _residuals(outputs: Any, truth: Any, weights: Any) -> tuple[Any, Any, Any]:
     logits = xp.concatenate([xp.zeros_like(weights)[:, None], outputs], axis=1)
     n_fits, n_classes, n_rows = logits.shape
     logits -= xp.amax(logits, axis=1, keepdims=True)
-    starts = np.arange(n_fits)[:, None] * n_classes * n_rows + np.arange(n_rows)
-    at_truth = beside(starts, truth) + truth * n_rows
+    count = partial(xp.arange, device=truth.device)
+    at_truth = (count(n_fits)[:, None] * n_classes + truth) * n_rows + count(n_rows)
     true_logits = logits.reshape(-1)[at_truth]
     # A lower logit would give a subnormal number, and those are slow to multiply.
     probabilities = xp.exp(xp.clip(logits, -50, None, out=logits), out=logits)

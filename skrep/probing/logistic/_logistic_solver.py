@@ -26,7 +26,7 @@ from ..._core._types import Array, Rows, Split
 from .._linear_map import LinearFit, Penalty, is_improving_at_edge
 from ._lbfgs import HISTORY, Descent, Evaluation
 from ._logistic_basis import Basis
-from ._logistic_rows import Labels, TrainingRows
+from ._logistic_rows import Labels, Loss, TrainingRows
 
 # The share of the loss that a fit may leave ungained, by its precision.
 TOLERANCES = {"float64": 1e-18, "float32": 1e-10}
@@ -189,27 +189,26 @@ def _slices(sizes: Iterable[int]) -> list[slice]:
 
 
 def _sum_over_rows(
-    basis: Basis, rows: TrainingRows, problems: Sequence[_Problem], params: list[Array]
+    basis: Basis, loss: Loss, labels: Sequence[Labels], params: list[Array]
 ) -> list[_Sums]:
-    """Return each problem's sums at its entry of `params`."""
-    labels = [problem.labels for problem in problems]
+    """Return each fit's sums at its entry of `params`."""
     # Only differences between classes matter, which saves one output in each fit.
     relative = [own[1:] - own[0] for own in params]
     sets = np.repeat(
         [own.training_set for own in labels], [len(own) for own in relative]
     )
-    sums = rows.sums(labels, *basis.to_features(np.vstack(relative), sets))
+    sums = loss(*basis.to_features(np.vstack(relative), sets))
     gradients = basis.to_axes(sums.by_feature, sums.by_intercept, sets)
     parts = zip(
         sums.loss, _slices(map(len, relative)), _slices(map(len, params)), strict=True
     )
     return [
         _Sums(
-            loss,
+            own_loss,
             np.vstack([-gradients[outputs].sum(axis=0), gradients[outputs]]),
             sums.curvature[classes],
         )
-        for loss, outputs, classes in parts
+        for own_loss, outputs, classes in parts
     ]
 
 
@@ -224,11 +223,14 @@ def _minimise(
     tolerance = tolerances[dtype_of(training.features).name]
     descents = [Descent(problem.params, tolerance) for problem in problems]
     while going := [i for i, descent in enumerate(descents) if not descent.is_done]:
-        trials = [descents[i].trial for i in going]
-        all_sums = _sum_over_rows(basis, training, [problems[i] for i in going], trials)
-        for i, trial, sums in zip(going, trials, all_sums, strict=True):
-            found = problems[i].evaluate(trial, alphas[i], sums, basis.variances)
-            descents[i].report(found)
+        labels = [problems[i].labels for i in going]
+        loss = training.loss_of(labels)
+        while not any(descents[i].is_done for i in going):
+            trials = [descents[i].trial for i in going]
+            all_sums = _sum_over_rows(basis, loss, labels, trials)
+            for i, trial, sums in zip(going, trials, all_sums, strict=True):
+                found = problems[i].evaluate(trial, alphas[i], sums, basis.variances)
+                descents[i].report(found)
     for problem, descent in zip(problems, descents, strict=True):
         problem.params = descent.point
         problem.converged = descent.converged
@@ -259,9 +261,9 @@ def _held_out_losses(
             training = basis.training.select(train)
             _minimise(basis, training, problems, same_alpha, SEARCH_TOLERANCES)
             solutions = [problem.params for problem in problems]
-            sums = _sum_over_rows(
-                basis, basis.training.select(test), problems, solutions
-            )
+            labels = [problem.labels for problem in problems]
+            held_out_loss = basis.training.select(test).loss_of(labels)
+            sums = _sum_over_rows(basis, held_out_loss, labels, solutions)
             total += [own.loss for own in sums]
         losses[i, going] = total * reciprocal(held_weights[going])
         least = losses[:, going].min(axis=0)

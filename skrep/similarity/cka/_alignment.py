@@ -8,13 +8,21 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..._core._device import device_for
-from ..._core._linalg import lower_gram, matmul, mirror, reciprocal, sums_of_squares
+from ..._core._device import add_to, as_type, is_on_device, to_device, to_host, zeros
+from ..._core._linalg import (
+    dot_rows,
+    lower_gram,
+    matmul,
+    mirror,
+    reciprocal,
+    sums_of_squares,
+)
 from ..._core._memory import check_memory, float64_bytes, memory_limit
 from ..._core._moments import Pair, moments_of, standardise
 from ..._core._rows import (
-    BLOCKS_PER_CACHE,
+    cached_blocks,
     find_remote,
+    load,
     reduce_rows,
     row_blocks,
     work_dtype,
@@ -98,26 +106,28 @@ def products_by_row(
             for tile in tiles:
                 mirror(tile)
         else:
-            turned = np.ascontiguousarray(tiles.mT)
+            turned = tiles.mT if is_on_device(tiles) else np.ascontiguousarray(tiles.mT)
             found[:, right] += _row_products(turned)[:, first, second].T
         found[:, left] += _row_products(tiles)[:, first, second].T
     return found
 
 
-def _row_products(tiles: Array) -> Array:
-    by_row = tiles.transpose(1, 0, 2)
-    return by_row @ by_row.mT
+def _row_products(tiles: Any) -> Array:
+    by_row = tiles.swapaxes(0, 1)
+    return to_host(matmul(by_row, by_row.mT))
 
 
 def _row_products_in_features(a: "UnitLayer", b: "UnitLayer") -> Array:
     blocks = list(row_blocks(len(a.values), len(a.mean) + len(b.mean), at_least=2048))
-    cross = np.zeros((len(a.mean), len(b.mean)))
+    cross = zeros((len(a.mean), len(b.mean)))
     for block in blocks:
-        cross += matmul(a.read(block).T, b.read(block))
-    cross = cross.astype(a.dtype)
-    return np.concatenate(
-        [np.vecdot(matmul(a.read(block), cross), b.read(block)) for block in blocks]
+        add_to(cross, matmul(to_device(a.read(block)).T, b.read(block)))
+    cross = to_device(as_type(cross, a.dtype))
+    by_block = (
+        dot_rows(matmul(a.read(block), cross), to_device(b.read(block)))
+        for block in blocks
     )
+    return np.concatenate([to_host(products) for products in by_block])
 
 
 def _feature_tasks(
@@ -178,9 +188,9 @@ def _norm_products(
     """Return the products of the views' squared row norms, summed over rows."""
     norms = np.empty((views[0].shape[0], len(views)))
     for i, view in enumerate(views):
-        for block in row_blocks(view.shape[0], BLOCKS_PER_CACHE * view.shape[1]):
+        for block in cached_blocks(view):
             part = standardise(
-                np.asarray(view[block]), means[i], np.sqrt(scale[i]), dtype, unit=0
+                load(view[block]), means[i], np.sqrt(scale[i]), dtype, unit=0
             )
             norms[block, i] = sums_of_squares(part, axis=1)
     return matmul(norms.T, norms)
@@ -201,9 +211,9 @@ class UnitLayer(NamedTuple):
         spread = moments.spread(0)
         return cls(values, moments.means[0], 1 / spread if spread else 0.0, dtype)
 
-    def read(self, rows: Any = slice(None), columns: Any = slice(None)) -> Array:
+    def read(self, rows: Any = slice(None), columns: Any = slice(None)) -> Rows:
         """Return a copy of some rows and columns."""
-        block = np.asarray(self.values[rows])[:, columns]
+        block = load(self.values[rows])[:, columns]
         unit = (self.values.shape[0] * len(self.mean)) ** -0.5
         return standardise(
             block, self.mean[columns], np.sqrt(self.scale), self.dtype, unit
@@ -228,7 +238,7 @@ def _tile_tasks(views: Sequence[Rows], dtype: type[np.floating]) -> list[Task]:
 def _gram_tiles(layers: Sequence[UnitLayer], left: slice, right: slice) -> Array:
     """Return one tile of each layer's Gram matrix; on the diagonal, its lower half."""
     shape = (len(layers), left.stop - left.start, right.stop - right.start)
-    tiles = np.zeros(shape, layers[0].dtype)
+    tiles = zeros(shape, layers[0].dtype)
     for layer, tile in zip(layers, tiles, strict=True):
         for columns in row_blocks(len(layer.mean), len(tile), at_least=2048):
             part = layer.read(left, columns)
@@ -242,7 +252,7 @@ def _gram_tiles(layers: Sequence[UnitLayer], left: slice, right: slice) -> Array
 def _take_diagonals(tiles: Array) -> Array:
     """Remove the diagonals, which dwarf the rest in a wide layer, and return them."""
     rows = np.arange(tiles.shape[1])
-    diagonals = tiles[:, rows, rows].astype(float)
+    diagonals = to_host(tiles[:, rows, rows]).astype(float)
     tiles[:, rows, rows] = 0
     return diagonals
 
@@ -255,9 +265,9 @@ def _on_tile(layers: Sequence[UnitLayer], left: slice, right: slice) -> Array:
         norms = _take_diagonals(tiles)
         sums += matmul(norms, norms.T)
     # A few rows keep the sums short and in the cache. A device cuts them up by itself.
-    step = 4 if device_for(tiles.dtype) is None else tiles.shape[1]
+    step = tiles.shape[1] if is_on_device(tiles) else 4
     for start in range(0, tiles.shape[1], step):
         stop = start + step if left == right else None
         flat = tiles[:, start : start + step, :stop].reshape(len(layers), -1)
-        sums[0] += 2 * matmul(flat, flat.T)
+        sums[0] += 2 * to_host(matmul(flat, flat.T))
     return sums

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._pca import axes_memory, drop_leading, regress_out, total_squares
-from ..._core._rows import find_remote
+from ..._core._rows import find_remote, load
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import check_pair
 from ..._inputs._labels import check_groups
@@ -92,9 +92,7 @@ def linear_cka(
 
 def debiased_cka_of_groups(views: Sequence[Rows], groups: Array) -> float:
     """Return debiased CKA without the pairs of rows that share a group."""
-    layers = [
-        view.gather() if find_remote(view) else np.asarray(view) for view in views
-    ]
+    layers = [view.gather() if find_remote(view) else load(view) for view in views]
     by_group, whole = Debiaser(groups, 2).products_by_group(
         layers, [(0, 0), (1, 1), (0, 1)]
     )

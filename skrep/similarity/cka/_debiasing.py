@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core._device import to_host, values_of
 from ..._core._linalg import matmul
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._moments import Pair
@@ -64,8 +65,8 @@ class Debiaser:
 
     def debias(self, centred: Array) -> Debiased:
         """Return the corrections for a centred layer."""
-        blocks = (centred[members] for members in self.members)
-        within = np.concatenate([(block @ block.mT).ravel() for block in blocks])
+        blocks = (values_of(centred)[members] for members in self.members)
+        within = np.concatenate([to_host(own @ own.mT).ravel() for own in blocks])
         # Whole rows of a centred Gram matrix add up to 0.
         offsets = self._fit_offsets(-np.bincount(self.rows, within))
         return Debiased(offsets, within - offsets[self.rows] - offsets[self.columns])

@@ -23,6 +23,8 @@ from ._hsic import gram_norms, min_rows
 class LinearMeasure(BuiltInMeasure):
     """Linear CKA. Its layers are prepared and compared by a `LinearPanel`."""
 
+    _takes_device_rows = True
+
     def __init__(self, debiased: bool = False) -> None:
         self.debiased = check_flag(debiased, "debiased")
         self.title = "debiased CKA" if self.debiased else "linear CKA"
