@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from tempfile import TemporaryFile
 
 import numpy as np
 from scipy.linalg.blas import ssyrk
@@ -146,6 +147,30 @@ def fit():
         return skrep.RidgeProbe().fit(X, y).predict(X[:100])
 
     return Case("One fit", ours, {"`StandardScaler` + `Ridge`": peer}, X.size * 768)
+
+
+def long_layer():
+    """Return two million rows in a temporary file of 3 GB, and a target."""
+    rng = np.random.default_rng(0)
+    with TemporaryFile() as file:
+        X = np.memmap(file, np.float16, "w+", shape=(2_000_000, 768))
+    for part in np.split(X, 100):
+        part[:] = np.maximum(rng.standard_normal(part.shape, dtype=np.float32), 0)
+    return X, X[:, 0] + rng.normal(size=len(X))
+
+
+def long_file():
+    X, y = long_layer()
+
+    def probe(n_rows):
+        return [skrep.probe_layers(X[:n_rows], y[:n_rows], random_state=0)]
+
+    return Case(
+        "A file of 3 GB",
+        partial(probe, len(X)),
+        {},
+        floors={"a tenth of its rows": partial(probe, len(X) // 10)},
+    )
 
 
 def cka_in_float64(a, b, debiased):
@@ -298,7 +323,7 @@ def intervals():
 def permutations():
     a, b = two_networks()
     return Case(
-        "The same with 199 permutations",
+        "The same with p-values",
         lambda: skrep.similarity_matrix(a, b).values,
         {},
         floors={"`cka_matrix`": lambda: skrep.cka_matrix(a, b, debiased=True).values},
@@ -308,7 +333,7 @@ def permutations():
 ALL = {
     **{
         case.__name__: case
-        for case in [sweep, tags, fit, wide_cka, tall_cka, neighbors, mcr2]
+        for case in [sweep, tags, fit, long_file, wide_cka, tall_cka, neighbors, mcr2]
     },
     **{name: partial(measure_matrix, name) for name in ["svcca", "rsa", "mutual_knn"]},
     "intervals": intervals,

@@ -97,8 +97,10 @@ def main(treebank, *names):
     describe_machine()
     print("| Work | Seconds | MB | Share of peak | Against | Ratio | Largest gap |")
     print("|---|---|---|---|---|---|---|")
-    for name in names or [*word_cases.ALL, *cases.ALL]:
-        if name in cases.ALL:
+    for name in names or ["study", *word_cases.ALL, *cases.ALL]:
+        if name == "study":
+            print_rows(word_cases.study(treebank))
+        elif name in cases.ALL:
             print_rows(cases.ALL[name]())
         else:
             print_rows(word_cases.ALL[name](word_cases.read_words(treebank)))

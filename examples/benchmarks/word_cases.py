@@ -1,4 +1,4 @@
-"""The jobs of speed.py that run on DistilBERT's state 3 for a treebank's words."""
+"""The jobs of speed.py that run on a treebank's words, mostly in DistilBERT."""
 
 from functools import cache, partial
 from pathlib import Path
@@ -28,22 +28,62 @@ class Words(NamedTuple):
 
 
 @cache
-def read_words(path):
+def read_sentences(path):
     import conllu
+
+    parsed = conllu.parse(Path(path).read_text("utf-8"))
+    return [[word for word in s if isinstance(word["id"], int)] for s in parsed]
+
+
+def load(name):
     from transformers import AutoModel, AutoTokenizer
 
-    name = "distilbert/distilbert-base-uncased"
-    parsed = conllu.parse(Path(path).read_text("utf-8"))
-    parsed = [[word for word in s if isinstance(word["id"], int)] for s in parsed]
-    X = skrep.extract_words(
-        AutoModel.from_pretrained(name),
-        AutoTokenizer.from_pretrained(name),
-        [[word["form"] for word in s] for s in parsed],
-        layers="hidden_3",
-    )["hidden_3"]
-    words = [(w["upos"], w["form"].lower(), i) for i, s in enumerate(parsed) for w in s]
-    return Words(
-        X, *(np.unique(c, return_inverse=True)[1] for c in zip(*words, strict=True))
+    return AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+
+
+def forms_of(sentences):
+    return [[word["form"] for word in s] for s in sentences]
+
+
+def labels_of(sentences):
+    """Return codes for each word's tag, type and sentence."""
+    words = [
+        (w["upos"], w["form"].lower(), i) for i, s in enumerate(sentences) for w in s
+    ]
+    return [np.unique(c, return_inverse=True)[1] for c in zip(*words, strict=True)]
+
+
+@cache
+def read_words(path):
+    sentences = read_sentences(path)
+    model, tokenizer = load("distilbert/distilbert-base-uncased")
+    layers = skrep.extract_words(
+        model, tokenizer, forms_of(sentences), layers="hidden_3"
+    )
+    return Words(layers["hidden_3"], *labels_of(sentences))
+
+
+def study(path):
+    """BERT and three twins on every fourth sentence, with tags and relations."""
+    sentences = read_sentences(path)[::4]
+    model, tokenizer = load("google-bert/bert-base-uncased")
+    nets = [model, *(skrep.random_twin(model, random_state=i) for i in range(3))]
+    names = ["hidden_3", "hidden_6", "hidden_9", "hidden_12"]
+    forms = forms_of(sentences)
+
+    def extract():
+        return [
+            skrep.extract_words(net, tokenizer, forms, layers=names) for net in nets
+        ]
+
+    layers, *twins = extract()
+    tags, types, groups = labels_of(sentences)
+    y = {"tag": tags, "relation": [word["deprel"] for s in sentences for word in s]}
+    return Case(
+        "A study of BERT",
+        partial(score, layers, y, random_layers=twins, groups=groups, types=types),
+        {},
+        floors={"its forward passes": extract},
     )
 
 
@@ -61,14 +101,19 @@ def grouped(words):
     )
 
 
-def stratified(words):
+def stratified(words, title="The same with the default folds"):
     job = partial(score, words.X, words.tags, types=words.types)
     return Case(
-        "The same with the default folds",
+        title,
         partial(job, groups=words.sentences),
         {},
         floors={"the same without `groups`": job},
     )
+
+
+def fewer_words(words):
+    is_kept = words.sentences % 4 == 0
+    return stratified(Words(*(c[is_kept] for c in words)), "A quarter of those words")
 
 
 def wide_layer(words):
@@ -168,7 +213,7 @@ def nearest(words):
 
 
 ALL = {
-    **{case.__name__: case for case in [grouped, stratified, wide, pairs]},
+    **{case.__name__: case for case in [grouped, stratified, fewer_words, wide, pairs]},
     "logistic": partial(logistic, is_binary=False),
     "binary": partial(logistic, is_binary=True),
     "own_probe": own_probe,

@@ -10,6 +10,10 @@ import numpy as np
 from .._core._types import Seed
 
 
+class Default(str):
+    """An option's default, which can be told from the same word chosen by the user."""
+
+
 def check_rng(random_state: Seed) -> np.random.Generator:
     """Return the generator that `random_state` stands for."""
     if isinstance(random_state, np.random.RandomState):

@@ -55,6 +55,13 @@ class Jobs(NamedTuple):
     heads: Array
     is_needed: Array  # False where the source is the same as the input
 
+    def cells(self, match: Match) -> Iterator[Patch]:
+        """Yield the cell of the table that each job belongs to."""
+        for number, head in zip(
+            self.numbers.tolist(), self.heads.tolist(), strict=True
+        ):
+            yield Patch(match.layer, match.name if number < 0 else number, head)
+
 
 class Patcher:
     """Runs every patch on every pair. It keeps the sources of one batch at a time."""
@@ -166,47 +173,53 @@ class Patcher:
         found: dict[Patch, Array] = defaultdict(
             lambda: np.full((n_rows, self.n_edits), np.nan)
         )
+        banks = {layer: own.astype(np.float32) for layer, own in differences.items()}
         for pairs in self.pairs():
             for match in pairs.matches:
                 jobs = self.jobs(match)
-                changes = np.zeros((len(jobs.pairs), self.n_edits))
-                needed = np.flatnonzero(jobs.is_needed)
-                for some in self.passes.cut(len(needed) * self.n_edits):
-                    own, edits = needed[some // self.n_edits], some % self.n_edits
-                    batch = pairs.inputs.take(jobs.pairs[own])
-                    bank = differences[match.layer]
-                    mix = mixes[batch.rows, (edits - 1) // 2, : len(bank)]
-                    # A product by BLAS would leave its threads spinning beside torch's.
-                    ways = np.einsum("nk,kd->nd", mix, bank.astype(np.float32))
-                    ways *= np.where(edits % 2, 1, -1)[:, None]
-                    edit = partial(
-                        _patched,
-                        match,
-                        Jobs(*(column[own] for column in jobs)),
-                        edits == 0,
-                        ways,
-                    )
-                    returned = self.passes.run_edited(batch, match.layer, edit, [ALL])
-                    outputs = self.passes.numbers(returned, batch)
-                    changes[own, edits] = outputs - pairs.of_inputs[jobs.pairs[own]]
-                    on_pass()
+                bank = banks[match.layer]
+                changes = self._run(pairs, match, jobs, mixes, bank, on_pass)
                 rows = pairs.inputs.rows[jobs.pairs]
-                for row, number, head, own in zip(
-                    rows,
-                    jobs.numbers.tolist(),
-                    jobs.heads.tolist(),
-                    changes,
-                    strict=True,
+                for patch, row, own in zip(
+                    jobs.cells(match), rows, changes, strict=True
                 ):
-                    found[
-                        Patch(match.layer, match.name if number < 0 else number, head)
-                    ][row] = own
+                    found[patch][row] = own
                 check_memory(
                     8.0 * len(found) * n_rows * self.n_edits,
                     f"Keeping the outputs of {len(found):,} patches",
                     "Patch fewer at a time",
                 )
         return dict(found)
+
+    def _run(
+        self,
+        pairs: Pairs,
+        match: Match,
+        jobs: Jobs,
+        mixes: Array,
+        bank: Array,
+        on_pass: Callable[[], Any],
+    ) -> Array:
+        """Return the changes of some jobs, as (n_jobs, 1 + n_controls).
+
+        A control moves along its row's mix of the differences in `bank`.
+        """
+        changes = np.zeros((len(jobs.pairs), self.n_edits))
+        needed = np.flatnonzero(jobs.is_needed)
+        for some in self.passes.cut(len(needed) * self.n_edits):
+            own, edits = needed[some // self.n_edits], some % self.n_edits
+            batch = pairs.inputs.take(jobs.pairs[own])
+            mix = mixes[batch.rows, (edits - 1) // 2, : len(bank)]
+            # A product by BLAS would leave its threads spinning beside torch's.
+            ways = np.einsum("nk,kd->nd", mix, bank)
+            ways *= np.where(edits % 2, 1, -1)[:, None]
+            own_jobs = Jobs(*(column[own] for column in jobs))
+            edit = partial(_patched, match, own_jobs, edits == 0, ways)
+            returned = self.passes.run_edited(batch, match.layer, edit, [ALL])
+            outputs = self.passes.numbers(returned, batch)
+            changes[own, edits] = outputs - pairs.of_inputs[jobs.pairs[own]]
+            on_pass()
+        return changes
 
 
 def _origins(is_chosen: Array, in_sources: Array, rows: Array, layer: str) -> Array:

@@ -10,7 +10,7 @@ from .._core._progress import counting
 from .._core._types import Array, Seed
 from .._inputs._arrays import check_n_rows, warn_of_row_order
 from .._inputs._labels import check_groups
-from .._inputs._options import check_int, check_real, check_rng
+from .._inputs._options import Default, check_int, check_real, check_rng
 from .._inputs._torch import evaluating
 from .._study._evidence import RESOLUTION, ratio_evidence, tail_for
 from .._study.reports._report import Report
@@ -26,11 +26,8 @@ from ._variation import read_differences
 LEAST_SHARE = 1e-4
 
 
-class DefaultPositions(str):
-    """Positions that the user has not chosen, and that heads therefore do without."""
-
-
-EACH = DefaultPositions("each")
+# Heads are patched at all positions at once, unless the user asks for "each".
+EACH = Default("each")
 
 
 def patching_test(
@@ -135,7 +132,7 @@ def patching_test(
     (array([0., 1., 0.]), array([False,  True, False]))
     """
     split = check_split(split)
-    if split is not None and isinstance(positions, DefaultPositions):
+    if split is not None and isinstance(positions, Default):
         positions = "all"
     experiment = check_experiment(
         model, inputs, output, positions, tokenizer, batch_size

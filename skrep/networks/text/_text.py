@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._core._progress import progress
 from ..._core._types import Array
-from ..._inputs._options import check_int, check_option
+from ..._inputs._options import Default, check_int, check_option
 from ..._inputs._torch import (
     as_input,
     evaluating,
@@ -65,7 +65,7 @@ def extract_texts(
         return Batch({key: as_input(array, model) for key, array in arrays.items()})
 
     with evaluating(model):
-        is_default = isinstance(pooling, DefaultPooling)
+        is_default = isinstance(pooling, Default)
         has_split_words = any(len(own) > 1 for t in all_tokenised for own in t.pieces)
         is_in_doubt = is_default and has_split_words
         is_decoder = (stride is not None or is_in_doubt) and looks_only_back(model)
@@ -94,10 +94,6 @@ def extract_texts(
 
         n_rows = sum(len(window.rows) for window in windows)
         return collect(parts(), n_rows, out, dtype)
-
-
-class DefaultPooling(str):
-    """A pooling that the user has not chosen, and so may need a caution about."""
 
 
 def _pool_pieces(reading: SiteValues, windows: Sequence[Window], pooling: str) -> Any:

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from ..._core._types import Array
 from ..._inputs._labels import as_array
+from ..._inputs._options import Default
 from ._pieces import SpannedText
-from ._text import DefaultPooling, extract_texts
+from ._text import extract_texts
 
-FIRST = DefaultPooling("first")
+FIRST = Default("first")
 
 
 def extract_words(
