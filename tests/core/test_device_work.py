@@ -46,6 +46,7 @@ def copies():
     as_numpy, as_tensor = torch.Tensor.numpy, _device._tensor
 
     def numpy(tensor, **options):
+        assert options["force"]  # a GPU's tensors become arrays in no other way
         to_host.append(tensor.numel())
         return as_numpy(tensor, **options)
 
