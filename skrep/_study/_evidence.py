@@ -59,6 +59,11 @@ class Sample:
         return RESOLUTION * self.unit
 
     @property
+    def doubling(self) -> int:
+        """The part of `variance_factor` that allows for the luck of fitting."""
+        return 2 if self.n_folds > 1 else 1
+
+    @property
     def one_miss(self) -> float:
         """What one more draw that goes wrong would take from the score.
 
@@ -156,20 +161,20 @@ class Evidence:
         return Interval(score, float(low), float(high))
 
     def lead_over(
-        self, others: Sequence["Evidence"], tail: float, joint_tail: float | None = None
+        self, others: Sequence["Evidence"], tail: float, *, is_test: bool = False
     ) -> Interval:
         """Return the paired difference from one score, or from the mean of twins.
 
         Several others are taken for draws of a random network, and the bounds then
-        also allow for how far one more draw may lie from their mean. A test of a whole
-        table gives a `joint_tail` for the luck of the rows. The twins' spread then
-        stands in for the doubling of the variance, since it holds the luck of fitting.
+        also allow for how far one more draw may lie from their mean. In a test, the
+        twins' spread stands in for the doubling of the variance, since it holds the
+        luck of fitting.
         """
         scores = np.array([other.score for other in others])
         influence = self.influence - mean_evidence(others).influence
-        if joint_tail is not None and len(others) > 1 and self.sample.n_folds > 1:
-            influence = influence / np.sqrt(2)
-        margin = self._margin(influence, joint_tail or tail)
+        if is_test and len(others) > 1:
+            influence = influence / np.sqrt(self.sample.doubling)
+        margin = self._margin(influence, tail)
         above, below = _reach_of_another(scores, self.sample, tail)
         lead = float(self.score - scores.mean())
         span = self.sample.highest - self.sample.lowest
@@ -188,8 +193,8 @@ class Evidence:
         """
         mean = mean_evidence(controls)
         influence = mean.influence - self.influence
-        if len(controls) > 1 and self.sample.n_folds > 1:
-            influence = influence / np.sqrt(2)
+        if len(controls) > 1:
+            influence = influence / np.sqrt(self.sample.doubling)
         margin = self._margin(influence, tail)
         if len(controls) > 1:
             spread = np.std([control.score for control in controls], ddof=1)

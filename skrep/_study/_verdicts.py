@@ -230,40 +230,63 @@ def _are_ahead(
 ) -> Array:
     """Tell which scores beat their rivals. Beating them all is a single claim."""
 
-    def least_lead(claim: Claim, tail: float, joint_tail: float | None = None) -> float:
+    def least_lead(claim: Claim, tail: float) -> float:
         rivals = [claim.twins] if of_twins_alone else _rivals(claim)
-        leads = (
-            claim.evidence.lead_over(own, tail, joint_tail or tail) for own in rivals
-        )
+        leads = (claim.evidence.lead_over(own, tail, is_test=True) for own in rivals)
         return min(lead.low for lead in leads)
 
     if standard.correction == "fdr":
         pvalues = [_least_tail(partial(least_lead, claim)) for claim in claims]
         return false_discovery_control(pvalues) <= standard.level
-    tail = tail_for(standard.confidence, len(claims))
-    joint_tail = tail_for(standard.confidence, _count_independent(claims, standard))
-    return np.array([least_lead(claim, tail, joint_tail) > 0 for claim in claims])
+    by_question = defaultdict(list)
+    for claim in claims:
+        by_question[claim.question].append(claim)
+    n_tries = sum(_count_tries(own, standard) for own in by_question.values())
+    tail = tail_for(standard.confidence, n_tries)
+    return np.array([least_lead(claim, tail) > 0 for claim in claims])
 
 
-def _count_independent(claims: Sequence[Claim], standard: Standard) -> float:
+def _count_tries(layers: Sequence[Claim], standard: Standard) -> float:
     """Return how many independent leads over twins would give as many false ones.
 
     Similar layers err on the same rows, so they count for less than their number. That
-    is found from their greatest lead under random normal weights for the units.
+    is found from the greatest of random normal leads that covary as theirs do.
     """
-    leads = defaultdict(list)
-    for claim in claims:
-        influence = claim.evidence.influence - mean_evidence(claim.twins).influence
-        leads[claim.question].append(influence / (np.linalg.norm(influence) or 1))
-    total = 0.0
-    rng = np.random.default_rng(0)
-    for own in map(np.array, leads.values()):
-        values, vectors = np.linalg.eigh(own @ own.T)
-        root = vectors * np.sqrt(np.maximum(values, 0))
-        greatest = (root @ rng.standard_normal((len(own), 10 * N_DRAWS))).max(axis=0)
-        critical = np.quantile(greatest, standard.confidence)
-        total += np.clip(standard.level / ndtr(-critical), 1, len(own))
-    return float(total)
+    if len(layers) == 1:
+        return 1.0
+    of_twins = np.array([mean_evidence(layer.twins).influence for layer in layers])
+    leads = np.array([layer.evidence.influence for layer in layers]) - of_twins
+    errors = np.linalg.norm(leads, axis=1, keepdims=True)
+    errors[errors == 0] = 1
+    leads /= errors
+    own_luck = _own_luck(layers, of_twins, errors)
+    correlation = (leads @ leads.T + own_luck * np.eye(len(layers))) / (1 + own_luck)
+
+    values, vectors = np.linalg.eigh(correlation)
+    root = vectors * np.sqrt(np.maximum(values, 0))
+    normal = np.random.default_rng(0).standard_normal((len(layers), 10 * N_DRAWS))
+    critical = np.quantile((root @ normal).max(axis=0), standard.confidence)
+    return float(np.clip(standard.level / ndtr(-critical), 1, len(layers)))
+
+
+def _own_luck(layers: Sequence[Claim], of_twins: Array, errors: Array) -> float:
+    """Return the variance that luck adds to each layer's lead alone, over the rows'.
+
+    A twin may be lucky in one layer and not in the next, by more than the rows explain.
+    Each layer has a row in `of_twins`, which is the twins' mean influence, and one in
+    `errors`, which is the length of its lead's influence.
+    """
+    scores = np.array([[twin.score for twin in layer.twins] for layer in layers])
+    n_twins = scores.shape[1]
+    luck = (scores - scores.mean(axis=1, keepdims=True)) / errors
+    sample = layers[0].evidence.sample
+    seen = luck.var(axis=0, ddof=1).sum() * sample.doubling / sample.variance_factor
+    explained = 0.0
+    for i in range(n_twins):
+        influences = np.array([layer.twins[i].influence for layer in layers])
+        explained += ((influences - of_twins) / errors).var(axis=0, ddof=1).sum()
+    of_one_twin = max(seen - explained, 0) / (n_twins - 1)
+    return of_one_twin * (1 + 1 / n_twins)
 
 
 def ties_with_best(all_evidence: Sequence[Evidence], confidence: float) -> list[bool]:

@@ -100,3 +100,7 @@ def test_readable_follows_the_design(name, power):
     assert_no_more_often(false > 0, 0.05)
     _, found = simulate(partial(designs.readable, design=design, effect=effect), 8)
     assert found.mean() > power
+
+
+def test_similar_layers_are_learned_on_950_rows():
+    assert simulate(designs.beside_twins, 12, n_rows=950, gain=0.09).mean() > 0.75

@@ -17,7 +17,7 @@ from sklearn.model_selection import (
     RepeatedKFold,
 )
 
-from skrep import LogisticProbe, probe_layers
+from skrep import LogisticProbe, RandomReLUFeatures, probe_layers
 from skrep.datasets import make_damped_oscillations
 
 UNEQUAL = [150, 60, 20, 10, 10, 10, 5, 5, 5, 5, 5, 5]
@@ -269,6 +269,43 @@ def beside_twins(rng, n_rows, gain, column="learned"):
     return table[column].mean() if gain else table[column].any()
 
 
+def lucky_layers(rng, luck, memory=0.0):
+    """A hard case: layers err on the same rows, but each has luck of its own.
+
+    `luck` is how much a layer's hold on the target varies between networks, and
+    `memory` is how much of that one layer shares with the last.
+    """
+    y = draw_target(rng, 600, is_class=True)
+
+    def network():
+        steps = np.sqrt(1 - memory**2) * rng.normal(size=60)
+        holds = 0.6 + luck * lfilter([1], [1, -memory], steps)[-12:, None]
+        layers = rng.normal(size=(600, 8)) + 0.1 * rng.normal(size=(12, 600, 8))
+        return planted(layers, y, holds)
+
+    return any_learned(rng, network, y)
+
+
+def residual_stream(rng):
+    """Each of 12 untrained blocks adds a little to the layer before."""
+    X, y = make_damped_oscillations(600, random_state=rng)
+
+    def network():
+        layers = [RandomReLUFeatures(16, random_state=rng).fit_transform(X)]
+        while len(layers) < 12:
+            block = RandomReLUFeatures(16, random_state=rng).fit_transform(layers[-1])
+            layers.append(layers[-1] + 0.2 * block)
+        return layers
+
+    return any_learned(rng, network, y[:, 0] > np.median(y[:, 0]))
+
+
+def any_learned(rng, network, y):
+    layers, *twins = (network() for _ in range(6))
+    options = {"random_layers": twins, "n_controls": 0, "cv": 3}
+    return probe_layers(layers, y, random_state=rng, **options).table["learned"].any()
+
+
 def curved_confound(rng, is_real=False):
     """The layer and the target both follow the logarithm of a length."""
     length = np.round(rng.lognormal(3, 0.9, 600)) + 1
@@ -329,6 +366,18 @@ units. With no other baseline, `learned` and `above_twins` are the same.
             ),
             "Layers `learned` on 950 rows, with a gain of 0.09": partial(
                 rates, beside_twins, n_rows=950, gain=0.09
+            ),
+            "Any `learned`, where alike layers each have a little luck": partial(
+                rates, lucky_layers, luck=0.02
+            ),
+            "Any `learned`, where they each have much luck": partial(
+                rates, lucky_layers, luck=0.15
+            ),
+            "Any `learned`, where they share most of that luck": partial(
+                rates, lucky_layers, luck=0.15, memory=0.95
+            ),
+            "Any `learned` in an untrained residual stream": partial(
+                rates, residual_stream
             ),
             "`learned`, where a layer is only a curve of `given`": partial(
                 rates, curved_confound
