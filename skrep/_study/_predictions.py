@@ -279,7 +279,8 @@ def add_predictions(
         if (np.diff(test) < 0).any():
             places = np.sort(test).searchsorted(test)
             outputs = {key: values[places] for key, values in outputs.items()}
-        predictions.by_fold[fold] |= outputs
+        # A Dask cluster sends the keys back as plain tuples.
+        predictions.by_fold[fold] |= {Request(*key): outputs[key] for key in outputs}
 
 
 def _predict_rows(
