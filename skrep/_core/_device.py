@@ -83,7 +83,8 @@ def can_stay_on_device(data: Any) -> bool:
     # A new tensor tells which of several GPUs "cuda" means.
     is_there = data.device == torch.empty(0, device=device).device
     has_rows = is_dense and data.ndim > 0 and data.numel() > 0
-    return has_rows and is_there and data.is_floating_point()
+    is_float = data.is_floating_point() and data.element_size() > 1
+    return has_rows and is_there and is_float
 
 
 def device_for(dtype: Any) -> Any:

@@ -24,6 +24,11 @@ IDENTICAL_TWINS = Caution(
     "All twins give the same predictions, so the spread between twins is unknown. Give "
     "each its own random_state.",
 )
+REPEATED_TWINS = Caution(
+    "repeated_twins",
+    "Some twins are the same as others, and each was counted once. Give each its own "
+    "random_state.",
+)
 
 
 class Source(NamedTuple):
@@ -80,14 +85,18 @@ class Sweep(Generic[T]):
     ) -> None:
         jobs = map(partial(_as_job, measure), progress(sources, verbose, label, total))
         self.results: dict[Source, T] = {}
-        self._twins: dict[str, list[T]] = defaultdict(list)
-        self._checksums: dict[str, set[int]] = defaultdict(set)
+        checksums = defaultdict(list)
         for source, result, checksum in run_jobs(_measure_source, jobs, n_jobs):
             self.results[source] = result
             if source.kind == "twin":
-                self._twins[source.name].append(result)
-                self._checksums[source.name].add(checksum)
-        self.n_twins = max((source.twin for source in self.results), default=0)
+                checksums[source.twin].append(checksum)
+
+        # A repeated twin would make the twins seem to agree more than they do.
+        distinct = {tuple(own): number for number, own in checksums.items()}
+        self.twins_differ = len(distinct) > 1
+        self._numbers = sorted(distinct.values() if self.twins_differ else checksums)
+        self.n_twins = len(self._numbers)
+        self._has_repeats = self.n_twins < len(checksums)
 
     def of_layer(self, name: str) -> T:
         """Return the result for one of the network's own layers."""
@@ -95,12 +104,7 @@ class Sweep(Generic[T]):
 
     def of_twins(self, name: str) -> list[T]:
         """Return the result for that layer in each twin."""
-        return self._twins[name]
-
-    @property
-    def twins_differ(self) -> bool:
-        """Whether there are at least two twins that are not the same."""
-        return any(len(own) > 1 for own in self._checksums.values())
+        return [self.results[Source("twin", name, number)] for number in self._numbers]
 
     def cautions(self) -> Iterator[Caution]:
         """Yield each caution of the results once, saying which sources it is about."""
@@ -112,6 +116,8 @@ class Sweep(Generic[T]):
             yield prefixed(f"For {_describe(places[caution])},", caution)
         if self.n_twins > 1 and not self.twins_differ:
             yield IDENTICAL_TWINS
+        if self._has_repeats:
+            yield REPEATED_TWINS
 
 
 def _as_job(measure: Any, item: tuple[Source, Any]) -> tuple[Any, ...]:

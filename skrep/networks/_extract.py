@@ -97,7 +97,7 @@ def extract_layers(
         there, as tensors; a string is always a folder.
     dtype : float dtype, default=None
         The type to store, such as "float16". None is float32, or float64 for a model
-        that computes in it.
+        that computes in it. A torch dtype serves too, and on a device bfloat16.
     verbose : bool, default=False
         Whether to show a progress bar; needs the ``progress`` extra.
 

@@ -7,6 +7,7 @@ half of one run and half of another.
 import os
 import secrets
 import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core._device import as_type, namespace
+from .._config import open_device
+from .._core._device import namespace
 from .._core._memory import check_memory
 from .._core._types import Array
 from .._inputs._arrays import is_tensor, unwrap
@@ -35,10 +37,8 @@ def collect(
 
     `out` is a torch device, which gives tensors, or a folder.
     """
-    if dtype is not None and np.dtype(dtype).kind != "f":
-        raise ValueError(f"dtype must be None or a float type, got {dtype!r}.")
-    device = out if is_device(out) else None
-    checked = _checked(parts, dtype, device)
+    device = open_device(str(out)) if is_device(out) else None
+    checked = _checked(parts, _check_dtype(dtype, device), device)
     if out is None or device is not None:
         return _gather(checked) if n_rows is None else _fill(checked, n_rows, None)
     folder = Path(out)
@@ -80,6 +80,24 @@ def _delete(*all_paths: Iterable[Path]) -> None:
             path.unlink()
 
 
+def _check_dtype(dtype: Any, device: Any) -> Any:
+    """Return the float type to store: torch's on a device, and otherwise NumPy's."""
+    if dtype is None:
+        return None
+    name = str(dtype).removeprefix("torch.")
+    if name != "bfloat16":
+        own = np.dtype(name if str(dtype).startswith("torch.") else dtype)
+        if own.kind != "f":
+            raise ValueError(f"dtype must be None or a float type, got {dtype!r}.")
+        name = own.name
+    elif device is None:
+        raise ValueError(
+            "NumPy has no bfloat16. Use dtype='float16' or 'float32', or keep tensors "
+            "with out=torch.device(...)."
+        )
+    return np.dtype(name) if device is None else getattr(sys.modules["torch"], name)
+
+
 def _checked(parts: Iterable[Part], dtype: Any, device: Any) -> Iterator[Part]:
     """Yield parts in their final type and place, if they are finite and alike."""
     shapes: dict[str, tuple[int, ...]] = {}
@@ -93,15 +111,13 @@ def _checked(parts: Iterable[Part], dtype: Any, device: Any) -> Iterator[Part]:
                     f"Layer {name!r} has rows of shape {shapes[name]} in one batch and "
                     f"{shape} in another. Pool them, as with pooling='mean'."
                 )
+            xp = namespace(part)
             with np.errstate(over="ignore"):
-                cast[name] = part if dtype is None else as_type(part, dtype)
-            is_finite = namespace(part).isfinite
-            if is_finite(cast[name]).all():
+                cast[name] = xp.asarray(part, dtype=dtype, device=part.device)
+            if xp.isfinite(cast[name]).all():
                 continue
-            if is_finite(part).all():
-                raise ValueError(
-                    f"Layer {name!r} has values too large for {np.dtype(dtype)}."
-                )
+            if xp.isfinite(part).all():
+                raise ValueError(f"Layer {name!r} has values too large for {dtype}.")
             raise ValueError(
                 f"Layer {name!r} has NaN or infinity. If the model is in half "
                 "precision it has overflowed; run it in float32 or bfloat16."

@@ -199,9 +199,20 @@ class LinearFitter:
             return []
         groups = groups_of(training.groups, training.rows)
         if self.cv is None:
-            return self.default_splits(len(training.rows), groups)
-        y = Y.parts[0][training.rows, 0]
-        return make_splits(self.cv, y, groups, stratify=Y.n_classes[0] > 0)
+            splits = self.default_splits(len(training.rows), groups)
+        else:
+            y = Y.parts[0][training.rows, 0]
+            splits = make_splits(self.cv, y, groups, stratify=Y.n_classes[0] > 0)
+        if training.weights is None or not splits:
+            return splits
+        weights = training.weights[training.rows]
+        splits = [(a, b) for a, b in splits if weights[a].any() and weights[b].any()]
+        if not splits:
+            raise ValueError(
+                "No inner fold has rows of positive weight on both sides, so alpha "
+                "cannot be chosen. Drop the rows without weight, or fix alpha."
+            )
+        return splits
 
     def class_factors(self, classes: Array, totals: Array) -> Array:
         """Return the factor on each class's rows, given the classes' total weights."""

@@ -185,7 +185,9 @@ class Survey:
         shared = [] if inputs is None else [(Source("inputs"), inputs)]
         sweep = Sweep(chain(sources, shared), self._neighbor_errors, n_jobs=1)
         self.cautions += [
-            own for own in sweep.cautions() if own.code != "identical_twins"
+            own
+            for own in sweep.cautions()
+            if own.code not in ("identical_twins", "repeated_twins")
         ]
         of_inputs = sweep.results[Source("inputs")].error if shared else {}
         rows = []

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -179,6 +180,20 @@ def test_extraction_can_leave_layers_on_a_device(pooling):
     for name, layer in found.items():
         assert layer.dtype == torch.float16
         assert_array_equal(layer, expected[name])
+
+
+def test_extraction_takes_torchs_types_and_names_what_it_cannot_do():
+    net, X = torch.nn.Sequential(torch.nn.Linear(6, 4)), torch.randn(9, 6)
+    extract = partial(skrep.extract_layers, net, X, out=torch.device("cpu"))
+    for dtype in (torch.bfloat16, "bfloat16"):
+        assert torch.equal(extract(dtype=dtype)["0"], net(X).bfloat16())
+    assert extract(dtype=torch.float16, out=None)["0"].dtype == np.float16
+    with pytest.raises(ValueError, match="NumPy has no bfloat16"):
+        extract(dtype=torch.bfloat16, out=None)
+    with pytest.raises(ValueError, match="must be None or a float type"):
+        extract(dtype=torch.int32)
+    with pytest.raises(ValueError, match="'cuda:99' is not available"):
+        extract(out=torch.device("cuda:99"))
 
 
 @pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")

@@ -205,6 +205,19 @@ def test_forms_of_layers_twins_and_targets(data, rng, tmp_path):
     assert repr(pickle.loads(pickle.dumps(found))) == repr(expected)
 
 
+def test_a_repeated_twin_counts_once(rng):
+    X = rng.normal(size=(400, 8))
+    y = X[:, 0] + rng.normal(size=400) / 2
+    # All twins may share a layer, such as the inputs, and still be different.
+    layers, *twins = ([X + n * rng.normal(size=X.shape), X] for n in (1, 2, 2))
+    expected = probe_layers(layers, y, random_layers=twins, random_state=0)
+    with pytest.warns(SkrepWarning, match="each was counted once"):
+        found = probe_layers(layers, y, random_layers=twins * 3, random_state=0)
+    assert found.n_twins == expected.n_twins == 2
+    for column in ("random_score", "twin_gain_low", "learned"):
+        assert_allclose(found.table[column], expected.table[column])
+
+
 def test_rows_sorted_by_class_and_a_class_of_one(data):
     X, _, label = data
     label[0], order = "z", np.argsort(label)

@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skrep import (
+    LogisticProbeCV,
     RidgeProbe,
     RidgeProbeClassifier,
     RidgeProbeClassifierCV,
@@ -347,6 +348,40 @@ def test_each_target_uses_the_inner_folds_that_it_needs(rng):
     assert_array_equal(RidgeProbeCV(alphas).fit(X, Y, groups=groups).alpha_, expected)
     alone = [RidgeProbeCV(alphas).fit(X, y, groups=groups).alpha_ for y in Y.T]
     assert_array_equal(alone, expected)
+
+
+@pytest.mark.parametrize("light", [0, 1e-4])
+def test_groups_of_little_weight_do_not_end_the_search(rng, light):
+    groups, alphas = np.arange(4500) // 5, np.geomspace(1e-3, 1e2, 41)
+    X = rng.normal(size=(4500, 20)) + rng.normal(size=(900, 20))[groups]
+    Y = X[:, :8] / 2 + rng.normal(size=(900, 8))[groups]
+    weights = np.where(groups % 15, light, 1.0)
+    Z = StandardScaler().fit(X, sample_weight=weights).transform(X)
+    errors = np.zeros((41, 8))
+    shuffled = np.random.default_rng(0).permutation(900)[groups]
+    for a, b in GroupKFold(5).split(X, groups=shuffled):
+        for own, alpha in zip(errors, alphas, strict=True):
+            ridge = Ridge(alpha * weights[a].sum()).fit(Z[a], Y[a], weights[a])
+            own += weights[b] @ np.square(ridge.predict(Z[b]) - Y[b])
+    probe = RidgeProbeCV(alphas).fit(X, Y, sample_weight=weights, groups=groups)
+    assert_array_equal(probe.alpha_, alphas[errors.argmin(axis=0)])
+
+
+@pytest.mark.parametrize("width", [10, 400])
+@pytest.mark.parametrize("kind", [RidgeProbeClassifierCV, LogisticProbeCV])
+def test_inner_folds_with_a_side_of_no_weight_are_skipped(rng, kind, width):
+    X = rng.normal(size=(300, 1)) + rng.normal(size=(300, width))
+    y = X.mean(axis=1) + rng.normal(size=300) > 0
+    weights = np.arange(300) < 200
+    first, second, weightless = np.split(np.arange(300), 3)
+    useful, useless = [(first, second)], [(weightless, first), (second, weightless)]
+    found, expected = (
+        kind(cv=cv).fit(X, y, sample_weight=weights)
+        for cv in (useless + useful, useful)
+    )
+    assert_array_equal(found.coef_, expected.coef_)
+    with pytest.raises(ValueError, match="positive weight on both sides"):
+        kind(cv=useless).fit(X, y, sample_weight=weights)
 
 
 def test_a_few_large_groups_are_all_held_out_in_turn(rng):

@@ -94,7 +94,7 @@ def _folds_needed(Y: TargetColumns, splits: list[Split], training: Training) -> 
     """Return how many of the first folds hold out enough for each target."""
     rows = training.rows
     groups = np.asarray(training.groups)
-    n_groups = np.cumsum([len(np.unique(groups[test])) for _, test in splits])
+    n_groups = _groups_held_out(splits, groups, training.weights)
     least, most = n_groups.searchsorted([MIN_HELD_OUT_GROUPS, ENOUGH_HELD_OUT]) + 1
     if least == most:
         return np.full(len(Y.widths), most)
@@ -104,6 +104,22 @@ def _folds_needed(Y: TargetColumns, splits: list[Split], training: Training) -> 
     held_shares = held_weights(splits, training.weights).cumsum() / weights.sum()
     held_worth = np.outer(held_shares, worth)
     return ((held_worth < ENOUGH_HELD_OUT).sum(axis=0) + 1).clip(least, most)
+
+
+def _groups_held_out(
+    splits: list[Split], groups: Array, weights: Array | None
+) -> Array:
+    """Return how many groups of equal weight the folds up to each one are worth."""
+    means = []  # of the weights in each group that a fold holds out
+    for _, test in splits:
+        codes = np.unique(groups[test], return_inverse=True)[1]
+        totals = np.bincount(codes, None if weights is None else weights[test])
+        means.append(totals / np.bincount(codes))
+    heaviest = max(own.max() for own in means)
+    sums = np.cumsum([(own / heaviest).sum() for own in means])
+    squares = sum(np.square(own / heaviest).sum() for own in means)
+    # All groups are worth sums[-1]² / squares, and the folds have their share of that.
+    return np.round(sums * sums[-1] / squares)
 
 
 def _independent_rows(target: TargetColumns, groups: Array, weights: Array) -> float:
