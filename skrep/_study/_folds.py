@@ -230,12 +230,45 @@ def run_length(targets: Sequence[Target], splits: Sequence[Split]) -> int:
         for target in targets
         if not _is_sorted(target)
     ]
-    strongest = min(max(correlations, default=0.0), 0.999)
+    strongest = max(correlations, default=0.0)
     if not is_serial(strongest, len(rows)):
         return 1
-    memory = (1 + strongest) / (1 - strongest)
-    longest = min(n_rows, n_scored) // MIN_RUNS
-    return max(min(int(RUN_OVER_MEMORY * memory), longest), 1)
+    return _length_for(strongest, min(n_rows, n_scored))
+
+
+def runs_of_groups(targets: Sequence[Target], groups: Array) -> Array | None:
+    """Return each row's run of whole groups, if those were cut from one series.
+
+    They were if a target goes on from the end of one group to the start of the next.
+    Otherwise the result is None.
+    """
+    rows = np.arange(len(groups) - 1)
+    ends = rows[np.diff(groups) != 0]
+    if len(ends) != groups.max():  # some group is not one stretch of rows
+        return None
+    strongest = 0.0
+    for target in targets:
+        correlation = pair_correlation(target, rows, rows + 1)
+        goes_on = pair_correlation(target, ends, ends + 1) > correlation / 2
+        if goes_on and not _is_sorted(target):
+            strongest = max(strongest, correlation)
+    if not is_serial(strongest, len(rows)):
+        return None
+    starts = np.append(0, ends + 1)
+    runs = starts // _length_for(strongest, len(groups))
+    return np.repeat(runs, np.diff(starts, append=len(groups)))
+
+
+def _length_for(correlation: float, n_rows: int) -> int:
+    """Return the length of the runs of a series with this lag-1 correlation."""
+    length = int(RUN_OVER_MEMORY * memory_of(correlation))
+    return max(min(length, n_rows // MIN_RUNS), 1)
+
+
+def memory_of(correlation: float) -> float:
+    """Return how many rows of a series with this lag-1 correlation are worth one."""
+    correlation = min(correlation, 0.999)
+    return (1 + correlation) / (1 - correlation)
 
 
 def _is_sorted(target: Target) -> bool:

@@ -12,15 +12,15 @@ from .._core._types import Array, Rows
 from .._inputs._targets import Target
 from ..exceptions import Caution
 from ._design import Design, Task
-from ._folds import MIN_Z, is_serial, pair_correlation
+from ._folds import MIN_Z, is_serial, memory_of, pair_correlation
 
 ORDERED_ROWS = Caution(
     "ordered_rows",
     "Neighbouring rows are alike, as are their targets, and the folds put them on both "
     "sides, so scores may be far too high. Ordered rows, such as a time series, need "
-    "folds that keep runs whole: pass each long run as one of groups=, or use "
-    "cv=TimeSeriesSplit(). If the rows are independent and merely sorted, shuffle "
-    "them.",
+    "folds that keep runs whole: pass each separate recording or document as one of "
+    "groups=, or use cv=TimeSeriesSplit(). If the rows are independent and merely "
+    "sorted, shuffle them.",
 )
 COPIED_ROWS = Caution(
     "copies",
@@ -116,11 +116,16 @@ def _neighbours_and_rivals(design: Design) -> Array | None:
             all_parted[id(task.splits)] = _parted_neighbours(task, design.groups)
         pairs = all_parted[id(task.splits)]
         n_pairs = pairs.shape[1]
-        if n_pairs >= MIN_PARTED_SHARE * task.sample.n_rows:
-            correlation = pair_correlation(task.target, *pairs)
-            is_clear = is_serial(correlation, n_pairs)
-            if is_clear and (strongest is None or correlation > strongest[0]):
-                strongest = (correlation, task.target, pairs)
+        least_parted = MIN_PARTED_SHARE * task.sample.n_rows
+        if not n_pairs or (n_pairs < least_parted and design.groups is None):
+            continue
+        correlation = pair_correlation(task.target, *pairs)
+        if not is_serial(correlation, n_pairs):
+            continue
+        # Groups that were cut from one series leak for some rows around each cut.
+        is_much = n_pairs * memory_of(correlation) >= least_parted
+        if is_much and (strongest is None or correlation > strongest[0]):
+            strongest = (correlation, task.target, pairs)
     if strongest is None:
         return None
 

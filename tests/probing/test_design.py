@@ -1,10 +1,14 @@
 """Verdicts follow from a study's design: its units, its folds and what is given."""
 
+import warnings
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.signal import lfilter
 from scipy.stats import false_discovery_control
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import make_scorer
@@ -22,6 +26,7 @@ from skrep._study.randomisation._products import (
     _steadiness,
     block_products,
 )
+from skrep.probing.studies import _sources
 
 
 def study(layers, y, **options):
@@ -351,3 +356,35 @@ def test_rsa_does_not_rank_rounding(rng, n_patterns):
         for _ in range(2)
     )
     assert skrep.rsa(A, B) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("cv", [5, GroupKFold(5)])
+@pytest.mark.parametrize("size", [10, 100])
+def test_blocks_of_one_series_are_not_linked_to_their_neighbours(rng, size, cv):
+    series = lfilter([1], [1, -0.9], rng.normal(size=(9000, 9)), axis=0)
+    groups = np.arange(9000) // size
+
+    def study(values):
+        with (
+            patch.object(_sources, "blocks_of", wraps=_sources.blocks_of) as spy,
+            warnings.catch_warnings(action="ignore"),
+        ):
+            report = skrep.probe_layers(
+                values[:, 1:], values[:, 0], groups=groups, cv=cv, random_state=0
+            )
+        blocks = _sources.blocks_of(*spy.call_args.args)
+        are_linked = blocks.links[blocks.of_row[:-1], blocks.of_row[1:]]
+        return blocks, are_linked, [caution.code for caution in report.cautions]
+
+    blocks, are_linked, codes = study(series)
+    assert not are_linked.any()
+    assert blocks.links.mean() > 0.5
+    assert (np.diff(blocks.of_row)[np.diff(groups) == 0] == 0).all()
+    assert "ordered_rows" in codes or size == 100
+
+    # In another order, no group goes on from the one before.
+    _, are_linked, codes = study(
+        np.vstack(rng.permutation(series.reshape(-1, size, 9)))
+    )
+    assert are_linked[np.diff(groups) != 0].mean() > 0.7
+    assert "ordered_rows" not in codes

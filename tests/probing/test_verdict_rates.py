@@ -90,6 +90,8 @@ def test_a_real_layer_is_learned_in_a_whole_table_of_twelve():
         ("500 rows, 12 similar layers, classes", 0.7),
         ("80 pairs", 0.85),
         ("10 runs of a series", 0.4),
+        ("One series, cut into 12 groups", 0.6),
+        ("One series, cut into 150 groups", 0.4),
         ("10 groups with a class each", 0.9),
         ("20 speakers × 30 sentences", 0.9),
     ],

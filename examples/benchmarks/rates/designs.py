@@ -11,6 +11,7 @@ from scipy.signal import lfilter
 from simulation import Table, rates
 from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.model_selection import (
+    GroupKFold,
     GroupShuffleSplit,
     KFold,
     LeaveOneGroupOut,
@@ -160,6 +161,15 @@ def drifting(rng, effect, memory=0.8):
     return planted(layers, series[0], effect), series[0], {"cv": KFold(5)}
 
 
+def one_series(rng, effect, n_rows=300, group_size=None, **options):
+    """A wide layer of one series, whose runs or folds lie side by side."""
+    series = lfilter([np.sqrt(1 - 0.9**2)], [1, -0.9], rng.normal(size=(129, n_rows)))
+    layers = series[1:].reshape(4, 32, n_rows).transpose(0, 2, 1)
+    if group_size:
+        options["groups"] = np.arange(n_rows) // group_size
+    return planted(layers, series[0], effect), series[0], options
+
+
 def make_probe(kind, y):
     if kind == "logistic":
         return LogisticProbe()
@@ -230,6 +240,16 @@ DESIGNS = {
     "Half of the labels missing, by group": (missing_labels, 2),
     "A series without groups, in contiguous folds": (drifting, 0.6),
     "Random walks, in contiguous folds": (partial(drifting, memory=1), 1),
+    "One series in 20 contiguous folds": (partial(one_series, cv=KFold(20)), 1),
+    "One series, cut into 12 groups": (partial(one_series, group_size=25), 1),
+    "One series, cut into 150 groups": (
+        partial(one_series, n_rows=3000, group_size=20),
+        0.3,
+    ),
+    "The same in `GroupKFold`": (
+        partial(one_series, n_rows=3000, group_size=20, cv=GroupKFold(5)),
+        0.3,
+    ),
     "Repeated folds": (
         partial(
             independent_rows, cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0)
@@ -252,6 +272,7 @@ OTHER_PROBES = {
         "12 groups of 5 to 150 rows, classes",
         "20 speakers × 30 sentences",
         "Variance alone depends on the class",
+        "One series, cut into 12 groups",
     ],
 }
 

@@ -305,6 +305,15 @@ def series(rng, correlation, is_class=False):
     return has_caution(rng, values[:, 1:], y, "Ordered rows")
 
 
+def series_in_groups(rng, n_groups, is_cut):
+    """Groups of 20 rows, which are cut from one series or are each a series."""
+    values = lfilter([1], [1, -0.9], rng.normal(size=(60 * n_groups, 33)), axis=0)
+    rows = np.arange(20 * n_groups)
+    groups = rows // 20
+    values = values[rows if is_cut else rows + 40 * groups]
+    return has_caution(rng, values[:, 1:], values[:, 0], "Ordered rows", groups=groups)
+
+
 def copies(rng, share):
     rows = np.concatenate([np.arange(300), rng.choice(300, int(share * 300), False)])
     X, y = rng.normal(size=(300, 100)), rng.integers(2, size=300)
@@ -533,6 +542,13 @@ DESIGNS = {
             series, correlation=0.9, is_class=True
         ),
         "Ordered rows: lag-1 correlation 0.4": partial(series, correlation=0.4),
+        **{
+            f"Ordered rows: {n_groups} groups {name}": partial(
+                series_in_groups, n_groups=n_groups, is_cut=is_cut
+            )
+            for n_groups in (12, 30, 150)
+            for name, is_cut in [("cut from one series", True), ("of their own", False)]
+        },
         "Heavy tails: a lognormal target": partial(
             clean_rows, draw=partial(quantity, noise="lognormal"), n_rows=200
         ),
@@ -561,6 +577,8 @@ studies.
 - It uses the default probe, except that log-loss uses `LogisticProbe()`.
 - γ and ω are the damping and the frequency of `make_damped_oscillations`. Untrained
   nets hold little of γ and much of ω.
+- A layer is "not at chance" if it is `readable` or its interval is above chance. Those
+  two rates can add up to 7.5%, so base a claim on `readable`.
 """,
     "Coverage": """
 A 95% interval should cover the true score in at least 92% of studies. That is taken to

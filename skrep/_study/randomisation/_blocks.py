@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._core._types import Array
 from .._design import Design
+from .._folds import runs_of_groups
 
 # Units are merged into at most this many blocks. More would add little power.
 N_BLOCKS = 64
@@ -44,6 +45,14 @@ def blocks_of(design: Design) -> Blocks:
     if len(design.factors) > 1:
         return _crossed_blocks(design.factors, rng)
     (units,) = design.unit_codes
+    are_runs = is_series = design.run_length > 1
+    if design.factors:
+        runs = runs_of_groups([task.target for task in design.tasks], units)
+        if runs is not None:
+            units, is_series = runs, True
+    # Successive units of a series share a block, so that few blocks are neighbours.
+    order = np.arange if is_series else rng.permutation
+
     # A unit's home is the first fold that holds it out. Those that only train share
     # one.
     fold_of_row = np.full(design.n_rows, -1, dtype=np.int32)
@@ -57,17 +66,21 @@ def blocks_of(design: Design) -> Blocks:
         firsts = np.unique(units[is_used], return_index=True)[1]
         homes = np.unique(fold_of_row[is_used][firsts], return_inverse=True)[1]
     else:
-        homes = rng.permutation(np.count_nonzero(is_present))
+        homes = order(np.count_nonzero(is_present))
     n_homes = min(homes.max() + 1, N_BLOCKS)
     homes = homes * n_homes // (homes.max() + 1)
 
     each = N_BLOCKS // n_homes
     block_of_unit = np.full(units.max() + 1, -1, dtype=np.int16)
-    block_of_unit[is_present] = _dealt(homes, each, rng) + each * homes
+    parts = _cut(homes, each) if is_series else _dealt(homes, each, rng)
+    block_of_unit[is_present] = parts + each * homes
     home_of_block = np.arange(N_BLOCKS) // each
     links = home_of_block[:, None] != home_of_block
     of_row = np.where(is_used, block_of_unit[units], -1)
-    return Blocks(of_row, links, np.eye(N_BLOCKS), are_runs=design.run_length > 1)
+    if is_series:  # the end of one run tells of the start of the next
+        in_order = of_row[is_used]
+        links[in_order[:-1], in_order[1:]] = links[in_order[1:], in_order[:-1]] = False
+    return Blocks(of_row, links, np.eye(N_BLOCKS), are_runs)
 
 
 def blocks_between(design: Design) -> Blocks:
@@ -99,6 +112,14 @@ def _crossed_blocks(factors: Sequence[Array], rng: np.random.Generator) -> Block
     units = np.hstack([np.eye(n_parts)[own.ravel()] for own in np.indices(shape)])
     of_row = np.ravel_multi_index(parts, shape).astype(np.int16)
     return Blocks(of_row, units @ units.T == 0, units)
+
+
+def _cut(kinds: Array, n_parts: int) -> Array:
+    """Cut the items of each kind into even parts, in their order."""
+    parts = np.empty(len(kinds), dtype=np.intp)
+    for kind, count in enumerate(np.bincount(kinds)):
+        parts[kinds == kind] = np.arange(count) * n_parts // max(count, 1)
+    return parts
 
 
 def _dealt(kinds: Array, n_parts: int, rng: np.random.Generator) -> Array:
