@@ -388,3 +388,16 @@ def test_blocks_of_one_series_are_not_linked_to_their_neighbours(rng, size, cv):
     )
     assert are_linked[np.diff(groups) != 0].mean() > 0.7
     assert "ordered_rows" not in codes
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+def test_runs_that_all_start_in_one_fold_are_still_linked(rng):
+    # There are 12 runs of 5 groups, and the groups go to the 5 folds in turn.
+    series = lfilter([1], [1, -0.95], rng.normal(size=(600, 9)), axis=0)
+    groups = np.arange(600) // 10
+    with patch.object(_sources, "blocks_of", wraps=_sources.blocks_of) as spy:
+        skrep.probe_layers(
+            series[:, 1:], series[:, 0], groups=groups, cv=GroupKFold(5), random_state=0
+        )
+    links = _sources.blocks_of(*spy.call_args.args).among(np.arange(600)).links
+    assert_array_equal(links, np.abs(np.subtract.outer(range(12), range(12))) > 1)

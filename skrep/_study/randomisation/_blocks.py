@@ -62,7 +62,9 @@ def blocks_of(design: Design) -> Blocks:
         fold_of_row[test] = fold
     is_used = fold_of_row >= 0
     is_present = np.bincount(units[is_used], minlength=units.max() + 1) > 0
-    if design.has_own_folds:
+    # Folds that cut a series finer than its runs give those no home.
+    is_finer = is_series and np.count_nonzero(np.diff(fold_of_row)) > is_present.sum()
+    if design.has_own_folds and not is_finer:
         firsts = np.unique(units[is_used], return_index=True)[1]
         homes = np.unique(fold_of_row[is_used][firsts], return_inverse=True)[1]
     else:
