@@ -90,7 +90,6 @@ def test_a_real_layer_is_learned_in_a_whole_table_of_twelve():
         ("500 rows, 12 similar layers, classes", 0.7),
         ("80 pairs", 0.85),
         ("10 runs of a series", 0.4),
-        ("One series, cut into 12 groups", 0.6),
         ("One series, cut into 150 groups", 0.4),
         ("10 groups with a class each", 0.9),
         ("20 speakers × 30 sentences", 0.9),
@@ -102,6 +101,14 @@ def test_readable_follows_the_design(name, power):
     assert_no_more_often(false > 0, 0.05)
     _, found = simulate(partial(designs.readable, design=design, effect=effect), 8)
     assert found.mean() > power
+
+
+def test_groups_that_are_cut_from_one_series_do_not_vouch_for_each_other():
+    design, effect = designs.DESIGNS["One series, cut into 12 groups"]
+    false, _ = simulate(partial(designs.readable, design=design, effect=0), 150)
+    assert_no_more_often(false > 0, 0.05)
+    _, found = simulate(partial(designs.readable, design=design, effect=effect), 20)
+    assert found.mean() > 0.6
 
 
 def test_similar_layers_are_learned_on_950_rows():
