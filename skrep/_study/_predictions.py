@@ -167,11 +167,8 @@ class Predictions:
     def fold_evidence(self, task: Task) -> list[Evidence]:
         """Return a target's score in each fold, with the influences of one factor."""
         (units,) = task.units
-        sample = task.sample
-        if sample.n_folds > 1:
-            sample = replace(
-                sample, n_folds=1, variance_factor=sample.variance_factor / 2
-            )
+        factor = task.sample.variance_factor / task.sample.doubling
+        sample = replace(task.sample, n_folds=1, variance_factor=factor)
         by_unit = partial(np.bincount, minlength=units.max() + 1)
         found = []
         for (_, test), outputs in zip(

@@ -126,8 +126,7 @@ def judge(
     is_readable = pvalues <= standard.level * (1 + 1e-9)
     above_twins = learned = np.zeros(len(claims), dtype=bool)
     if has_twins:
-        above_twins = is_readable & _are_ahead(claims, standard, of_twins_alone=True)
-        learned = is_readable & _are_ahead(claims, standard, of_twins_alone=False)
+        above_twins, learned = is_readable & _are_ahead(claims, standard)
     lowest = np.min([test.lowest for test in tests], axis=0)
 
     verdicts = []
@@ -225,25 +224,30 @@ def _gain(claim: Claim, rivals: Sequence[Sequence[Evidence]], tail: float) -> In
     return Interval(*np.min(leads, axis=0).tolist())
 
 
-def _are_ahead(
-    claims: Sequence[Claim], standard: Standard, *, of_twins_alone: bool
-) -> Array:
-    """Tell which scores beat their rivals. Beating them all is a single claim."""
+def _are_ahead(claims: Sequence[Claim], standard: Standard) -> Array:
+    """Tell which scores beat their twins, and which beat all rivals, as (2, n_claims).
 
-    def least_lead(claim: Claim, tail: float) -> float:
-        rivals = [claim.twins] if of_twins_alone else _rivals(claim)
-        leads = (claim.evidence.lead_over(own, tail, is_test=True) for own in rivals)
-        return min(lead.low for lead in leads)
-
+    Beating all rivals is a single claim.
+    """
+    over_twins = [partial(_least_lead, claim, [claim.twins]) for claim in claims]
+    over_all = [partial(_least_lead, claim, _rivals(claim)) for claim in claims]
     if standard.correction == "fdr":
-        pvalues = [_least_tail(partial(least_lead, claim)) for claim in claims]
-        return false_discovery_control(pvalues) <= standard.level
+        pvalues = [list(map(_least_tail, leads)) for leads in (over_twins, over_all)]
+        return false_discovery_control(pvalues, axis=1) <= standard.level
     by_question = defaultdict(list)
     for claim in claims:
         by_question[claim.question].append(claim)
     n_tries = sum(_count_tries(own, standard) for own in by_question.values())
     tail = tail_for(standard.confidence, n_tries)
-    return np.array([least_lead(claim, tail) > 0 for claim in claims])
+    bounds = [[lead(tail) for lead in leads] for leads in (over_twins, over_all)]
+    return np.array(bounds) > 0
+
+
+def _least_lead(
+    claim: Claim, rivals: Sequence[Sequence[Evidence]], tail: float
+) -> float:
+    """Return the lowest bound of a score's leads over some rivals."""
+    return min(claim.evidence.lead_over(own, tail, is_test=True).low for own in rivals)
 
 
 def _count_tries(layers: Sequence[Claim], standard: Standard) -> float:

@@ -44,31 +44,20 @@ def blocks_of(design: Design) -> Blocks:
     rng = np.random.default_rng(design.seed)
     if len(design.factors) > 1:
         return _crossed_blocks(design.factors, rng)
-    (units,) = design.unit_codes
-    are_runs = is_series = design.run_length > 1
-    if design.factors:
-        runs = runs_of_groups([task.target for task in design.tasks], units)
-        if runs is not None:
-            units, is_series = runs, True
-    # Successive units of a series share a block, so that few blocks are neighbours.
-    order = np.arange if is_series else rng.permutation
-
-    # A unit's home is the first fold that holds it out. Those that only train share
-    # one.
-    fold_of_row = np.full(design.n_rows, -1, dtype=np.int32)
-    for train, _ in design.splits:
-        fold_of_row[train] = len(design.splits)
-    for fold, (_, test) in reversed(list(enumerate(design.splits))):
-        fold_of_row[test] = fold
+    units, is_series = _units_of(design)
+    fold_of_row = _first_folds(design)
     is_used = fold_of_row >= 0
     is_present = np.bincount(units[is_used], minlength=units.max() + 1) > 0
-    # Folds that cut a series finer than its runs give those no home.
+
+    # A unit's home is the fold of its first row, unless folds cut through the runs.
     is_finer = is_series and np.count_nonzero(np.diff(fold_of_row)) > is_present.sum()
     if design.has_own_folds and not is_finer:
         firsts = np.unique(units[is_used], return_index=True)[1]
         homes = np.unique(fold_of_row[is_used][firsts], return_inverse=True)[1]
+    elif is_series:  # successive runs share a block, so that few blocks are neighbours
+        homes = np.arange(np.count_nonzero(is_present))
     else:
-        homes = order(np.count_nonzero(is_present))
+        homes = rng.permutation(np.count_nonzero(is_present))
     n_homes = min(homes.max() + 1, N_BLOCKS)
     homes = homes * n_homes // (homes.max() + 1)
 
@@ -82,7 +71,29 @@ def blocks_of(design: Design) -> Blocks:
     if is_series:  # the end of one run tells of the start of the next
         in_order = of_row[is_used]
         links[in_order[:-1], in_order[1:]] = links[in_order[1:], in_order[:-1]] = False
-    return Blocks(of_row, links, np.eye(N_BLOCKS), are_runs)
+    return Blocks(of_row, links, np.eye(N_BLOCKS), are_runs=design.run_length > 1)
+
+
+def _units_of(design: Design) -> tuple[Array, bool]:
+    """Return each row's unit, and whether the units are the runs of one series."""
+    (units,) = design.unit_codes
+    if not design.factors:
+        return units, design.run_length > 1
+    runs = runs_of_groups([task.target for task in design.tasks], units)
+    return (units, False) if runs is None else (runs, True)
+
+
+def _first_folds(design: Design) -> Array:
+    """Return the first fold that holds out each row, or -1 if no fold uses it.
+
+    Rows that only train share one more fold.
+    """
+    fold_of_row = np.full(design.n_rows, -1, dtype=np.int32)
+    for train, _ in design.splits:
+        fold_of_row[train] = len(design.splits)
+    for fold, (_, test) in reversed(list(enumerate(design.splits))):
+        fold_of_row[test] = fold
+    return fold_of_row
 
 
 def blocks_between(design: Design) -> Blocks:
