@@ -16,6 +16,7 @@ from sklearn.model_selection import (
     KFold,
     LeaveOneGroupOut,
     RepeatedKFold,
+    StratifiedGroupKFold,
 )
 
 from skrep import LogisticProbe, RandomReLUFeatures, probe_layers
@@ -170,6 +171,12 @@ def one_series(rng, effect, n_rows=300, group_size=None, **options):
     return planted(layers, series[0], effect), series[0], options
 
 
+def classes_of_one_series(rng, effect):
+    layers, y, options = one_series(rng, effect, group_size=15)
+    options |= {"cv": StratifiedGroupKFold(4), "scoring": "matthews_corrcoef"}
+    return layers, y > 0, options
+
+
 def make_probe(kind, y):
     if kind == "logistic":
         return LogisticProbe()
@@ -250,6 +257,7 @@ DESIGNS = {
         partial(one_series, n_rows=3000, group_size=20, cv=GroupKFold(5)),
         0.3,
     ),
+    "Classes of one series, cut into 20 groups": (classes_of_one_series, 1.5),
     "Repeated folds": (
         partial(
             independent_rows, cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0)
