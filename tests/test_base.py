@@ -460,6 +460,7 @@ def test_only_layers_that_count_up_are_joined_by_a_line(names, joined, rng, pypl
     line = probe_layers(layers, X[:, 0] > 0, random_state=0).plot().lines[0]
     x = line.get_xdata() if line.get_linestyle() == "-" else []
     assert [pair for pair in pairwise(x) if not np.isnan(pair).any()] == joined
+    assert (line.get_label() == "this network") == bool(joined)
 
 
 def test_a_map_of_heads_is_labelled_by_numbers_under_one_pattern(pyplot):

@@ -4,6 +4,7 @@ from copy import copy
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from scipy.spatial.distance import squareform
 
 from .._compat import Versioned
@@ -52,6 +53,12 @@ class Dissimilarities(Versioned):
     ndim = 2
 
     def __init__(self, D: Any) -> None:
+        if issparse(D):
+            raise TypeError(
+                "Dissimilarities must be dense, since an entry that a sparse matrix "
+                "lacks may mean equal rows or distant ones. If it means 0, pass "
+                "D.toarray()."
+            )
         given = D.matrix if isinstance(D, Dissimilarities) else as_numbers(D)
         n_entries = given.size * (2 if given.ndim == 1 else 1)
         check_memory(

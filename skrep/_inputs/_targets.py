@@ -264,6 +264,8 @@ def as_columns(targets: Sequence[Target]) -> TargetColumns:
 
 
 def _has_columns(column: Any) -> bool:
+    if isinstance(column, list | tuple):
+        column = as_array(column)
     shape: Any = getattr(column, "shape", ())
     return len(shape) == 2 and shape[1] > 1 and not issparse(column)
 

@@ -219,7 +219,9 @@ def _draw_values(ax: Any, curve: Curve, breaks: Sequence[int], color: str) -> li
     values = table[curve.value]
     x = np.arange(len(values))
     size = _marker_size(curve)
-    label = "difference" if curve.value == "difference" else "this network"
+    may_be_several_networks = 0 < len(breaks) == len(values) - 1
+    label = "each layer" if may_be_several_networks else "this network"
+    label = "difference" if curve.value == "difference" else label
     lines = _draw_line(
         ax, values, breaks, "o-", color=color, ms=size, zorder=3, label=label
     )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn import config_context
 from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._core._memory import float64_bytes
@@ -134,7 +135,16 @@ class EstimatorFitter:
         X = layer[rows]
         X = X.items if isinstance(X, Sequences) else widen(np.asarray(X))
         training_groups = None if groups is None else groups[rows]
-        return _fit(seeded_clone(probe, self.seed), X, y, None, training_groups)
+        try:
+            return _fit(seeded_clone(probe, self.seed), X, y, None, training_groups)
+        except ValueError as error:
+            # The tag cannot refuse beforehand, since a search does not pass it on.
+            if y.ndim > 1 and not get_tags(probe).target_tags.multi_output:
+                error.add_note(
+                    f"Target {target.name!r} is fitted as {y.shape[1]} columns. If the "
+                    "probe takes only one, wrap it in MultiOutputRegressor."
+                )
+            raise
 
 
 def _copy_for_probe(block: Rows) -> Any:

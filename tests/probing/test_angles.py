@@ -9,6 +9,8 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import Ridge
 from sklearn.metrics import make_scorer, r2_score
 from sklearn.model_selection import KFold, cross_val_score
+from sklearn.multioutput import MultiOutputRegressor
+from sklearn.svm import SVR
 
 import skrep
 
@@ -148,3 +150,19 @@ def test_what_has_two_readings_is_refused(data):
     ]:
         with pytest.raises(ValueError, match=words):
             skrep.probe_layers(X, y, **options)
+
+
+def test_columns_may_come_as_lists(data):
+    X, _, place = data
+    from_lists = skrep.probe_layers(X, {"xy": place.tolist()}, random_state=0)
+    from_array = skrep.probe_layers(X, {"xy": place}, random_state=0)
+    assert_allclose(from_lists.table["score"], from_array.table["score"])
+
+
+def test_a_probe_of_one_column_gets_advice_that_works(data):
+    X, angle, _ = data
+    options = {"task": "angle", "n_controls": 0, "random_state": 0}
+    with pytest.raises(ValueError, match="wrap it in MultiOutputRegressor"):
+        skrep.probe_layers(X, angle, probe=SVR(), **options)
+    report = skrep.probe_layers(X, angle, probe=MultiOutputRegressor(SVR()), **options)
+    assert report.table["readable"].all()

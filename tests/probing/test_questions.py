@@ -267,6 +267,19 @@ def test_compare_reports_pairs_two_networks_or_says_why_not(data):
             compare_reports(first, other)
 
 
+def test_a_difference_names_both_its_layers_and_its_metric(data, pyplot):
+    X, y, label = data
+    first, second = (
+        probe_layers({name: X}, {"q": y, "c": label}, n_controls=0, random_state=0)
+        for name in "ab"
+    )
+    result = compare_reports(first, second, layers={"a": "b"})
+    assert result.table["second_layer"].tolist() == ["b", "b"]
+    assert "second layer" in str(result)
+    labels = [tick.get_text() for tick in result.plot().get_yticklabels()]
+    assert labels == ["a less b, q (R²)", "a less b, c (accuracy)"]
+
+
 @pytest.mark.parametrize("scoring", ["accuracy", "roc_auc"])
 def test_per_class_equals_scikit_learn(data, rng, pyplot, scoring):
     X, quantity, label = data

@@ -159,6 +159,17 @@ def test_a_study_of_sequences_has_all_its_verdicts(rng):
         probe_layers({"h": X}, y)
 
 
+def test_a_kept_probe_of_sequences_takes_the_given_columns(rng):
+    given = rng.normal(size=200)
+    y = np.abs(given) > 0.7
+    X = [rng.normal(size=(rng.integers(3, 9), 4)) for _ in y]
+    report = probe_layers(
+        {"h": X[:150]}, y[:150], given=given[:150], n_controls=0, keep=True, **QUICK
+    )
+    joined = [np.insert(s, 4, value, axis=1) for s, value in zip(X, given, strict=True)]
+    assert report.get_probe("h").score(joined[150:], y[150:]) > 0.85
+
+
 def test_length_alone_is_no_better_than_the_baselines(rng):
     y = np.arange(200) % 2
     X = [rng.normal(size=(rng.integers(3, 12) + 40 * label, 8)) for label in y]

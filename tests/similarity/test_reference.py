@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import sparse
 from scipy.spatial.distance import pdist, squareform
 from scipy.stats import rankdata, spearmanr
 
@@ -83,6 +84,11 @@ def test_other_measures_refuse_them(rng, name):
 def test_what_is_no_matrix_of_dissimilarities(D, words):
     with pytest.raises(ValueError, match=words):
         Dissimilarities(D)
+
+
+def test_a_sparse_matrix_of_dissimilarities_is_ambiguous():
+    with pytest.raises(TypeError, match="toarray"):
+        Dissimilarities(sparse.csr_array(1 - np.eye(4)))
 
 
 @pytest.mark.parametrize("name", ["rsa", "linear_cka", "similarity_matrix"])

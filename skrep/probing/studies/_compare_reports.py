@@ -83,12 +83,16 @@ def compare_reports(
         )
 
     rows = []
+    are_alike = all(layer_name(a) == layer_name(b) for a, b in layers.items())
     for layer, other_layer in layers.items():
+        names = {"layer": layer_name(layer)}
+        if not are_alike:
+            names["second_layer"] = layer_name(other_layer)
         for target in targets:
             metric = first._metrics[target]
             evidence, other = _paired([(first, layer), (second, other_layer)], target)
             row = difference_row(target, metric, evidence, other, first.confidence)
-            rows.append({"layer": layer_name(layer), **row})
+            rows.append(names | row)
     title = "The first report less the second"
     cautions = cautions_about_differences([*first.cautions, *second.cautions])
     return ScoreDifferences(columns_of(rows), first.confidence, title, cautions)

@@ -36,7 +36,7 @@ class ScoreDifferences(Report):
     table : dict of str to ndarray of shape (n_differences,)
         The columns are ``target``, ``metric``, and ``difference``, which is the first
         score less the second, from ``low`` to ``high``. `compare_reports` adds
-        ``layer``.
+        ``layer``, and ``second_layer`` if it pairs layers of different names.
     confidence : float
         The level of each interval. They are not corrected for their number.
     title : str
@@ -77,8 +77,18 @@ class ScoreDifferences(Report):
         Axes
             The Axes drawn on.
         """
-        names = [self.table[key] for key in ("layer", "target") if key in self.table]
-        labels = [", ".join(parts) for parts in zip(*names, strict=True)]
+        labels = self.table["target"].tolist()
+        if len(set(self.table["metric"])) > 1:
+            labels = [
+                f"{target} ({metric_title(metric)})"
+                for target, metric in zip(labels, self.table["metric"], strict=True)
+            ]
+        layers = [self.table[k] for k in ("layer", "second_layer") if k in self.table]
+        if layers:
+            labels = [
+                f"{' less '.join(pair)}, {label}"
+                for label, *pair in zip(labels, *layers, strict=True)
+            ]
         ax = plot_estimates(labels, self.table, "difference", ax)
         ax.axvline(0, ls=":", color=GREY)
         ax.set(title=literal(self.title, 64), xlabel="difference in score")
@@ -86,7 +96,8 @@ class ScoreDifferences(Report):
 
     def _tables(self) -> list[Table]:
         titles = np.array([metric_title(name) for name in self.table["metric"]])
-        headers = {name: name for name in ("layer", "target", "metric", "difference")}
+        shown = ("layer", "second_layer", "target", "metric", "difference")
+        headers = {name: name.replace("_", " ") for name in shown}
         return [Table.of(self.title, self.table | {"metric": titles}, headers)]
 
     def _notes(self) -> list[str]:

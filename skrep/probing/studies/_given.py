@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import VarianceThreshold
 from sklearn.kernel_approximation import Nystroem
@@ -22,7 +21,7 @@ from ..._core._device import to_host
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._rows import derive, map_rows, row_blocks, side_by_side, subsample
 from ..._core._types import Array, Rows
-from ..._inputs._arrays import check_matrix
+from ..._inputs._arrays import check_matrix, holds_sequences
 from ..._inputs._labels import as_array, check_labels, holds_labels
 from ..._inputs._targets import named_columns
 
@@ -193,8 +192,10 @@ def _expanded(curves: ColumnTransformer, values: Array, plain: Rows) -> Rows:
     return derive(side_by_side, [added, plain], n_curves + width, dtype)
 
 
-def with_splines(expand: Any, n_units: int, X: ArrayLike) -> Array:
-    """Expand the given columns, which follow a layer's units."""
+def with_splines(expand: Any, n_units: int, X: Any) -> Array | list[Any]:
+    """Expand the given columns, which follow the units of each row or token."""
+    if holds_sequences(X):
+        return [with_splines(expand, n_units, tokens) for tokens in X]
     values = as_array(X)
     units = check_matrix(values[:, :n_units], "X").astype(float)
     first = expand[0] if hasattr(expand, "steps") else expand

@@ -276,7 +276,8 @@ class ProbeReport(ByLayer):
         every row that has the target. With one fixed split, it is the probe that was
         scored. It takes a plain array of shape (n_samples, n_features): the flattened
         layer, followed by the columns of ``given`` if there were any. If those were
-        expanded into splines, it is a Pipeline that expands them first.
+        expanded into splines, it is a Pipeline that expands them first. In a sequence,
+        every token is followed by the same given columns.
 
         A probe that was scored by `recall_at_fpr` predicts at that rate. One of skrep's
         linear probes has its intercept moved, and a `SequenceProbe` its ``threshold_``.
