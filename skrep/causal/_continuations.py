@@ -39,6 +39,8 @@ class Continuer:
         self.tokenizer = tokenizer
         self.options = dict(options)
         self.seed = seed
+        if tokenizer is not None and self._option("stop_strings"):
+            self.options.setdefault("tokenizer", tokenizer)
         for name in ("num_beams", "num_return_sequences"):
             if self._option(name) not in (None, 1):
                 raise ValueError(f"generate must give each row one text, so {name}=1.")

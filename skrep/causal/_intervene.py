@@ -15,7 +15,7 @@ from .._inputs._torch import is_module, uncompiled
 from ..exceptions import Caution, warn_of
 from ..networks.sites._choose import as_patterns, matches
 from ..networks.sites._follower import Block, Visit, following
-from ..networks.sites._positions import check_positions
+from ..networks.sites._positions import Selection, check_positions
 from ..networks.sites._site import Site
 from ..networks.sites._writer import Change, on_units
 from ..probing._eraser import ConceptEraser
@@ -84,15 +84,42 @@ def intervene(
     mode = check_option(mode, "mode", MODES)
     model = uncompiled(model)
     selection = check_positions(positions, model, tokenizer, template_options)
-    functions = {
-        pattern: _as_function(given, mode)
-        for pattern, given in _edits_by_pattern(layer, edit).items()
-    }
+    edits = _edits_by_pattern(layer, edit)
+    is_shared = not (edit is None or isinstance(edit, Mapping))
+    with editing(
+        model, edits, selection, layout, mode, is_shared=is_shared
+    ) as unedited:
+        yield
+    if unedited:
+        caution = Caution(
+            "never_edited",
+            f"Layer {unedited[0]!r} was never edited. Inside the block, call "
+            "model(...) or its generate, and not its forward. A position must be "
+            "one that the text reaches.",
+        )
+        warn_of([caution], stacklevel=3)
+
+
+@contextmanager
+def editing(
+    model: Any,
+    edits: Mapping[str, Any],
+    selection: Selection,
+    layout: Any,
+    mode: str = "add",
+    *,
+    is_shared: bool = False,
+) -> Iterator[list[str]]:
+    """Do what `intervene` does, and at the end list the patterns that were not edited.
+
+    Patterns may overlap only if one edit `is_shared` by all of them.
+    """
+    functions = {pattern: _as_function(edit, mode) for pattern, edit in edits.items()}
     writers = defaultdict(set)
 
     def prepare(visit: Visit) -> None:
         patterns = [pattern for pattern in functions if matches(visit.name, pattern)]
-        if len(patterns) > 1 and (edit is None or isinstance(edit, Mapping)):
+        if len(patterns) > 1 and not is_shared:
             raise ValueError(f"Layer {visit.name!r} has several edits: {patterns}.")
         change = Change(functions[patterns[0]], selection.positions.values())
         visit.writer.add_edit(visit.hooks, visit.step.batch, change)
@@ -100,18 +127,10 @@ def intervene(
             writers[pattern].add(visit.writer)
 
     block = Block(model, list(functions), layout, selection, prepare, is_editing=True)
+    unedited: list[str] = []
     with following(block)():
-        yield
-    for pattern in functions:
-        if not any(writer.has_written for writer in writers[pattern]):
-            caution = Caution(
-                "never_edited",
-                f"Layer {pattern!r} was never edited. Inside the block, call "
-                "model(...) or its generate, and not its forward. A position must be "
-                "one that the text reaches.",
-            )
-            warn_of([caution], stacklevel=3)
-            break
+        yield unedited
+    unedited += [p for p in edits if not any(w.has_written for w in writers[p])]
 
 
 def _edits_by_pattern(layer: Any, edit: Any) -> Mapping[str, Any]:

@@ -23,7 +23,7 @@ from .._inputs._torch import evaluating, is_hugging_face, is_module, uncompiled
 from ..exceptions import Caution
 from ..networks.running._batch import Batch, InputAxis
 from ..networks.running._feed import Feed
-from ..networks.running._hooks import Hooks
+from ..networks.running._hooks import Hooks, users_hooks
 from ..networks.running._places import (
     Runner,
     are_close,
@@ -354,7 +354,10 @@ class Passes:
         with Hooks() as hooks:
             for layer, edit in (edits or {}).items():
                 change = Change(partial(on_units, edit), positions)
-                self.writers[layer].add_edit(hooks, batch, change)
+                writer = self.writers[layer]
+                # A layer is read after a user's hooks, so it must be written there too.
+                is_first = not users_hooks(writer.modules[writer.place.module])
+                writer.add_edit(hooks, batch, change, is_first=is_first)
             if visitor is not None:
                 for writer in self.writers.values():
                     writer.add_reader(hooks, batch, visitor)

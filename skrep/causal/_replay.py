@@ -16,7 +16,12 @@ from .._core._types import Array
 from .._inputs._arrays import is_tensor
 from .._inputs._torch import shared_change
 from ..networks.running._batch import Batch
-from ..networks.running._hooks import Hooks, experimenting
+from ..networks.running._hooks import (
+    Hooks,
+    experimenting,
+    has_hooks_of_skrep,
+    users_hooks,
+)
 from ..networks.running._places import Place, are_close, map_tensors, tensors_in
 from ..networks.running._trace import Trace
 
@@ -74,7 +79,11 @@ class Replayable:
             m for m, end in self._ends.items() if m in blocks and end <= last
         }
         edited = {modules[place.module] for place in places}
+        edited |= {
+            m for m in modules.values() if users_hooks(m) or has_hooks_of_skrep(m)
+        }
         # An edit inside a module changes its output, although its input is the same.
+        # A hook there may be one, and expects every token in its place.
         self._candidates = [
             module
             for module in self._ends
@@ -137,18 +146,27 @@ def _is_of_tokens(args: Sequence[Any], kwargs: Any) -> bool:
 
 @experimenting()
 def _is_tokenwise(module: Any, tokens: Any, output: Any) -> bool:
-    """Tell whether some tokens give the same in other places, beside others."""
-    from torch import nn
+    """Tell whether every token gives the same in another place, beside any others."""
+    import torch
 
     if output.shape[:-1] != tokens.shape[:-1]:
         return False
-    if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
+    if type(module) is torch.nn.Linear or type(module).__name__ == "Conv1D":
         return True
-    rows, places = [-1, 0, -1], [-1, -1, 0]
+    if tokens.shape[1] == 1:
+        return False
+    tokens, output = (each.flatten(0, 1).flip(0) for each in (tokens, output))
+    # NaN shows any mixing of tokens, also one that is as faint as rounding.
+    gap = torch.full_like(tokens[:1], torch.nan)
     with suppress(Exception):  # a refusal is the experiment's answer
-        found = module(tokens[rows, places][None])[0]
-        is_telling = tokens.shape[1] > 1
-        return is_telling and are_close(found, output[rows, places], by_row=True)
+        found = module(torch.cat([gap, tokens, gap])[None])[0, 1:-1]
+        if not (found.isfinite().all() and are_close(found, output, by_row=True)):
+            return False
+        # A residual connection would hide what the rest of the module does.
+        may_be_residual = output.shape == tokens.shape
+        return not may_be_residual or are_close(
+            found - tokens, output - tokens, by_row=True
+        )
     return False
 
 

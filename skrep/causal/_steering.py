@@ -11,13 +11,16 @@ from .._inputs._arrays import is_tensor
 from .._inputs._torch import outermost_hugging_face
 from ..networks.running._batch import Batch
 from ..networks.sites._pooling import widened
+from ..networks.sites._positions import Selection
 from ._continuations import Continuer, divergence
 from ._edits import Edit, moved
-from ._intervene import intervene
+from ._intervene import editing
 from ._passes import Passes, as_numbers_by_row
 
 # The continuations of this many rows are kept at each strength.
 N_SAMPLES = 3
+# Rounding in half precision gives two runs of one model a divergence of about 0.001.
+MAX_UNEDITED_DIVERGENCE = 0.01
 
 
 class Entries(NamedTuple):
@@ -103,14 +106,15 @@ def steer_generation(
     passes: Passes,
     curves: Sequence[Curve],
     continuer: Continuer,
-    where: Mapping[str, Any],
+    selection: Selection,
+    layout: Any,
     on_rows: Callable[[int], Any],
 ) -> None:
-    """Fill the curves from generated text. `where` has options of `intervene`."""
-    outputs = np.empty(passes.feed.n_rows)
+    """Fill the curves from generated text."""
+    outputs, unedited_divergences = np.empty((2, passes.feed.n_rows))
     samples: dict[int, Any] = {}
     for batch in passes.batches():
-        texts = continuer(batch).texts
+        texts, unedited_divergences[batch.rows] = continuer(batch)
         answer = passes.output(texts, batch.rows)
         outputs[batch.rows] = as_numbers_by_row(answer, batch.rows)
         samples |= {
@@ -126,7 +130,7 @@ def steer_generation(
         )
         if not curve.n_edited_rows:
             continue
-        with intervene(passes.runner.model, edits, **where):
+        with editing(passes.runner.model, edits, selection, layout) as unedited:
             for batch, entries in all_entries:
                 for layer, edit in edits.items():
                     edit.move = partial(curve.move, layer, entries)
@@ -139,6 +143,14 @@ def steer_generation(
                 for i in np.flatnonzero((entries.vectors == 0) & (rows < N_SAMPLES)):
                     curve.samples[entries.strengths[i]][rows[i]] = texts[i]
                 on_rows(len(rows))
+        if unedited:
+            raise ValueError(
+                f"Layer {unedited[0]!r} was never steered, since no text reaches these "
+                "positions. Choose others, or generate more tokens."
+            )
+        # An outer edit may act on generation otherwise than on one pass over its text.
+        if unedited_divergences.mean() > MAX_UNEDITED_DIVERGENCE:
+            curve.divergences[:] = np.nan
 
 
 def _log_probabilities(returned: Any, is_generative: bool) -> Any:

@@ -57,7 +57,7 @@ class SteeringCurve(Report):
         - ``divergence`` and ``random_divergence``: the mean KL divergence, in nats, of
           the edited distribution of the next token or the class from the unedited one.
           With `generate`, that is the mean over the new tokens. They are NaN if the
-          model gives no logits.
+          model gives no logits, or if another edit is in force while it generates.
         - ``steers``: whether the change lies beyond both 0 and what a random direction
           gives, on either side, corrected for the table.
         - ``undecided``: there is only one row or group.
@@ -225,11 +225,11 @@ def steering_curve(
     rng = check_rng(random_state)
 
     continuer = None
-    where = {"positions": positions, "layout": layout, "tokenizer": tokenizer}
-    where["template_options"] = template_options
     if generate is not None:
         continuer = Continuer(experiment.model, tokenizer, generate, draw_seed(rng))
-        selection = check_positions(positions, experiment.model, tokenizer)
+        selection = check_positions(
+            positions, experiment.model, tokenizer, template_options
+        )
         if any(position.is_by_row for position in selection.positions.values()):
             raise ValueError("With generate, positions must mean the same in each row.")
 
@@ -259,7 +259,7 @@ def steering_curve(
                 steer_one_pass(passes, list(curves.values()), on_rows)
             else:
                 steer_generation(
-                    passes, list(curves.values()), continuer, where, on_rows
+                    passes, list(curves.values()), continuer, selection, layout, on_rows
                 )
 
     n_claims = len(curves) * max(int(np.count_nonzero(strengths)), 1)

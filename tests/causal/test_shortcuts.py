@@ -2,6 +2,7 @@
 
 import runpy
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import skrep
 from skrep import Edit, SkrepWarning, intervene, patching_test, steering_curve
+from skrep.causal._replay import _is_tokenwise
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -71,11 +73,12 @@ def test_only_the_tokens_that_an_edit_can_change_are_run():
     first, second = (block.mlp.c_fc for block in model.transformer.h)
     n_tokens = dict.fromkeys([first, second, model.lm_head], 0)
 
-    def count(module, args):
-        n_tokens[module] += args[0].shape[:-1].numel()
+    def count(module, forward, tokens):
+        n_tokens[module] += tokens.shape[:-1].numel()
+        return forward(tokens)
 
     for module in n_tokens:
-        module.register_forward_pre_hook(count)
+        module.forward = partial(count, module, module.forward)
     options = {"output": last_logits, "strengths": [1, 2], "n_controls": 20}
     steering_curve(model, inputs, "hidden_1", np.ones(16), positions=-2, **options)
     n_edited = 32 * 2 * 21
@@ -113,6 +116,69 @@ def test_a_block_with_side_effects_is_never_skipped():
         model, "blocks.1", lambda out: out, inputs, sources, np.s_[:, 1]
     )
     assert table["recovered"] == pytest.approx(expected, abs=1e-5)
+
+
+class Faint(nn.Module):
+    """A residual block whose branch is small, as with LayerScale."""
+
+    def __init__(self, scale, branch):
+        super().__init__()
+        self.linear, self.scale, self.branch = nn.Linear(8, 8), scale, branch
+
+    def forward(self, x):
+        return x + self.scale * self.linear(self.branch(x))
+
+
+BRANCHES = {
+    "mixes tokens": lambda x: x.mean(1, keepdim=True).expand_as(x),
+    "reads positions": lambda x: x * torch.arange(x.shape[1], dtype=x.dtype)[:, None],
+}
+
+
+@pytest.mark.parametrize("branch", BRANCHES)
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.float64, 1e-3), (torch.float32, 1e-6), (torch.bfloat16, 3e-3)],
+)
+def test_a_faint_branch_does_not_pass_for_tokenwise(branch, dtype, scale):
+    torch.manual_seed(0)
+    block = Faint(scale, BRANCHES[branch]).to(dtype)
+    tokens = torch.randn(2, 5, 8).to(dtype)
+    assert not _is_tokenwise(block, tokens, block(tokens))
+    assert _is_tokenwise(nn.Sequential(block.linear), tokens, block.linear(tokens))
+
+
+def test_faint_mixing_is_patched_in_full():
+    torch.manual_seed(0)
+    blocks = [Faint(1e-5, BRANCHES["mixes tokens"]) for _ in range(2)]
+    model, inputs = nn.Sequential(nn.Linear(8, 8), *blocks), torch.randn(30, 5, 8)
+    sources = inputs + 50 * (torch.arange(5) == 2)[:, None]
+    table = patching_test(
+        model,
+        inputs,
+        sources,
+        layers="0",
+        output=lambda out: out[:, 0, 0],
+        n_controls=0,
+    ).table
+    assert_allclose(table["recovered"], [0, 0, 1, 0, 0], atol=0.01)
+
+
+@pytest.mark.parametrize("hooked", ["transformer.h.0.mlp", "transformer.h.1.mlp.act"])
+def test_a_users_hook_is_a_part_of_the_model(hooked):
+    model, (inputs, sources) = language_model("gpt2"), pairs()
+    layer = "transformer.h.0.mlp"
+
+    def shift_one_token(module, args, h):
+        return h + (torch.arange(h.shape[1]) == 3)[:, None] * h.roll(1, -1)
+
+    model.get_submodule(hooked).register_forward_hook(shift_one_token)
+    options = {"output": last_logits, "positions": 3, "n_controls": 0}
+    table = patching_test(model, inputs, sources, layers=layer, **options).table
+    expected = recovered_by_hooks(
+        model, layer, last_logits, inputs, sources, np.s_[:, 3]
+    )
+    assert table["recovered"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_an_error_leaves_the_model_as_it_was():
@@ -292,6 +358,23 @@ def test_steering_is_judged_on_generated_text():
     assert report.table["divergence"][1] == pytest.approx(
         np.mean(divergences), rel=1e-3
     )
+
+
+def test_generation_under_an_outer_edit_or_at_no_position():
+    model, (inputs, _) = language_model(), pairs()
+    vector = 100 * model.lm_head.weight[7].detach()
+    options = {
+        "output": lambda texts: [ids.count(7) for ids in texts],
+        "strengths": [1e-7],
+        "generate": {"max_new_tokens": 3},
+        "n_controls": 2,
+    }
+    with intervene(model, "hidden_2", vector):
+        table = steering_curve(model, inputs, "hidden_1", vector, **options).table
+    assert table["change"] == 0
+    assert np.isnan(table["divergence"]).all()
+    with pytest.raises(ValueError, match="no text reaches"):
+        steering_curve(model, inputs, "hidden_1", vector, positions=50, **options)
 
 
 def test_edits_and_controls_share_their_random_numbers():

@@ -30,6 +30,30 @@ def experimenting() -> Iterator[None]:
         _depth.reset(token)
 
 
+def users_hooks(module: Any) -> list[Any]:
+    """Return a module's hooks, less skrep's and those that only collect outputs."""
+    return [
+        hook
+        for hook in _hooks_of(module)
+        if _package_of(hook) not in ("skrep", "transformers")
+    ]
+
+
+def has_hooks_of_skrep(module: Any) -> bool:
+    """Tell whether a module is being read or edited, as inside `intervene`."""
+    return "skrep" in map(_package_of, _hooks_of(module))
+
+
+def _hooks_of(module: Any) -> list[Any]:
+    return [
+        hook for table in HOOK_TABLES for hook in list(vars(module)[table].values())
+    ]
+
+
+def _package_of(hook: Any) -> str:
+    return str(getattr(hook, "__module__", "")).partition(".")[0]
+
+
 class Hooks:
     """A block of hooks, which act on the passes of the thread that made it.
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -50,12 +51,15 @@ class Writer:
     def repeated_call(self) -> None:
         """Hear that the module runs again, after the call that holds the layer."""
 
-    def add_edit(self, hooks: Hooks, batch: Batch, change: Change) -> None:
-        """Add a hook that edits the next forward pass, which is of `batch`."""
-        # It comes first, so that other hooks read the edited values.
-        self.add_hook(
-            hooks, lambda value: self._edit_inside(value, batch, change), prepend=True
-        )
+    def add_edit(
+        self, hooks: Hooks, batch: Batch, change: Change, *, is_first: bool = True
+    ) -> None:
+        """Add a hook that edits the next forward pass, which is of `batch`.
+
+        If it `is_first`, the module's other hooks get the edited values.
+        """
+        edit = partial(self._edit_inside, batch=batch, change=change)
+        self.add_hook(hooks, edit, prepend=is_first)
 
     def add_reader(
         self, hooks: Hooks, batch: Batch, visitor: Callable[[SiteValues], None]
