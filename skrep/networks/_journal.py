@@ -4,11 +4,13 @@ A journal is a text file beside the unfinished layers. Its first line is a finge
 of the call, and each further line describes one batch. A run holds the journal's lock,
 which the system takes back if the run is killed.
 
-The fingerprint covers the weights, the inputs, the options, skrep's version and the
-first batch's output, so hardware that rounds otherwise starts afresh. So does a call
-inside `intervene`. A resumed call repeats the first batch and the unfinished one.
+The fingerprint covers the model with its hooks, the inputs, the options, skrep's
+version and the first batch's output, so hardware that rounds otherwise starts afresh.
+So does a call inside `intervene`.
+A resumed call repeats the first batch and the unfinished one.
 """
 
+import dis
 import json
 import pickle
 import secrets
@@ -17,28 +19,61 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from hashlib import sha256
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from .._inputs._arrays import is_tensor
 from .._version import __version__
+from .running._hooks import has_hooks_of_skrep, users_hooks
 
 SUFFIX = ".journal"
 
 
 class _ByValue(pickle.Pickler):
-    """Pickles arrays by their checksums, and functions and classes by their names."""
+    """Pickles arrays by their checksums, and functions by their code and variables."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self._functions: set[FunctionType] = set()
 
     def persistent_id(self, thing: Any) -> Any:
         if is_tensor(thing):
             return str(thing.dtype), tuple(thing.shape), _checksum(thing)
         if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
             return thing.dtype.str, thing.shape, _checksum_of_array(thing)
-        if isinstance(thing, FunctionType):
-            return thing.__qualname__, thing.__code__.co_code
-        return thing.__qualname__ if isinstance(thing, type) else None
+        if isinstance(thing, FunctionType) and thing not in self._functions:
+            self._functions.add(thing)  # it may refer to itself
+            return thing.__qualname__, thing.__code__, _variables_of(thing)
+        if isinstance(thing, CodeType):
+            return thing.co_code, thing.co_consts, thing.co_names
+        if isinstance(thing, set | frozenset):  # their order differs between processes
+            return sorted(thing, key=repr)
+        if isinstance(thing, FunctionType | type):
+            return thing.__qualname__
+        return thing.__name__ if isinstance(thing, ModuleType) else None
+
+
+def _variables_of(function: FunctionType) -> list[Any]:
+    """Return the values that a function has from outside its arguments."""
+    is_of_a_library = "-packages" in function.__code__.co_filename
+    names = () if is_of_a_library else _names_in(function.__code__)
+    return [
+        function.__defaults__,
+        function.__kwdefaults__,
+        [cell.cell_contents for cell in function.__closure__ or ()],
+        [function.__globals__.get(name) for name in names],
+    ]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the global names that some code reads, also in its inner functions."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _names_in(instruction.argval)
 
 
 def _checksum_of_array(array: Any) -> int:
@@ -72,23 +107,44 @@ def fingerprint(*things: Any) -> str:
     digest = sha256(__version__.encode())
     try:
         _ByValue(SimpleNamespace(write=digest.update)).dump(things)
-    except (pickle.PickleError, RuntimeError, TypeError):
+    except (pickle.PickleError, AttributeError, RuntimeError, TypeError, ValueError):
         return secrets.token_hex()  # what cannot be read is never taken for the same
     return digest.hexdigest()
 
 
 def fingerprint_of_model(model: Any) -> str:
-    """Return the fingerprint of a torch model's architecture, weights and config."""
+    """Return the fingerprint of a torch model's architecture, weights and settings."""
     parts = [repr(model), repr(getattr(model, "config", None))]
     for module in model.modules():
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if any(getattr(hook, "__module__", "").startswith("skrep.") for hook in hooks):
+        if has_hooks_of_skrep(module):
             return secrets.token_hex()  # an intervention may be any function
         with _weights_at_hand(module):
-            buffers = module._buffers.keys() - module._non_persistent_buffers_set
-            stored = [module._buffers[name] for name in sorted(buffers)]
-            parts.append(fingerprint(*module._parameters.values(), *stored))
+            weights = list(module._parameters.values())
+            parts.append(
+                fingerprint(weights, _settings_of(module), users_hooks(module))
+            )
     return fingerprint(parts)
+
+
+def _settings_of(module: Any) -> list[Any]:
+    """Return a module's buffers, its code, and its attributes of plain values."""
+    buffers = sorted(module._buffers.items())
+    if type(module).__module__.startswith("transformers."):
+        # Its settings are in its config. The rest are caches, which a pass may change.
+        return [b for b in buffers if b[0] not in module._non_persistent_buffers_set]
+    attributes = [
+        (name, value)
+        for name, value in sorted(vars(module).items())
+        if not name.startswith("_") and _is_plain(value)
+    ]
+    return [buffers, type(module).forward, attributes]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    is_array = is_tensor(value) or isinstance(value, np.ndarray)
+    return is_array or np.isscalar(value) or isinstance(value, FunctionType)
 
 
 def _weights_at_hand(module: Any) -> Any:

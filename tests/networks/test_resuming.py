@@ -32,13 +32,14 @@ def batches_of(model, limit=None, error=KeyboardInterrupt):
     """Yield a list with an item for each batch that runs, and stop after some."""
     found = []
 
-    def count(module, args, kwargs):
-        (ids,) = [*args, *kwargs.values()]
-        found.extend([1] * (len(ids) == 5))
-        if limit is not None and len(found) > limit:
-            raise error
+    def count(module, args):
+        if module is model[0]:
+            found.extend([1] * (len(args[0]) == 5))
+            if limit is not None and len(found) > limit:
+                raise error
 
-    with model.register_forward_pre_hook(count, with_kwargs=True):
+    # A hook on the model itself would make it another model.
+    with nn.modules.module.register_module_forward_pre_hook(count):
         yield found
 
 
@@ -125,6 +126,53 @@ def test_another_call_never_takes_up_the_work(model, tmp_path, change):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+class Clip(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.most = 60.0
+        self.register_buffer("also", torch.tensor(70.0), persistent=False)
+
+    def forward(self, h):
+        return h.clamp(max=self.most).minimum(self.also)
+
+
+CAP = 2.0e3
+
+
+def capped(cap):
+    return lambda h: h.clamp(max=cap).sum(1)
+
+
+POOLINGS = {
+    "a constant": (lambda h: h.clamp(max=40).sum(1), lambda h: h.clamp(max=30).sum(1)),
+    "a closure": (capped(40), capped(30)),
+    "a global": [lambda h: torch.clamp(h, max=CAP).sum(1)] * 2,
+}
+
+
+@pytest.mark.parametrize("change", [None, *POOLINGS, "attribute", "buffer", "hook"])
+def test_a_change_that_spares_the_first_batch_is_noticed(
+    model, tmp_path, change, monkeypatch
+):
+    ids = IDS.copy()
+    ids[20, 0] = 50  # no other row has this token
+    model[0].weight.data[50] = 100
+    model[1] = Clip()
+    before, after = POOLINGS.get(change, POOLINGS["a global"])
+    cut_short(model, tmp_path, ids, pooling=before, layers="1")
+    if change == "a global":
+        monkeypatch.setitem(globals(), "CAP", 30.0)
+    elif change == "attribute":
+        model[1].most = 30.0
+    elif change == "buffer":
+        model[1].also.fill_(30)
+    elif change == "hook":
+        model[0].register_forward_hook(lambda module, args, h: h.clamp(max=30))
+    found, n_batches = extract(model, tmp_path, ids, pooling=after, layers="1")
+    assert_same(found, extract(model, None, ids, pooling=after, layers="1")[0])
+    assert (n_batches < N_BATCHES) == (change is None)
+
+
 def test_a_full_disk_loses_nothing(model, tmp_path, monkeypatch):
     write = _draft.LayerFile.write
 
@@ -156,12 +204,12 @@ def test_a_run_that_is_still_at_work_is_left_alone(model, tmp_path):
     other = deepcopy(model)
 
     def run_the_same_call(module, args):
-        if len(batches) == 9:
+        if module is model[0] and len(batches) == 9:
             assert extract(other, tmp_path)[1] == N_BATCHES
 
     with (
         batches_of(model) as batches,
-        model.register_forward_pre_hook(run_the_same_call),
+        nn.modules.module.register_module_forward_pre_hook(run_the_same_call),
     ):
         found, _ = extract(model, tmp_path)
     assert_same(found, extract(model, None)[0])
@@ -176,7 +224,8 @@ torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Embedding(51, 4), torch.nn.Linear(4, 3))
 ids = numpy.random.default_rng(0).integers(1, 50, size=(80, 6))
 is_last = lambda found: found[-1].tolist() == ids[69].tolist()
-model.register_forward_pre_hook(lambda m, x: os._exit(1) if is_last(x[0]) else None)
+kill = lambda m, x: os._exit(1) if m is model[0] and is_last(x[0]) else None
+torch.nn.modules.module.register_module_forward_pre_hook(kill)
 skrep.extract_layers(model, ids, out=sys.argv[1], pooling="mean", batch_size=5)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=False)
