@@ -211,7 +211,8 @@ def describe_texts(has_texts: bool, has_sequences: bool) -> str:
     """Return how texts and sequences were read, each sentence after a space."""
     of_texts = (
         " The inputs were read by a linear probe of the TF-IDF of their words and "
-        "pairs of words, and of their length, fitted inside each fold."
+        "pairs of words, capitals included, and of their length, fitted inside each "
+        "fold."
     )
     of_sequences = " All measures but the probes took the mean of each sequence."
     return has_texts * of_texts + has_sequences * of_sequences

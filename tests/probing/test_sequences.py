@@ -210,6 +210,30 @@ def test_the_features_of_words_are_fitted_to_the_training_texts(rng):
     assert_allclose(np.asarray(found)[:, :-2], expected)
 
 
+@pytest.mark.parametrize(
+    ("endings", "joint", "form"),
+    [
+        (("sorry", "fully"), " ", lambda texts: np.array(texts)[:, None]),
+        (("STOP", "stop"), " ", list),
+        (("TATAAA", "GCGCGC"), "", list),
+    ],
+    ids=["a table of one column", "capitals", "DNA"],
+)
+def test_no_plain_cue_escapes_the_words(rng, endings, joint, form):
+    y = rng.integers(2, size=150)
+    texts = [joint.join([*rng.choice(list("ACGT"), 20), endings[label]]) for label in y]
+    layer = y + rng.normal(size=150) / 2
+    report = probe_layers(layer, y, inputs=form(texts), n_controls=0, random_state=0)
+    assert report.table["input_score"] > 0.95
+
+
+def test_a_monitor_and_its_metric_must_look_for_one_class(rng):
+    X, y = draw(rng, 60)
+    scoring = skrep.recall_at_fpr(0.1, pos_label=0)
+    with pytest.raises(ValueError, match="same pos_label"):
+        probe_layers({"h": X}, y, probe=SequenceProbe("max"), scoring=scoring)
+
+
 @pytest.mark.parametrize("scoring", ["accuracy", "neg_log_loss"])
 def test_texts_and_chats_are_a_baseline(rng, scoring):
     y = rng.integers(2, size=120)

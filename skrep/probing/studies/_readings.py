@@ -17,13 +17,14 @@ from ..._inputs._targets import Target, check_targets, named_columns, option_by_
 from ..._study._sweep import Source
 from ..._study.design._design import Design
 from ..._study.design._plan import make_plan, unscored
+from ..._study.metrics._class_metrics import RecallAtFPR
 from ..._study.metrics._metric import Metric
 from ..._study.metrics._scoring import find_metric, metric_for
 from ...exceptions import Caution
 from .._control_task import ControlTaskProbe
 from .._fitter import check_probe
 from ..ridge._ridge import USE_A_CLASSIFIER
-from ..sequences._sequence_probe import takes_sequences
+from ..sequences._sequence_probe import SequenceProbe, takes_sequences
 from ._prober import Prober
 
 
@@ -78,7 +79,9 @@ def read_targets(
             readings.with_default_metric.add(target.name)
         is_stated |= probe is not None
         readings.targets.append(target)
-        readings.metrics.append(metric_for(target, target_scoring, is_stated=is_stated))
+        metric = metric_for(target, target_scoring, is_stated=is_stated)
+        _check_same_positive_class(probe, metric)
+        readings.metrics.append(metric)
     if not readings.targets:
         raise ValueError(
             "Each target has the same value in every row; expected variety."
@@ -128,6 +131,18 @@ def plan_probes(
         may_skip=True,
     )
     return Prober(replace(plan, cautions=(*readings.cautions, *plan.cautions)), probe)
+
+
+def _check_same_positive_class(probe: Any, metric: Metric) -> None:
+    """Refuse a monitor that looks for one class, and is scored on finding the other."""
+    if not (isinstance(probe, SequenceProbe) and isinstance(metric, RecallAtFPR)):
+        return
+    label = 1 if probe.pos_label is None else probe.pos_label
+    if probe.pooling == "max" and label != metric.pos_label:
+        raise ValueError(
+            f"The probe looks for the class {label!r}, but recall_at_fpr scores "
+            f"{metric.pos_label!r}. Give both the same pos_label."
+        )
 
 
 def _expects_classes(probe: Any, scoring: Any) -> bool:

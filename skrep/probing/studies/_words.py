@@ -13,7 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from ..._core._sparse import SparseRows
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import check_n_rows
-from ..._inputs._labels import is_categorical
+from ..._inputs._labels import holds_labels, is_categorical
+from ..._inputs._targets import named_columns
 from ..._inputs._texts import holds_texts, is_chat, text_of_chat
 from ..._study._predictions import Outputs, Request
 from ..._study.design._plan import Plan
@@ -27,6 +28,8 @@ WORD = rf"[{UNSPACED}]|[^\W{UNSPACED}]+|[^\w\s]"
 # Strings are labels if they are at most this long, and either repeat or are one word.
 MAX_WORDS_OF_A_LABEL = 4
 MAX_CHARACTERS_OF_A_WORD = 20
+# A longer word, such as a protein or a stretch of DNA, is also cut into such k-mers.
+SIZES_OF_PIECES = (1, 2, 3, 4)
 
 # A probe's time grows with the cube of its rows or of its columns, whichever are fewer.
 # So with more texts than this, only that many of the commonest terms are kept.
@@ -45,7 +48,8 @@ class Words:
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Words":
         """Count the terms of some texts."""
-        counter = CountVectorizer(token_pattern=WORD, ngram_range=(1, 2))
+        words = CountVectorizer(token_pattern=WORD, ngram_range=(1, 2)).build_analyzer()
+        counter = CountVectorizer(analyzer=lambda t: [*words(t), *_spellings(t)])
         # Every text gets one more word, since a vocabulary must not be empty.
         counts = counter.fit_transform([f"_ {text}" for text in texts])
         lengths = [(len(text), len(text.split())) for text in texts]
@@ -71,10 +75,22 @@ class Words:
         return SparseRows.of(sparse.hstack(columns, format="csr"))
 
 
+def _spellings(text: str) -> Iterator[str]:
+    """Yield what words in lower case leave out: capitals, and pieces of long words."""
+    for word in re.findall(WORD, text):
+        if len(word) > MAX_CHARACTERS_OF_A_WORD:
+            for size in SIZES_OF_PIECES:
+                yield from (word[i : i + size] for i in range(len(word) - size + 1))
+        elif word != word.lower():
+            yield word
+
+
 def read_words(
     data: Any, name: str, n_rows: int, *, may_be_labels: bool
 ) -> Words | None:
     """Return the words of a column of texts or chats, and None for any other data."""
+    if tuple(getattr(data, "shape", ()))[1:] == (1,):  # a table of one column
+        data = next(iter(named_columns(data).values())) if holds_labels(data) else data
     if not holds_texts(data) or (may_be_labels and is_categorical(data)):
         return None
     texts = [text_of_chat(row) if is_chat(row) else row for row in data]
