@@ -218,7 +218,8 @@ def check_targets(
     tasks = option_by_target(task, list(columns), "task")
     targets = []
     for name, column in columns.items():
-        label = f"{role} {name!r}"
+        is_nameless = role != "Target" and list(columns) == ["y"]
+        label = f"The {role.lower()}" if is_nameless else f"{role} {name!r}"
         kinds = TASKS if allows_columns else TASKS[:2]
         kind = check_option(tasks[name], "task", (None, *kinds))
         if kind is None and is_categorical(column):
@@ -322,7 +323,8 @@ def _check_column(
             return check_matrix(values, label)[:, 0].astype(float), None
         classes, codes = check_labels(values, label)
     except ValueError as error:
-        if values.dtype.kind in "fO" and any(map(is_missing, values.tolist())):
+        may_be_dropped = label.startswith("Target") and values.dtype.kind in "fO"
+        if may_be_dropped and any(map(is_missing, values.tolist())):
             raise ValueError(
                 f"{error} To leave out the rows that lack a target, probe_layers takes "
                 "missing='drop'."

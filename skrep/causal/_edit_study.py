@@ -132,7 +132,8 @@ class EditStudy:
     def settle(self, layers: Layers | Sequence[Rows], n_cells: int) -> None:
         """Find the design from the layers, and draw the folds."""
         cv, groups, order, probe = self._options
-        design = design_of_probes(layers, self._concepts, groups, order)
+        given = None if self.given is None else self.given.columns
+        design = design_of_probes(layers, self._concepts, groups, order, given=given)
         self.plan = make_plan(
             design, self._concepts, self._metrics, cv=cv, rng=self._rng
         )

@@ -14,6 +14,7 @@ from .._inputs._options import Default, check_int, check_real, check_rng
 from .._results._plots import Drawing
 from .._results._report import Report, single_values
 from .._results._tables import Columns, Table, columns_of, rows_of
+from .._study.design._copies import SHARED_COPIES
 from .._study.design._design import Design, declared_design
 from .._study.design._discovery import design_of_means
 from .._study.inference._corrections import Standard
@@ -278,6 +279,7 @@ def patching_test(
             *passes.cautions(),
             *_check_gap(survey.outputs, declared, confidence),
             *_check_rounding(survey),
+            *([SHARED_COPIES] if declared.has_shared_copies else []),
         ]
         warn_of(cautions)
 
@@ -476,4 +478,5 @@ class Judge(NamedTuple):
         }
         gap = ratio_evidence(self.gaps[rows], np.ones(len(rows)), self._units(rows))
         has_gap = differs_from_zero(gap, Standard(confidence))
-        return withheld(row, ["used", "opposes"], not has_gap)
+        is_withheld = not has_gap or self.design.has_shared_copies
+        return withheld(row, ["used", "opposes"], is_withheld)

@@ -18,6 +18,7 @@ from .._inputs._options import check_int, check_option, check_real, check_rng, d
 from .._results._plots import Drawing
 from .._results._report import Report
 from .._results._tables import columns_of
+from .._study.design._copies import SHARED_COPIES
 from .._study.design._design import Design, declared_design
 from .._study.design._discovery import design_of_means
 from .._study.inference._corrections import Standard
@@ -239,6 +240,7 @@ def steering_curve(
         declared = declared.with_copies(passes.copies(), may_cross=False)
         cautions = list(passes.cautions())
         cautions += [ONE_UNIT] if not declared.units[0].any() else []
+        cautions += [SHARED_COPIES] if declared.has_shared_copies else []
         warn_of(cautions)
         differences = read_differences(passes, rng)
         if layer is None:
@@ -391,4 +393,5 @@ def _judge(
         "random_divergence": float(divergences[1:].mean()),
         "steers": direction_steers(change, controls, standard),
     }
-    return withheld(row, ["steers"], len(change.influence) < 2)
+    is_withheld = len(change.influence) < 2 or design.has_shared_copies
+    return withheld(row, ["steers"], is_withheld)

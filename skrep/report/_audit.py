@@ -24,6 +24,7 @@ from ..causal import InterventionReport
 from ..exceptions import Caution, abridged, warn_of
 from ..probing import PCACurve
 from ..probing.sequences._sequence_probe import takes_sequences
+from ..probing.studies._given import glance_at_given
 from ..probing.studies._probe_layers import probe_layers
 from ..probing.studies._probe_report import ProbeReport
 from ..probing.studies._readings import read_layers, read_targets
@@ -232,7 +233,12 @@ def audit(
         # The probes use all rows, and all parts follow one design.
         check_row_order(y=y, groups=groups, order=order, layers=layers, inputs=inputs)
         design = design_of_probes(
-            layers, readings.targets, groups, order, has_types=types is not None
+            layers,
+            readings.targets,
+            groups,
+            order,
+            has_types=types is not None,
+            given=glance_at_given(given, len(readings.targets[0].values)),
         )
         probes = probe_layers(
             layers,

@@ -1,11 +1,17 @@
 """What is regressed out of both sides before they are compared, such as batches."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy import linalg
 
 from .._core._columns import TargetColumns
+from .._core._linalg import matmul
 from .._core._memory import check_memory, float64_bytes
+from .._core._moments import centred_copy
 from .._core._pca import regress_out, total_squares
 from .._core._types import Array, Rows
 from .._inputs._dissimilarities import Dissimilarities
@@ -16,7 +22,8 @@ from .._inputs._targets import as_columns, check_targets
 ROUNDING = 1e-24
 
 
-class Confounds(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Confounds:
     """Quantities and categories for each row."""
 
     columns: TargetColumns
@@ -50,6 +57,36 @@ class Confounds(NamedTuple):
         left = np.asarray(regress_out(layer, self.columns))
         before, after = total_squares([layer, left])
         return left * (after > ROUNDING * before)
+
+    @cached_property
+    def _basis(self) -> Array:
+        """Orthonormal columns that span the centred confounds."""
+        n_rows, k = self.columns.shape
+        check_memory(
+            float64_bytes(n_rows * k, n_copies=6), f"Permuting {k:,} confounds"
+        )
+        columns = centred_copy(np.asarray(self.columns, float), standardize=True)
+        return linalg.orth(columns, 1e-8) if columns.size else columns
+
+    def redrawn(self, residuals: Sequence[Array], order: Array) -> list[Array]:
+        """Return residuals with their rows in an order, and still residuals.
+
+        Permuted rows are orthogonal to the permuted confounds. Reflecting those onto
+        the real ones loses no variance, as with the basis of Huh and Jhun (2001).
+        Regressing again would, and the draws of wide layers would then be too low.
+        """
+        moved = [X[order] - X[order].mean(axis=0) for X in residuals]
+        real = self._basis
+        if not real.size:
+            return moved
+        drawn = linalg.qr(real[order] - real[order].mean(axis=0), mode="economic")[0]
+        left, cosines, right = linalg.svd(matmul(real.T, drawn))
+        real, drawn = matmul(real, left), matmul(drawn, right.T)
+        mirrors = (real + drawn) / (1 + cosines)
+        for X in moved:
+            X -= matmul(drawn, matmul(drawn.T, X))  # for an order that repeats rows
+            X -= matmul(mirrors, matmul(real.T, X))
+        return moved
 
     def untied(self, residuals: Array, rng: np.random.Generator) -> Array:
         """Return residuals with noise in place of what was regressed out.

@@ -14,6 +14,7 @@ from .._inputs._dissimilarities import ROUNDING, Dissimilarities
 from .._inputs._labels import group_leaders
 from .._inputs._options import check_option, draw_seed
 from .._study.design._controls import kinds_of_groups, shuffled_rows, swapped_groups
+from .._study.design._copies import SHARED_COPIES
 from .._study.design._design import FEW_STRETCHES, Design
 from .._study.design._discovery import design_of_likeness
 from .._study.inference._corrections import corrected_pvalues
@@ -120,6 +121,9 @@ def evidence_of_cells(
     n_rows = panel.grid.n_samples
     n_groups = design.n_groups
     runs = None if design.series is None else design.series.runs
+    if design.has_shared_copies:
+        measure._note(SHARED_COPIES)
+        return {}
     if (n_groups or n_rows) < MIN_UNITS_FOR_INTERVAL:
         units = "groups" if n_groups else "rows"
         return _no_intervals(
@@ -152,6 +156,7 @@ def _no_intervals(measure: Measure, reason: str) -> dict[tuple[int, ...], Eviden
 def exact_chance(panel: Panel, design: Design) -> Array | None:
     """Return the chance levels, if a formula gives them for this design."""
     has_formula = design.series is None and panel.grid.confounds is None
+    has_formula &= not design.has_shared_copies
     return panel.exact_chance() if has_formula else None
 
 
@@ -179,7 +184,9 @@ def series_pvalues(
     """Return the p-values of a series' cells, and note it if some are undecided."""
     first, second = panel.grid.untied().sides
     others = [second] if pools_columns else [[layer] for layer in second]
-    pvalues = pvalues_of_series(design, first, others, draw_seed(rng))
+    confounds = panel.grid.confounds
+    given = None if confounds is None else np.asarray(confounds.columns, float)
+    pvalues = pvalues_of_series(design, first, others, draw_seed(rng), given)
     if np.isnan(pvalues).any():
         panel.measure._note(LASTING_MEMORY)
     elif design.may_be_merely_sorted:
@@ -197,6 +204,9 @@ def null_matrices(
     """
     if not n_permutations:
         return np.empty(0)
+    if design.has_shared_copies:
+        panel.measure._note(SHARED_COPIES)
+        return np.empty(0)
     rows = np.arange(panel.grid.n_samples)
     units = rows if panel.groups is None else panel.groups
     matrix: ByOrder
@@ -208,7 +218,8 @@ def null_matrices(
         matrix = partial(_with_side_redrawn, panel, side)
     else:
         confounds = panel.grid.confounds
-        kinds = kinds_of_groups(units, confounds and confounds.batches_of(units))
+        batches = None if confounds is None else confounds.batches_of(units)
+        kinds = kinds_of_groups(units, batches)
         if panel.groups is not None or confounds is not None:
             panel.measure._cautions += _cautions_about_orders(units, kinds)
             if _log_orders(kinds) < np.log(MIN_ORDERS):
@@ -254,23 +265,20 @@ def _is_constant_in(groups: Array, layer: Rows) -> bool:
 
 
 def _with_side_redrawn(panel: Panel, side: range, order: Array) -> Array:
-    """Return the matrix with one side's rows in an order, which may repeat some.
-
-    Confounds are then regressed out again, as by Freedman and Lane (1983).
-    """
+    """Return the matrix with one side's rows in an order, which may repeat some."""
     grid = panel.grid
 
-    def redrawn(layer: Rows) -> Rows:
-        return (
-            grid.confounds.residuals(layer[order]) if grid.confounds else layer[order]
-        )
+    def redrawn(layers: list[Rows]) -> list[Rows]:
+        if grid.confounds is None:
+            return [layer[order] for layer in layers]
+        return grid.confounds.redrawn(layers, order)
 
     rows = [grid.layers[i] for i in grid.rows]
     columns = [grid.layers[j] for j in grid.columns]
     if side is grid.columns:
-        columns = list(map(redrawn, columns))
+        columns = redrawn(columns)
     else:
-        rows = list(map(redrawn, rows))
+        rows = redrawn(rows)
     moved = Grid(
         [*rows, *columns],
         [grid.labels[i] for i in (*grid.rows, *grid.columns)],

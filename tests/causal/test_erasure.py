@@ -140,7 +140,7 @@ def test_score_columns_are_matched_to_labels_or_doubted(rng):
     assert erasure_test(head.predict_proba, X, X[:, 0], y).score == head.score(X, y)
     with pytest.warns(SkrepWarning, match="nothing to lose"):
         erasure_test(lambda H: head.predict_proba(H), X, X[:, 0], y)
-    with pytest.raises(ValueError, match="Concept 'y' has 9 rows"):
+    with pytest.raises(ValueError, match="The concept has 9 rows"):
         erasure_test(head, X, X[:9, 0], y)
 
 

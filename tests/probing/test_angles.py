@@ -166,3 +166,16 @@ def test_a_probe_of_one_column_gets_advice_that_works(data):
         skrep.probe_layers(X, angle, probe=SVR(), **options)
     report = skrep.probe_layers(X, angle, probe=MultiOutputRegressor(SVR()), **options)
     assert report.table["readable"].all()
+
+
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+def test_the_test_of_readable_ignores_where_zero_is(rng):
+    angle = rng.vonmises(0, 8, 300)
+    X = rng.normal(size=(300, 8))
+    X[:, 0] += 2 * np.cos(angle)
+    options = {"task": "angle", "n_controls": 0, "random_state": 0}
+    first, turned = (
+        skrep.probe_layers(X, angle + turn, **options).table["pvalue"]
+        for turn in (0, np.pi / 4)
+    )
+    assert_allclose(first, turned, rtol=0.1)

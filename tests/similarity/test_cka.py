@@ -266,7 +266,7 @@ def test_errors(rng, monkeypatch):
     for call, message in [
         (lambda: linear_cka(A, A[:5]), "B has 5 rows; expected 9"),
         (lambda: linear_cka(A[:3], A[:3], debiased=True), "at least 4 rows"),
-        (lambda: linear_cka(A, A, confounds=[0, 1]), "Confound 'y' has 2 rows"),
+        (lambda: linear_cka(A, A, confounds=[0, 1]), "The confound has 2 rows"),
         (lambda: cka_matrix([A], {"h": A * np.nan}), "layer 'h' of layers_b contains"),
         (lambda: LinearCKA(True, drop_top=1).partial_fit(A, A), "cannot be streamed"),
         (lambda: LinearCKA().fit(A, A).partial_fit(A, A[:, :2]), "y has 2 columns"),

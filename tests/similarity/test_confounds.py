@@ -1,10 +1,12 @@
 """Batches that move both sides."""
 
+import batches
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import skrep
+from skrep.similarity._confounds import Confounds
 
 
 def less_batch_means(X, batch):
@@ -53,6 +55,46 @@ def test_the_estimator_and_the_reference_agree_with_the_matrix(data, rng, debias
     values = [fitted.cka_, fitted.score(A, B, confounds=confounds), *table["value"]]
     assert_allclose([*values, matrix.values.item()], value)
     assert_allclose([fitted.chance_, *table["chance"]], matrix.chance.item(), atol=0.01)
+
+
+def test_chance_for_wide_layers_is_that_of_unrelated_residuals(rng):
+    A, B = rng.normal(size=(2, 60, 500))
+    confounds = {"site": rng.integers(4, size=60), "age": rng.normal(size=(60, 5))}
+    result = skrep.similarity_matrix(A, B, confounds=confounds, random_state=0)
+    unrelated = [
+        skrep.linear_cka(
+            *rng.normal(size=(2, 60, 500)), debiased=True, confounds=confounds
+        )
+        for _ in range(10)
+    ]
+    assert_allclose(result.chance, np.mean(unrelated), atol=0.015)
+
+
+def test_redrawn_residuals_are_residuals_with_the_same_covariance(rng):
+    Z = rng.normal(size=(30, 3))
+    confounds = Confounds.read(Z, 30, 5)
+    R = confounds.residuals(rng.normal(size=(30, 5)))
+    (drawn,) = confounds.redrawn([R], rng.permutation(30))
+    assert_allclose(np.column_stack([Z, np.ones(30)]).T @ drawn, 0, atol=1e-10)
+    assert_allclose(drawn.T @ drawn, R.T @ R)
+    assert_allclose(confounds.redrawn([R], np.arange(30))[0], R)
+
+
+@pytest.mark.filterwarnings("ignore:The rows come in a few long stretches")
+def test_a_confound_does_not_relate_two_series():
+    found = [
+        batches.series(
+            np.random.default_rng(seed), 0, lambda rng, n: rng.normal(size=n)
+        )
+        for seed in range(20)
+    ]
+    assert sum(found) <= 3
+
+
+def test_a_bad_confound_is_called_by_its_name(data):
+    A, B, _ = data
+    with pytest.raises(ValueError, match=r"^The confound contains NaN[^']*$"):
+        skrep.similarity_matrix(A, B, confounds=np.full(120, np.nan))
 
 
 def test_twins_lose_the_confounds_too(data):

@@ -80,6 +80,37 @@ def test_copies_join_the_groups_or_cross_them(rng):
     assert not report.table["readable"]
 
 
+def test_copies_are_groups_however_little_their_targets_agree(rng):
+    rows = rng.permutation(300) % 100
+    X, y = rng.normal(size=(100, 60))[rows], rng.normal(size=300)
+    assert "200 copies" in skrep.probe_layers(X, y, n_controls=0).design
+
+
+def test_copies_across_groups_are_undecided_where_they_cannot_cross(rng):
+    stimuli = np.concatenate([rng.permutation(30) for _ in range(10)])
+    X, Y = rng.normal(size=(2, 30, 20))[:, stimuli]
+    Y += 0.3 * rng.normal(size=Y.shape)
+    subjects = np.arange(300) // 30
+    for study in [
+        lambda: skrep.probe_transfer(X, Y[:, 0], subjects // 5, groups=subjects),
+        lambda: skrep.probe_curve(X, Y[:, 0], sizes=[60], groups=subjects),
+        lambda: skrep.compare_to_reference(X, Y, groups=subjects),
+    ]:
+        with pytest.warns(skrep.SkrepWarning, match="repeat across the groups"):
+            assert study().table["undecided"].all()
+    with pytest.warns(skrep.SkrepWarning, match="repeat across the groups"):
+        assert skrep.similarity_matrix(X, Y, groups=subjects).undecided.all()
+    assert not skrep.similarity_matrix(X, Y, groups=stimuli).undecided.any()
+
+
+def test_neither_given_nor_domains_hide_a_series(rng):
+    X, rest = ordered.autoregressive(rng, 16), ordered.autoregressive(rng, 1)[:, 0]
+    cover = rng.integers(2, size=len(X))
+    y = rest + 50 * cover
+    assert "in order" in skrep.probe_layers(X, y, given=cover, n_controls=0).design
+    assert "in order" in skrep.probe_transfer(X, y, cover).design
+
+
 def test_copies_in_one_layer_leave_only_that_undecided(rng):
     rows = rng.permutation(300) % 100
     X, y = rng.normal(size=(100, 50))[rows], rng.integers(2, size=100)[rows]

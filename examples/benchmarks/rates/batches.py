@@ -4,6 +4,7 @@ Each design returns whether its study has a finding. With `effect` 0 that is fal
 """
 
 import numpy as np
+from ordered import autoregressive
 from simulation import Table
 from undeclared import probe, row
 
@@ -38,6 +39,38 @@ def batches(
     return result.pvalues.item() <= 0.05
 
 
+def wide_layers(rng, effect, n_quantities=0, n_levels=(), has_groups=False):
+    """The residuals of two wide layers fill the same space, which makes them alike."""
+    groups = np.arange(100) // 4 if has_groups else None
+    A, B = rng.normal(size=(2, 100, 768))
+    if has_groups:
+        A, B = (side + rng.normal(size=(25, 768))[groups] / 2 for side in (A, B))
+    confounds = [*rng.normal(size=(n_quantities, 100))]
+    confounds += [rng.integers(n, size=100) for n in n_levels]
+    result = skrep.similarity_matrix(
+        A,
+        B + effect * A,
+        confounds=dict(enumerate(confounds)),
+        groups=groups,
+        n_permutations=39,
+        confidence=None,
+        random_state=rng,
+    )
+    return result.pvalues.item() <= 0.05
+
+
+def series(rng, effect, confounds):
+    """Two series are both moved by confounds that have no memory."""
+    A, B = (autoregressive(rng, 16, memory=0.95) for _ in range(2))
+    values = confounds(rng, len(A))
+    sides = np.array([A, B + effect * A])
+    sides += values[:, None] * rng.normal(size=(2, 1, 16))
+    result = skrep.similarity_matrix(
+        *sides, confounds=values, n_permutations=1, confidence=None, random_state=rng
+    )
+    return result.pvalues.item() <= 0.05
+
+
 def angle(rng, effect, concentration=0.0):
     radians = rng.vonmises(1, concentration, 300)
     layers = rng.normal(size=(3, 300, 16))
@@ -66,9 +99,11 @@ def three_instruments(rng, effect):
 HEADER = ["Design", "False", "Found"]
 TABLES = {
     "Similarity beside confounds": Table(
-        "How often `similarity_matrix` has a p-value of at most 0.05, for 120 rows "
-        "that are\nsorted by their batch. Batches shift both sides, and are passed as "
-        "`confounds`.",
+        """
+How often `similarity_matrix` has a p-value of at most 0.05. The first five designs have
+120 rows that are sorted by their batch. Batches shift both sides, and are passed as
+`confounds`.
+""",
         HEADER,
         {
             "30 batches": row(batches, 0.3),
@@ -78,6 +113,17 @@ TABLES = {
             "30 batches and a skewed quantity": row(batches, 0.3, has_age=True),
             "30 batches, with times": row(batches, 0.5, order=np.arange(120)),
             "6 batches of 10 groups": row(batches, 0.4, n_batches=6, has_groups=True),
+            "768 units, 10 quantities": row(wide_layers, 0.4, n_quantities=10),
+            "768 units, batches and sites": row(wide_layers, 0.4, n_levels=(10, 8)),
+            "768 units, batches that cross groups": row(
+                wide_layers, 0.8, n_levels=(6,), has_groups=True
+            ),
+            "Two series, and a quantity": row(
+                series, 0.15, confounds=lambda rng, n: rng.normal(size=n)
+            ),
+            "Two series, and interleaved batches": row(
+                series, 0.15, confounds=lambda rng, n: rng.integers(4, size=n)
+            ),
         },
         n_trials=200,
     ),

@@ -111,6 +111,17 @@ def regimes(rng, width):
     return levels + 0.5 * white(rng, width)
 
 
+def sparse_features(rng, width):
+    """Each of 40 passages has a few features, which stay on for its ten rows."""
+    is_on = rng.random((N_ROWS // 10, 4000)) < 0.002
+    return is_on.repeat(10, axis=0) * rng.uniform(0.5, 1.5, (N_ROWS, 4000))
+
+
+def passages(rng, width):
+    levels = rng.normal(size=(N_ROWS // 10, width)).repeat(10, axis=0)
+    return levels + 0.3 * white(rng, width)
+
+
 def classes_of(series):
     def classes(rng, width):
         values = series(rng, width)
@@ -179,8 +190,9 @@ def reference(rng, effect, layer, target=None):
     return is_found.any(), is_found[0], table["undecided"].mean()
 
 
-def transfer(rng, effect, domains, **parts):
+def transfer(rng, effect, domains, offset=0, **parts):
     layers, y, _ = design(rng, effect, n_layers=1, **parts)
+    y = y + offset * domains
     table = skrep.probe_transfer(
         layers, y, domains, scoring="pearson", random_state=rng
     ).table
@@ -280,7 +292,11 @@ PROBES = {
     "Shared bursts of variance": row(shared_bursts),
     "Noisy repeats of each stimulus": row(noisy_repeats),
     "Levels that jump": row(regimes),
+    "4,000 sparse features that stay on": row(
+        sparse_features, passages, effect=1, n_layers=1
+    ),
 }
+MIXED = np.random.default_rng(0).integers(2, size=N_ROWS)
 OTHERS = {
     "`similarity_matrix`, AR(0.95)": row(SLOW, effect=0.1, run=similarity),
     "The same by RSA": row(
@@ -299,6 +315,9 @@ OTHERS = {
     ),
     "`probe_transfer` between odd and even rows": row(
         autoregressive, effect=1, run=transfer, domains=TIME[:, 0] % 2
+    ),
+    "`probe_transfer` between mixed domains whose targets are far apart": row(
+        SLOW, effect=1, run=transfer, domains=MIXED, offset=12
     ),
     "`erasure_test`, AR(0.9)": row(autoregressive, effect=1.5, run=erasure),
 }

@@ -6,6 +6,7 @@ Each design returns whether its study has a finding. With `effect` 0 that is fal
 from functools import partial
 
 import numpy as np
+from ordered import autoregressive, copies_of_stimuli
 from simulation import Table, rates
 from sklearn.linear_model import Ridge, RidgeClassifier
 
@@ -44,6 +45,14 @@ def given_explains(rng, effect, width=16, n_given=2, outside=False):
     X[:, :4] += effect * extra[:, None]
     y = given.sum(axis=1) + extra
     return probe(rng, X, y, given=given, probe=Ridge() if outside else None)
+
+
+def given_hides(rng, effect, draw):
+    """Rows depend on each other only in what a large given column leaves."""
+    X, rest = np.split(draw(rng, 17), [16], axis=1)
+    given = rng.normal(size=len(X))
+    X[:, :4] += effect * rest
+    return probe(rng, X, 6 * given + rest[:, 0], given=given)
 
 
 def given_of_groups(rng, effect):
@@ -126,6 +135,11 @@ DESIGNS = {
     "100 rows, each three times": row(copies, 0.25),
     "12 rows, each twenty times": row(copies, 2, n_distinct=12, n_times=20),
     "Copies whose targets have noise of their own": row(copies, 0.3, noise=1),
+    "Copies whose targets are nine tenths noise": row(copies, 1, noise=3),
+    "`given` hides a series": row(given_hides, 0.3, draw=autoregressive),
+    "`given` hides that copies share a target": row(
+        given_hides, 1, draw=copies_of_stimuli
+    ),
     "Pairs of 60 items, as two factors": row(pairs_of_items, 1),
     "`given` explains half of the target": row(given_explains, 0.2),
     "The same with 20 given columns and 200 units": row(

@@ -24,6 +24,13 @@ COPIED_ROWS = Caution(
     "them together. If rows repeat by nature, as words do, pass types=.",
 )
 
+SHARED_COPIES = Caution(
+    "shared_copies",
+    "Rows repeat across the groups, as when subjects see the same stimuli. This "
+    "function cannot allow for both, so the verdicts are undecided. Average the rows "
+    "of each stimulus, or pass the stimuli as groups if the subjects do not differ.",
+)
+
 # A verdict is withheld if this share of the scored rows has a copy in training. Noise
 # that is repeated with its labels can gain as many points of accuracy.
 MIN_COPIED_SHARE = 0.05
@@ -127,23 +134,23 @@ def _may_coincide(layer: Rows, codes: Array) -> bool:
     return bool(is_code and n_values.max() < 0.95 * len(leaders))
 
 
-def with_their_target(codes: Array | None, targets: Sequence[Target]) -> Array | None:
-    """Return the codes of copies if copies tend to share some target, and else None.
+def without_class_points(
+    codes: Array | None, targets: Sequence[Target]
+) -> Array | None:
+    """Return the codes of copies, less those that stand for a whole class.
 
-    One point for a whole class is what a good layer makes of distinct inputs, so its
-    rows are no copies.
+    One point for a class is what a good layer makes of distinct inputs.
     """
-    if codes is None:
-        return None
     for target in targets:
-        if target.n_classes:
+        if codes is not None and target.n_classes:
             codes = _without_class_points(codes, target)
+    return codes
+
+
+def _share_a_target(codes: Array, targets: Sequence[Target]) -> bool:
     originals, copies = _pairs_of(codes)
-    if not len(originals):
-        return None
-    least = min(0.5, 3 / np.sqrt(len(originals)))
-    is_shared = any(_pair_correlation(t, originals, copies) > least for t in targets)
-    return codes if is_shared else None
+    least = min(0.5, 3 / np.sqrt(max(len(originals), 1)))
+    return any(_pair_correlation(t, originals, copies) > least for t in targets)
 
 
 def _without_class_points(codes: Array, target: Target) -> Array:
@@ -174,8 +181,8 @@ def folds_part_copies(
     layer: Rows, targets: Sequence[Target], splits: Sequence[Split]
 ) -> bool:
     """Tell whether many of a layer's held-out rows have a copy in training."""
-    codes = with_their_target(find_copies([layer]), targets)
-    if codes is None:
+    codes = without_class_points(find_copies([layer]), targets)
+    if codes is None or not _share_a_target(codes, targets):
         return False
     n_copied = sum(np.isin(codes[test], codes[train]).sum() for train, test in splits)
     return n_copied >= MIN_COPIED_SHARE * sum(len(test) for _, test in splits)

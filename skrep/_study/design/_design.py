@@ -17,6 +17,7 @@ from ..._inputs._labels import (
     refuse_crossed,
 )
 from ...exceptions import Caution
+from ._copies import MIN_COPIED_SHARE
 from ._memory import MIN_ROWS
 
 # A series is cut into runs of this many times its memory, which count as independent,
@@ -108,6 +109,8 @@ class Design:
     # Whether the user has said which rows share their items, by naming several factors.
     has_declared_items: bool = False
     n_copies: int = 0  # the rows that repeat an earlier one
+    # Whether copies cross the groups, in a study that can follow only one factor.
+    has_shared_copies: bool = False
     time: Array | None = None  # of each row, if the user gave it
     may_be_ordered: bool = True
     series: Series | None = None
@@ -190,7 +193,8 @@ class Design:
         has_lost_most = self.factors and 2 * factors[0].max() < self.factors[0].max()
         if len(self.factors) > 1 or has_lost_most:
             if not may_cross:
-                return self
+                are_many = n_copies >= MIN_COPIED_SHARE * self.n_rows
+                return replace(self, has_shared_copies=are_many)
             factors = [*self.factors, copies]
             levels = [*self.levels, copies + max(map(np.max, self.levels)) + 1]
         return replace(self, factors=factors, levels=levels, n_copies=n_copies)

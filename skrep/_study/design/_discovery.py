@@ -5,22 +5,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..._core._moments import centred_copy
+from ..._core._rows import take_rows
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import check_matrix
 from ..._inputs._layers import Layers
 from ..._inputs._targets import Target
-from ._copies import find_copies, with_their_target
+from ._copies import find_copies, without_class_points
 from ._design import Design, declared_design
 from ._memory import (
     FALSE_ALARM_RATE,
     MIN_ROWS,
     Memory,
     flexible_columns,
+    less_regression,
     memory_of,
     sample_layer,
     sample_stretches,
     shared_memory,
     target_columns,
+    uncorrelated,
 )
 
 Sides: TypeAlias = tuple[Sequence[Rows], Sequence[Rows]]
@@ -50,13 +54,15 @@ def design_of_probes(
     *,
     has_types: bool = False,
     domains: Array | None = None,
+    given: Rows | None = None,
     may_cross: bool = True,
 ) -> Design:
     """Return the design for reading some targets from some layers.
 
     Named layers are a user's, and a list holds checked ones. With `has_types`, rows
     repeat by nature. A layer may hold a target in another way in each of the `domains`.
-    An audit passes its finished design as `groups`.
+    Those, and any `given` columns, may hide a target's memory. An audit passes its
+    finished design as `groups`.
     """
     if isinstance(groups, Design):
         return groups
@@ -78,7 +84,7 @@ def design_of_probes(
 
     # A group for each row says that the user wants folds which part the copies.
     if not (has_types or design.n_groups == n_rows):
-        copies = with_their_target(find_copies(each_layer()), targets)
+        copies = without_class_points(find_copies(each_layer()), targets)
         if copies is not None and _are_worth_grouping(copies):
             design = design.with_copies(copies, may_cross=may_cross)
     if not _may_have_memory(design):
@@ -86,8 +92,11 @@ def design_of_probes(
 
     rows = design.rows_in_time()
     stretches = sample_stretches(rows)
+    covers = _covers(domains, given, stretches)
     memories = [
-        (_memory_of_target(target, stretches, n_rows), target) for target in targets
+        (memory, target)
+        for target in targets
+        for memory in _memories_of_target(target, stretches, n_rows, covers)
     ]
     clear = [pair for pair in memories if pair[0].is_clear]
     # The reach is the targets' alone, so that two networks get the same folds.
@@ -187,12 +196,34 @@ def _greatest_overlap(
     return max(shared, key=np.sum, default=np.zeros(1) if is_declared else None)
 
 
-def _memory_of_target(target: Target, stretches: Array, n_rows: int) -> Memory:
-    columns = target_columns(target, stretches).astype(float)
+def _covers(domains: Array | None, given: Rows | None, rows: Array) -> Array | None:
+    """Return the columns whose part in a target the verdict is not about, if any."""
+    parts = []
+    if domains is not None:
+        parts.append(domains[rows][..., None] == np.unique(domains[rows]))
+    if given is not None:
+        values = take_rows(given, rows.ravel()).astype(float)
+        parts.append(centred_copy(values, standardize=True).reshape(*rows.shape, -1))
+    if not parts or not 0 < sum(part.shape[2] for part in parts) <= rows.size / 2:
+        return None
+    return np.concatenate(parts, axis=2, dtype=float)
+
+
+def _memories_of_target(
+    target: Target, stretches: Array, n_rows: int, covers: Array | None
+) -> Iterator[Memory]:
+    """Yield a target's memory, and that of what some columns leave of it."""
+    columns = target_columns(uncorrelated(target), stretches).astype(float)
     if target.is_known is not None:
         is_known = target.is_known[stretches]
         columns[~is_known] = columns[is_known].mean(axis=0) if is_known.any() else 0
-    return memory_of(columns, n_rows)
+    yield memory_of(columns, n_rows)
+    if covers is not None:
+        if target.is_known is not None and is_known.any():
+            covers = np.where(
+                is_known[..., None], covers, covers[is_known].mean(axis=0)
+            )
+        yield memory_of(less_regression(columns, covers), n_rows)
 
 
 def _explained(targets: Sequence[Target], domains: Array | None, rows: Array) -> Array:

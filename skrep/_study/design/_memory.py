@@ -7,17 +7,19 @@ The sum is taken under triangular windows of doubling widths, as by Newey and We
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import fft, linalg
+from scipy import fft, linalg, sparse
 from scipy.signal import fftconvolve
 from scipy.special import ndtri
 
 from ..._core._linalg import eigh, lower_gram, matmul, reciprocal
 from ..._core._moments import centred_copy
-from ..._core._rows import spread_columns, take_rows
+from ..._core._rows import row_blocks, spread_columns, take_rows
+from ..._core._sparse import SparseRows
 from ..._core._types import Array, Rows
 from ..._inputs._targets import Target
 
@@ -29,6 +31,9 @@ STRETCH = 1024
 # bounds the time.
 SAMPLE_SIZE = 2**17
 MAX_COLUMNS = 256
+# If under this share of those values is not 0, they show too little of the layer, as
+# for dictionary features. Sums of all its columns are then used.
+SPARSE_SHARE = 1 / 16
 # Fewer rows than this are too few to estimate an autocorrelation.
 MIN_ROWS = 20
 
@@ -59,6 +64,10 @@ MIN_LINE = 4
 # More classes than this are mixed at random into this many columns, which bounds the
 # time.
 MAX_CLASS_COLUMNS = 32
+# The columns of an angle or a place are whitened. With more, that would raise their
+# noise above what they share. An axis under this share of the longest is rounding.
+MAX_WHITENED_COLUMNS = 4
+LEAST_AXIS = 1e-5
 # What a layer holds of a quantity is taken to be piecewise linear, with a knot for this
 # many rows. Otherwise rows that are sorted by the quantity would seem to have memory.
 ROWS_PER_KNOT = 25
@@ -87,9 +96,34 @@ def sample_layer(layer: Rows, stretches: Array) -> Array:
     values = take_rows(
         layer, stretches.ravel(), spread_columns(layer.shape[1], n_columns)
     )
+    if layer.shape[1] > n_columns and np.mean(values != 0) < SPARSE_SHARE:
+        values = _summed_columns(layer, stretches.ravel(), n_columns)
     values = np.where(np.isfinite(values), values, 0)  # they are refused later
     columns = centred_copy(values, standardize=True)
     return columns.reshape(*stretches.shape, columns.shape[1])
+
+
+def _summed_columns(layer: Rows, rows: Array, n_sums: int) -> Array:
+    """Return some rows with all their columns dealt into a few sums."""
+    width = layer.shape[1]
+    dealing = sparse.eye_array(n_sums, format="csr")[np.arange(width) % n_sums]
+    if isinstance(layer, SparseRows):
+        return (layer.matrix[rows] @ dealing).toarray()
+    blocks = row_blocks(layer.shape[0], width, rows)
+    return np.vstack(
+        [take_rows(layer, some).astype(float) @ dealing for some in blocks]
+    )
+
+
+def uncorrelated(target: Target) -> Target:
+    """Return a target in which no choice of axes, or of an angle's zero, matters."""
+    if target.classes is not None or not 1 < target.width <= MAX_WHITENED_COLUMNS:
+        return target
+    known = target.values[target.known_rows]
+    middle = known.mean(axis=0)
+    _, sizes, axes = np.linalg.svd(known - middle, full_matrices=False)
+    sizes[sizes < LEAST_AXIS * sizes.max()] = 0
+    return replace(target, values=(target.values - middle) @ axes.T * reciprocal(sizes))
 
 
 def target_columns(target: Target, rows: Array) -> Array:

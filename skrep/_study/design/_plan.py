@@ -19,6 +19,7 @@ from ...exceptions import Caution
 from ..inference._evidence import Sample
 from ..metrics._metric import N_PARTS, Metric
 from ._controls import few_types_seen, with_controls
+from ._copies import SHARED_COPIES
 from ._design import Design
 from ._folds import Folds, between_share, main_factor, make_folds, strata_of
 from ._task import Task, cautions_about
@@ -38,7 +39,7 @@ MAX_TRUSTED_BETWEEN_RUNS = 0.2
 MAX_DECIDED_LEAK = 0.4
 
 # The cautions about a task, or about all of them, that withhold the verdict.
-WITHHOLDING = ("one_unit", "overlapping_folds", "repeated_pattern")
+WITHHOLDING = ("one_unit", "overlapping_folds", "repeated_pattern", "shared_copies")
 
 
 class UnscorableTarget(ValueError):
@@ -253,6 +254,8 @@ def _cautions_about_folds(
     design: Design, folds: Folds, leak: float, ignores_order: bool
 ) -> Iterator[Caution]:
     """Yield a caution for folds that part rows which depend on each other."""
+    if design.has_shared_copies:
+        yield SHARED_COPIES
     levels = design.levels[: len(design.declared)]
     ids = np.array(
         levels if len(levels) > 1 else design.declared or [np.arange(design.n_rows)]

@@ -40,13 +40,18 @@ def circular_shifts(design: Design, n_shifts: int) -> Iterator[Array]:
 
 
 def pvalues_of_series(
-    design: Design, layers: Sequence[Rows], others: Sequence[Sequence[Rows]], seed: int
+    design: Design,
+    layers: Sequence[Rows],
+    others: Sequence[Sequence[Rows]],
+    seed: int,
+    given: Rows | None = None,
 ) -> Array:
     """Return the corrected p-value of each layer with each set of others.
 
     Shuffles would destroy the memory of a series, and its circular shifts alone lose
     too much at their seam. So this is the linear test of a probe, with the other layers
-    as its target, whatever the measure. An undecided cell is NaN.
+    as its target, whatever the measure. `given` columns are regressed out after the
+    filter, which would otherwise magnify their traces. An undecided cell is NaN.
     """
     assert design.series is not None
     targets = [
@@ -61,7 +66,11 @@ def pvalues_of_series(
     for i, layer in enumerate(layers):
         batches = [([(i, j)], Columns(Y, [Y.shape[1]])) for j, Y in enumerate(targets)]
         test.add_series(
-            _sketch(layer, N_READ_COLUMNS), design, batches, design.series.rows
+            _sketch(layer, N_READ_COLUMNS),
+            design,
+            batches,
+            design.series.rows,
+            given=given,
         )
     pvalues = np.full((len(layers), len(others)), np.nan)
     for cell, outcome in test.outcomes.items():

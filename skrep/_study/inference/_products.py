@@ -20,7 +20,7 @@ from ..._core._rows import Derived, is_in_memory, load, reduce_rows, row_blocks
 from ..._core._types import Array, Rows
 from ..._core._wide import Standardised
 from ..._inputs._targets import Target, as_columns
-from ..design._memory import class_mixer
+from ..design._memory import class_mixer, uncorrelated
 from ._blocks import Blocks
 
 # A large penalty suits a target in the layer's main directions, and a small one a
@@ -211,6 +211,7 @@ def _standardised(target: Target, rows: Array) -> Target:
     """Take away a quantity's offset and units, which would spoil its squares."""
     if target.classes is not None:
         return target
+    target = uncorrelated(target)
     gaps = target.values - target.values[rows].mean(axis=0)
     return replace(target, values=gaps / (np.abs(gaps[rows]).max() or 1))
 

@@ -1,6 +1,7 @@
 """Read a study's given columns, and expand them into their curves and products."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,6 +95,16 @@ def read_given(given: Any, n_rows: int, *, streams: bool = True) -> Given:
     expanded = _expanded(curves, values, plain)
     expansion = Expansion(categories, curves, kernel, width, expanded.shape[1])
     return Given(plain, expanded, expansion)
+
+
+def glance_at_given(given: Any, n_rows: int) -> Rows | None:
+    """Return the plain given columns for a study's design, or None if they are bad.
+
+    `read_given` refuses those later, where the error can say more.
+    """
+    with suppress(ValueError):
+        return None if given is None else _encoded(given, n_rows, streams=True)[1]
+    return None
 
 
 def _encoded(given: Any, n_rows: int, streams: bool) -> tuple[Any, Rows, int, int]:

@@ -13,6 +13,7 @@ from ..._study.design._discovery import design_of_probes
 from ..._study.inference._corrections import check_standard
 from ...exceptions import warn_of
 from ._differences import cautions_about_training
+from ._given import glance_at_given
 from ._probe_report import ProbeReport
 from ._probe_scores import ProbeScores
 from ._readings import length_baseline, plan_probes, read_layers, read_targets
@@ -163,7 +164,12 @@ def probe_layers(
     layers, random_layers = read_layers(layers, random_layers, probe, readings)
     row_order = RowOrder(y=y, groups=groups, types=types, order=order)
     design = design_of_probes(
-        layers, readings.targets, groups, order, has_types=types is not None
+        layers,
+        readings.targets,
+        groups,
+        order,
+        has_types=types is not None,
+        given=glance_at_given(given, len(readings.targets[0].values)),
     )
     prober = plan_probes(
         design,
