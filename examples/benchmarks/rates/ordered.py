@@ -296,7 +296,7 @@ PROBES = {
         sparse_features, passages, effect=1, n_layers=1
     ),
 }
-MIXED = np.random.default_rng(0).integers(2, size=N_ROWS)
+MIXED = np.random.default_rng(0).integers(2, size=300)
 OTHERS = {
     "`similarity_matrix`, AR(0.95)": row(SLOW, effect=0.1, run=similarity),
     "The same by RSA": row(
