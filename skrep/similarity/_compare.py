@@ -16,11 +16,11 @@ from ..exceptions import Caution, warn_of
 from ._measure import Measure
 from ._panel import Workers, read_grid
 from ._resampling import (
+    draw_null,
     evidence_of_cells,
     exact_chance,
     find_design,
     find_measure,
-    null_matrices,
     open_panel,
 )
 
@@ -142,8 +142,9 @@ def compare_similarity(
         difference = evidence[0, 0].lead_over([evidence[0, 1]], tail_for(confidence))
     levels = exact_chance(panel, design)
     if levels is None:
-        null = null_matrices(panel, design, N_SHUFFLES, rng)
-        levels = null[1:].mean(axis=0) if null.size else np.full((1, 2), np.nan)
+        levels = draw_null(panel, design, N_SHUFFLES, rng).chance
+    if levels is None:
+        levels = np.full((1, 2), np.nan)
     chance = float(levels[0, 0] - levels[0, 1])
 
     side = side_of(difference, chance) * (1 if chosen.greater_is_alike else -1)

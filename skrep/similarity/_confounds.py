@@ -20,6 +20,8 @@ from .._inputs._targets import as_columns, check_targets
 
 # A remainder with less than this share of a layer's variance is only rounding.
 ROUNDING = 1e-24
+# With fewer rows beyond the confounds, any two sets of residuals are nearly the same.
+MIN_FREE_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class Confounds:
 
         Permuted rows are orthogonal to the permuted confounds. Reflecting those onto
         the real ones loses no variance, as with the basis of Huh and Jhun (2001).
-        Regressing again would, and the draws of wide layers would then be too low.
+        Regressing again would, and the chance level of wide layers would be too low.
         """
         moved = [X[order] - X[order].mean(axis=0) for X in residuals]
         real = self._basis
@@ -87,6 +89,16 @@ class Confounds:
             X -= matmul(drawn, matmul(drawn.T, X))  # for an order that repeats rows
             X -= matmul(mirrors, matmul(real.T, X))
         return moved
+
+    def without_both(self, residuals: Sequence[Array], order: Array) -> list[Array]:
+        """Return residuals less their part along the confounds in another order too."""
+        if not self._basis.size:
+            return list(residuals)
+        drawn = self._basis[order] - self._basis[order].mean(axis=0)
+        both = linalg.orth(np.hstack([self._basis, drawn]), 1e-8)
+        if len(both) - both.shape[1] < MIN_FREE_ROWS:
+            return [np.zeros_like(X) for X in residuals]  # the test is then undecided
+        return [X - matmul(both, matmul(both.T, X)) for X in residuals]
 
     def untied(self, residuals: Array, rng: np.random.Generator) -> Array:
         """Return residuals with noise in place of what was regressed out.

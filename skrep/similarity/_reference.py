@@ -25,11 +25,11 @@ from ._measure import Measure
 from ._pairwise import RSA, PairMeasure, centred_ranks
 from ._panel import Grid, Panel, Workers, read_grid
 from ._resampling import (
+    draw_null,
     evidence_of_cells,
     exact_chance,
     find_design,
     find_measure,
-    null_matrices,
     open_panel,
     series_pvalues,
 )
@@ -286,11 +286,11 @@ def _against_chance(
 ) -> tuple[Array, Array]:
     """Return each layer's chance level and p-value. Subjects are shuffled alike."""
     chance = exact_chance(panel, design)
-    null = null_matrices(panel, design, n_permutations, rng)
-    if not null.size:
+    null, drawn_chance = draw_null(panel, design, n_permutations, rng)
+    if drawn_chance is None:
         unknown = np.full(len(panel.grid.rows), np.nan)
         return unknown.copy() if chance is None else chance.mean(axis=1), unknown
-    chance = null[1:].mean(axis=0) if chance is None else chance
+    chance = drawn_chance if chance is None else chance
     if design.series is None:
         means = sign * null.mean(axis=2)
         over_rows = corrected_pvalues(means[0], means[1:])

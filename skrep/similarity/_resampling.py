@@ -1,10 +1,10 @@
 """What the studies of similarity share: their design, intervals and nulls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from inspect import signature
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
@@ -32,7 +32,6 @@ from ._cca import (
     pwcca,
     svcca,
 )
-from ._confounds import Confounds
 from ._gram_products import ByOrder
 from ._measure import FunctionMeasure, Measure
 from ._pairwise import RBFCKA, RSA, MutualKNN, mutual_knn, rbf_cka, rsa
@@ -58,6 +57,10 @@ MEASURE_OF_NAME: dict[str, Callable[[], Measure]] = {
 # With fewer orders of the groups, no p-value can be 0.05.
 MIN_ORDERS = 20
 MAX_FIXED_SHARE = 0.2
+
+# Where orders move the confounds, the chance level is a mean over this many, which
+# bounds the time.
+N_CHANCE_ORDERS = 19
 
 # With fewer rows or groups, the jackknife says too little.
 MIN_UNITS_FOR_INTERVAL = 5
@@ -165,7 +168,7 @@ def pvalues_of_pairs(
 ) -> Array:
     """Return the corrected p-value of each of a panel's pairs.
 
-    `by_pair` holds their values in each of the `null_matrices`.
+    `by_pair` holds their values in each of the null's matrices.
     """
     if design.series is None:
         alike = by_pair if panel.measure.greater_is_alike else -by_pair
@@ -194,51 +197,82 @@ def series_pvalues(
     return pvalues
 
 
-def null_matrices(
-    panel: Panel, design: Design, n_permutations: int, rng: np.random.Generator
-) -> Array:
-    """Return the matrix for the real order of the rows, and then for other orders.
+class Null(NamedTuple):
+    """What a panel's matrix is when the rows of one side come in other orders."""
 
-    Those of a series are circular shifts, which give only its chance level. The result
-    is empty if nothing is to be shuffled, or if the groups cannot be.
-    """
+    # The matrix for the real order, and then for the others. It is empty if nothing is
+    # to be shuffled, or if the groups cannot be.
+    matrices: Array
+    chance: Array | None
+
+
+NO_NULL = Null(np.empty(0), None)
+
+
+def draw_null(
+    panel: Panel, design: Design, n_permutations: int, rng: np.random.Generator
+) -> Null:
+    """Return the matrices of other orders. Those of a series give only its chance."""
     if not n_permutations:
-        return np.empty(0)
+        return NO_NULL
     if design.has_shared_copies:
         panel.measure._note(SHARED_COPIES)
-        return np.empty(0)
+        return NO_NULL
     rows = np.arange(panel.grid.n_samples)
     units = rows if panel.groups is None else panel.groups
-    matrix: ByOrder
+    confounds = panel.grid.confounds
+    side = panel.grid.columns
+    quick = None
     if design.series is not None:
         orders = circular_shifts(design, n_permutations)
-        matrix = partial(_with_side_redrawn, panel, panel.grid.columns)
-    elif (side := _side_constant_in_unequal_groups(panel, design)) is not None:
+    elif (constant := _side_constant_in_unequal_groups(panel, design)) is not None:
         orders = shuffled_rows(len(units), units, n_permutations, rng)
-        matrix = partial(_with_side_redrawn, panel, side)
+        side = constant
     else:
-        confounds = panel.grid.confounds
         batches = None if confounds is None else confounds.batches_of(units)
         kinds = kinds_of_groups(units, batches)
         if panel.groups is not None or confounds is not None:
             panel.measure._cautions += _cautions_about_orders(units, kinds)
             if _log_orders(kinds) < np.log(MIN_ORDERS):
-                return np.empty(0)
+                return NO_NULL
         orders = swapped_groups(units, kinds, n_permutations, rng)
-        matrix = panel.by_order()
-        if confounds is not None:
-            matrix = partial(_beside_confounds, panel, confounds, matrix)
-    orders = chain([rows], orders)
-    return np.array(panel.workers.map(matrix, orders, "Permuting", 1 + n_permutations))
+        quick = panel.by_order()
+
+    def run(matrix: ByOrder, orders: Iterable[Array], total: int) -> Array:
+        return np.array(panel.workers.map(matrix, orders, "Permuting", total))
+
+    redrawn = partial(_with_side_redrawn, panel, side)
+    first = list(islice(orders, N_CHANCE_ORDERS))
+    moves_confounds = confounds is not None and not all(
+        map(confounds.are_kept_by, first)
+    )
+    if design.series is not None or not moves_confounds:
+        all_orders = chain([rows], first, orders)
+        matrices = run(quick or redrawn, all_orders, 1 + n_permutations)
+        return Null(matrices, matrices[1:].mean(axis=0))
+    real = redrawn(rows)
+    gains = run(
+        partial(_gain_of_order, panel, side), chain(first, orders), n_permutations
+    )
+    return Null(
+        np.array([real, *real + gains]), run(redrawn, first, len(first)).mean(axis=0)
+    )
 
 
-def _beside_confounds(
-    panel: Panel, confounds: Confounds, quick: ByOrder, order: Array
-) -> Array:
-    """Return the matrix for an order, quickly if residuals stay residuals in it."""
-    if confounds.are_kept_by(order):
-        return quick(order)
-    return _with_side_redrawn(panel, panel.grid.columns, order)
+def _gain_of_order(panel: Panel, side: range, order: Array) -> Array:
+    """Return by how much an order of one side raises the matrix, beside confounds.
+
+    The confounds are removed in both orders from both matrices, which then have one
+    distribution. This is Guan's (2024) permutation-augmented regression.
+    """
+    confounds = panel.grid.confounds
+    assert confounds is not None
+    layers = panel.grid.layers
+    left = confounds.without_both(layers, order)
+    moved = confounds.without_both([layers[i][order] for i in side], order)
+    grid = panel.grid._replace(layers=left)
+    kept = [left[i] for i in side]
+    return _with_side(panel, grid, side, moved) - _with_side(panel, grid, side, kept)
 
 
 def _side_constant_in_unequal_groups(panel: Panel, design: Design) -> range | None:
@@ -267,18 +301,16 @@ def _is_constant_in(groups: Array, layer: Rows) -> bool:
 def _with_side_redrawn(panel: Panel, side: range, order: Array) -> Array:
     """Return the matrix with one side's rows in an order, which may repeat some."""
     grid = panel.grid
+    layers = [grid.layers[i] for i in side]
+    if grid.confounds is None:
+        return _with_side(panel, grid, side, [layer[order] for layer in layers])
+    return _with_side(panel, grid, side, grid.confounds.redrawn(layers, order))
 
-    def redrawn(layers: list[Rows]) -> list[Rows]:
-        if grid.confounds is None:
-            return [layer[order] for layer in layers]
-        return grid.confounds.redrawn(layers, order)
 
-    rows = [grid.layers[i] for i in grid.rows]
-    columns = [grid.layers[j] for j in grid.columns]
-    if side is grid.columns:
-        columns = redrawn(columns)
-    else:
-        rows = redrawn(rows)
+def _with_side(panel: Panel, grid: Grid, side: range, layers: list[Rows]) -> Array:
+    """Return the matrix of a grid in which one side has other layers."""
+    rows, columns = grid.sides
+    rows, columns = (rows, layers) if side is grid.columns else (layers, columns)
     moved = Grid(
         [*rows, *columns],
         [grid.labels[i] for i in (*grid.rows, *grid.columns)],

@@ -29,11 +29,11 @@ from ..exceptions import Caution, warn_of
 from ._measure import Measure
 from ._panel import Panel, Workers, name_sides, read_grid
 from ._resampling import (
+    draw_null,
     evidence_of_cells,
     exact_chance,
     find_design,
     find_measure,
-    null_matrices,
     open_panel,
     pvalues_of_pairs,
 )
@@ -391,14 +391,14 @@ def _against_chance(
         and is_clear_by_chebyshev(values - chance, deviation, n_permutations)
     ):
         return chance, np.full_like(values, 1 / (1 + n_permutations))
-    null = null_matrices(panel, design, n_permutations, rng)
-    if not null.size:
+    null, drawn_chance = draw_null(panel, design, n_permutations, rng)
+    if drawn_chance is None:
         return unknown.copy() if chance is None else chance, unknown
 
     # A symmetric measure of one network has each pair once, whichever is shuffled.
     by_pair = null[:, *panel.cells]
     if chance is None:
-        chance = grid.arrange(panel.pairs, by_pair[1:].mean(axis=0))
+        chance = grid.arrange(panel.pairs, drawn_chance[*panel.cells])
     pvalues = pvalues_of_pairs(panel, design, by_pair, rng)
     return chance, grid.arrange(panel.pairs, pvalues)
 

@@ -349,5 +349,5 @@ def test_plain_likeness_needs_no_draws(rng, monkeypatch):
     A, B = rng.normal(size=(2, 200, 5))
     drawn = similarity_matrix([A, B], A + B / 9, random_state=0).pvalues
     assert drawn[0] == 0.005 < drawn[1]
-    monkeypatch.setattr(skrep.similarity._similarity_matrix, "null_matrices", None)
+    monkeypatch.setattr(skrep.similarity._similarity_matrix, "draw_null", None)
     assert (similarity_matrix([A, B], A + B).pvalues == 0.005).all()

@@ -39,7 +39,7 @@ def batches(
     return result.pvalues.item() <= 0.05
 
 
-def wide_layers(rng, effect, n_quantities=0, n_levels=(), has_groups=False):
+def wide_layers(rng, effect, n_quantities=0, n_levels=(), has_groups=False, spread=1):
     """The residuals of two wide layers fill the same space, which makes them alike."""
     groups = np.arange(100) // 4 if has_groups else None
     A, B = rng.normal(size=(2, 100, 768))
@@ -47,6 +47,8 @@ def wide_layers(rng, effect, n_quantities=0, n_levels=(), has_groups=False):
         A, B = (side + rng.normal(size=(25, 768))[groups] / 2 for side in (A, B))
     confounds = [*rng.normal(size=(n_quantities, 100))]
     confounds += [rng.integers(n, size=100) for n in n_levels]
+    if spread > 1:
+        A, B = (side * (1 + (spread - 1) * confounds[-1])[:, None] for side in (A, B))
     result = skrep.similarity_matrix(
         A,
         B + effect * A,
@@ -117,6 +119,15 @@ How often `similarity_matrix` has a p-value of at most 0.05. The first five desi
             "768 units, batches and sites": row(wide_layers, 0.4, n_levels=(10, 8)),
             "768 units, batches that cross groups": row(
                 wide_layers, 0.8, n_levels=(6,), has_groups=True
+            ),
+            "768 units, 3 quantities, and a batch with thrice the noise": row(
+                wide_layers, 0.4, n_quantities=3, n_levels=(2,), spread=3
+            ),
+            "Two series, and four batches in time": row(
+                series, 0.15, confounds=lambda rng, n: np.arange(n) * 4 // n
+            ),
+            "Two series, and 40 interleaved batches": row(
+                series, 0.15, confounds=lambda rng, n: rng.integers(40, size=n)
             ),
             "Two series, and a quantity": row(
                 series, 0.15, confounds=lambda rng, n: rng.normal(size=n)

@@ -55,6 +55,13 @@ def given_hides(rng, effect, draw):
     return probe(rng, X, 6 * given + rest[:, 0], given=given)
 
 
+def series_beside_given(rng, effect, draw):
+    """A series of 400 rows, whose given columns are declared."""
+    X, y = autoregressive(rng, 16), autoregressive(rng, 1)[:, 0]
+    X[:, 0] += effect * y
+    return probe(rng, X, y, given=draw(rng), order=np.arange(400))
+
+
 def given_of_groups(rng, effect):
     groups = np.arange(400) // 10
     given, extra = rng.normal(size=(2, 40))[:, groups]
@@ -139,6 +146,12 @@ DESIGNS = {
     "`given` hides a series": row(given_hides, 0.3, draw=autoregressive),
     "`given` hides that copies share a target": row(
         given_hides, 1, draw=copies_of_stimuli
+    ),
+    "A series, given its 40 sessions": row(
+        series_beside_given, 0.5, draw=lambda rng: (np.arange(400) // 10).astype(str)
+    ),
+    "A series, given 60 other series": row(
+        series_beside_given, 0.5, draw=partial(autoregressive, width=60)
     ),
     "Pairs of 60 items, as two factors": row(pairs_of_items, 1),
     "`given` explains half of the target": row(given_explains, 0.2),

@@ -14,10 +14,10 @@ import numpy as np
 
 from ..._core._moments import moments_of
 from ..._core._residuals import Regressors
-from ..._core._rows import derive, side_by_side, work_dtype
+from ..._core._rows import derive, side_by_side, take_rows, work_dtype
 from ..._core._types import Array, Rows
 from ..design._design import Design
-from ..design._memory import MAX_CLASS_COLUMNS
+from ..design._memory import MAX_CLASS_COLUMNS, class_mixer
 from ..design._plan import Plan
 from ..design._task import Task
 from ._blocks import N_BLOCKS, Blocks, blocks_between, blocks_in_time, blocks_of
@@ -133,17 +133,17 @@ class LinearTest:
             self.outcomes |= dict.fromkeys(targets, Outcome())
             return
         rows = np.flatnonzero(blocks.of_row >= 0)
-        leverage = 0.0
+        tie = 0.0
         if given is not None:
             regressors = Regressors.of(given, rows)
             layer = regressors.residuals(layer)
-            leverage = _leverage(regressors, blocks)
+            tie = _tie_of_units(regressors, blocks)
         geometry = RidgeGeometry(layer, np.flatnonzero(is_trained))
 
         for keys, Y in batches:
             if given is not None:
                 Y = Y._replace(rows=regressors.residuals(Y.rows))
-            all_products = block_products(geometry, Y, blocks, leverage)
+            all_products = block_products(geometry, Y, blocks, tie)
             for key, products in zip(keys, all_products, strict=True):
                 draw = partial(self._signs, products, is_between)
                 classes = classes_of_groups(plan.design, targets[key], rows)
@@ -185,7 +185,7 @@ class LinearTest:
                 side_by_side, [filtered, removed], width, work_dtype(filtered)
             )
         regressors = Regressors.of(removed)
-        leverage = 0.0 if given is None else _leverage(regressors, blocks)
+        tie = 0.0 if given is None else _tie_of_rows(regressors, blocks)
         layer = regressors.residuals(prewhitening.apply(layer))
         geometry = RidgeGeometry(layer, np.arange(len(kept)))
 
@@ -199,7 +199,7 @@ class LinearTest:
             for key, columns, products, share, has_memory in zip(
                 keys,
                 Y.slices,
-                block_products(geometry, Y, blocks, leverage),
+                block_products(geometry, Y, blocks, tie),
                 shares,
                 keeps_memory(layer, Y, blocks),
                 strict=True,
@@ -261,9 +261,33 @@ def _trends(n_rows: int, sides: Array | None) -> Array:
     return time if sides is None else np.column_stack([time, sides, time[:, 0] * sides])
 
 
-def _leverage(regressors: Regressors, blocks: Blocks) -> float:
-    """Return the mean leverage of the blocks' means in a regression."""
+def _tie_of_units(regressors: Regressors, blocks: Blocks) -> float:
+    """Return how much a regression ties two blocks, from the leverage of their means.
+
+    Given columns that are constant in 40 groups need it taken off.
+    """
     ones = np.ones(len(regressors.mean))
     means = block_means(regressors.columns, blocks.of_row, regressors.mean, ones)
     means = means @ regressors.whitening
-    return float(min(np.square(means).sum() / len(means) ** 2, MAX_LEVERAGE))
+    leverage = min(np.square(means).sum() / len(means) ** 2, MAX_LEVERAGE)
+    return float(leverage / (1 - leverage) / (len(means) - 1))
+
+
+def _tie_of_rows(regressors: Regressors, blocks: Blocks) -> float:
+    """Return the same for independent rows, from the squares of the hat matrix.
+
+    Batches in time explain whole blocks, and yet hardly tie those that are linked.
+    """
+    n_rows = len(blocks.of_row)
+    whitening = regressors.whitening / np.sqrt(n_rows)
+    directions = class_mixer(whitening.shape[1])  # Hutchinson's, if there are many
+    directions *= np.sqrt(len(directions) / np.square(directions).sum())
+    grams, free = [], []
+    for block in range(len(blocks.links)):
+        rows = take_rows(regressors.columns, np.flatnonzero(blocks.of_row == block))
+        basis = (rows - regressors.mean) @ whitening
+        grams.append((basis.T @ (basis @ directions)).ravel())
+        free.append(len(basis) - 2 * np.square(basis).sum())
+    squares = np.inner(grams, grams)
+    of_itself = np.mean(free + squares.diagonal())
+    return float(np.average(squares, weights=blocks.links) / max(of_itself, 0.1))

@@ -107,11 +107,12 @@ def _along_principal_axes(
 
 
 def block_products(
-    geometry: RidgeGeometry, Y: Columns, blocks: Blocks, leverage: float = 0.0
+    geometry: RidgeGeometry, Y: Columns, blocks: Blocks, tie: float = 0.0
 ) -> Iterator[Products]:
     """Yield the products of each target. All must have the rows of `blocks`.
 
-    `leverage` is that of a block in a regression whose residuals these columns are.
+    Two sets of residuals of one regression err alike. `tie` is the product that this
+    gives two blocks, as a share of a block's product with itself.
     """
     layer = geometry.layer
     n_blocks = len(blocks.links)
@@ -142,12 +143,8 @@ def block_products(
         y = (y - y.mean(axis=0)) * inverse
         within *= inverse[:, None]
         by_alpha = np.array([metric.products(y, within) for metric in metrics])
-        # Two sets of residuals of one regression err alike, by this much for a pair.
-        # Given columns that are constant in 40 groups need it taken off.
         self_products = np.trace(by_alpha, axis1=1, axis2=2)[:, None, None]
-        by_alpha -= (
-            leverage / (1 - leverage) * self_products / (n_blocks * (n_blocks - 1))
-        )
+        by_alpha -= tie * self_products / n_blocks
         yield Products(by_alpha * blocks.links, y, blocks)
 
 

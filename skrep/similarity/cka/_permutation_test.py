@@ -11,7 +11,7 @@ from ..._results._report import SingleNumbers
 from ...exceptions import Caution, warn_of
 from .._cca import AlignedMeasure
 from .._panel import Workers, read_grid
-from .._resampling import find_design, null_matrices, pvalues_of_pairs
+from .._resampling import draw_null, find_design, pvalues_of_pairs
 from ._linear_panel import LinearMeasure, LinearPanel
 
 
@@ -119,7 +119,9 @@ def cka_permutation_test(
     statistic = panel.values().item()
     pvalue = np.nan
     null = np.full(count, np.nan)
-    matrices = null_matrices(panel, design, 0 if np.isnan(statistic) else count, rng)
+    matrices = draw_null(
+        panel, design, 0 if np.isnan(statistic) else count, rng
+    ).matrices
     if matrices.size:
         statistic, null = matrices[0].item(), matrices[1:].ravel()
         pvalue = pvalues_of_pairs(panel, design, matrices[:, 0], rng).item()
