@@ -65,6 +65,12 @@ N_CHANCE_ORDERS = 19
 # With fewer rows or groups, the jackknife says too little.
 MIN_UNITS_FOR_INTERVAL = 5
 
+MANY_CONFOUNDS = Caution(
+    "few_orders",
+    "The confounds have about half as many columns as there are rows, or more, which "
+    "leaves too little to permute. The p-values are undecided. Pass fewer confounds.",
+)
+
 
 def find_measure(measure: Any) -> Measure:
     """Return the measure that a user asks for, as a copy that one job has to itself."""
@@ -242,6 +248,7 @@ def draw_null(
         return np.array(panel.workers.map(matrix, orders, "Permuting", total))
 
     redrawn = partial(_with_side_redrawn, panel, side)
+    orders = iter(orders)
     first = list(islice(orders, N_CHANCE_ORDERS))
     moves_confounds = confounds is not None and not all(
         map(confounds.are_kept_by, first)
@@ -251,12 +258,12 @@ def draw_null(
         matrices = run(quick or redrawn, all_orders, 1 + n_permutations)
         return Null(matrices, matrices[1:].mean(axis=0))
     real = redrawn(rows)
-    gains = run(
-        partial(_gain_of_order, panel, side), chain(first, orders), n_permutations
-    )
-    return Null(
-        np.array([real, *real + gains]), run(redrawn, first, len(first)).mean(axis=0)
-    )
+    gain_of = partial(_gain_of_order, panel, side)
+    gains = run(gain_of, chain(first, orders), n_permutations)
+    if np.isnan(gains[:, ~np.isnan(real)]).any():
+        panel.measure._note(MANY_CONFOUNDS)
+    chance = run(redrawn, first, len(first)).mean(axis=0)
+    return Null(np.array([real, *(real + gains)]), chance)
 
 
 def _gain_of_order(panel: Panel, side: range, order: Array) -> Array:

@@ -91,6 +91,20 @@ def test_a_confound_does_not_relate_two_series():
     assert sum(found) <= 3
 
 
+def test_batches_that_cross_groups_do_not_relate_wide_layers():
+    options = {"n_levels": (6,), "has_groups": True}
+    rngs = map(np.random.default_rng, range(20))
+    assert sum(batches.wide_layers(rng, 0, **options) for rng in rngs) <= 3
+    assert batches.wide_layers(np.random.default_rng(0), 0.8, **options)
+
+
+def test_confounds_that_leave_no_rows_to_permute_are_undecided(rng):
+    A, B, Z = rng.normal(size=(3, 30, 16))
+    with pytest.warns(skrep.SkrepWarning, match="fewer confounds"):
+        result = skrep.similarity_matrix(A, B, confounds=Z, random_state=0)
+    assert result.undecided.all()
+
+
 def test_a_bad_confound_is_called_by_its_name(data):
     A, B, _ = data
     with pytest.raises(ValueError, match=r"^The confound contains NaN[^']*$"):

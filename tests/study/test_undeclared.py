@@ -327,6 +327,13 @@ def test_twins_are_read_at_the_scale_of_their_layer(rng, plain, probe):
     assert not table["learned"]
 
 
+@pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
+def test_what_varies_within_given_groups_is_found(rng):
+    assert undeclared.within_groups(rng, 0.5)
+    sessions = (np.arange(400) // 10).astype(str)
+    assert undeclared.series_beside_given(rng, 1, lambda rng: sessions)
+
+
 def test_three_positive_groups_are_found(rng):
     assert sum(undeclared.rare_groups(rng, 7) for _ in range(10)) >= 9
 

@@ -70,6 +70,16 @@ def given_of_groups(rng, effect):
     return probe(rng, X, given + extra, given=given, groups=groups, scoring="pooled_r2")
 
 
+def within_groups(rng, effect, n_groups=20, size=20):
+    """The groups are also given, so only what varies within them can be found."""
+    groups = np.arange(n_groups * size) // size
+    X, within = rng.normal(size=(len(groups), 16)), rng.normal(size=len(groups))
+    X += rng.normal(size=(n_groups, 16))[groups]
+    X[:, 0] += effect * within
+    y = within + rng.normal(size=n_groups)[groups]
+    return probe(rng, X, y, given=groups.astype(str), groups=groups)
+
+
 def beyond_given(rng, effect, follow, given):
     """The layer holds what the target follows, and twins hold nothing."""
     layer, *twins = rng.normal(size=(6, 600, 8))
@@ -160,6 +170,10 @@ DESIGNS = {
     ),
     "The same with an outside probe": row(given_explains, 0.5, outside=True),
     "`given` and the target are constant in 40 groups": row(given_of_groups, 1),
+    "20 groups that are also given": row(within_groups, 0.3),
+    "100 groups of 4 that are also given": row(
+        within_groups, 0.4, n_groups=100, size=4
+    ),
     "`learned` beyond 20 categories": row(categories, 1),
     "`learned` beyond a product of given columns": row(
         function_of_given, 1, function=np.multiply

@@ -269,6 +269,10 @@ def _tie_of_units(regressors: Regressors, blocks: Blocks) -> float:
     ones = np.ones(len(regressors.mean))
     means = block_means(regressors.columns, blocks.of_row, regressors.mean, ones)
     means = means @ regressors.whitening
+    sizes = np.bincount(blocks.of_row[blocks.of_row >= 0])
+    n_explained = sizes @ np.square(means).sum(axis=1) / sizes.sum()
+    if np.isclose(n_explained, len(means) - 1):  # the groups themselves are given
+        return _tie_of_rows(regressors, blocks)
     leverage = min(np.square(means).sum() / len(means) ** 2, MAX_LEVERAGE)
     return float(leverage / (1 - leverage) / (len(means) - 1))
 
@@ -278,7 +282,7 @@ def _tie_of_rows(regressors: Regressors, blocks: Blocks) -> float:
 
     Batches in time explain whole blocks, and yet hardly tie those that are linked.
     """
-    n_rows = len(blocks.of_row)
+    n_rows = np.count_nonzero(blocks.of_row >= 0)
     whitening = regressors.whitening / np.sqrt(n_rows)
     directions = class_mixer(whitening.shape[1])  # Hutchinson's, if there are many
     directions *= np.sqrt(len(directions) / np.square(directions).sum())
