@@ -191,7 +191,9 @@ def test_pairs_that_recur_in_every_group_are_undecided():
     with pytest.warns(SkrepWarning, match="repeat across the groups"):
         patches = patching_test(model, inputs, noise + 9, layers="0", **options)
     with pytest.warns(SkrepWarning, match="repeat across the groups"):
-        curve = steering_curve(model, inputs, "0", np.eye(4)[0], **options)
+        curve = steering_curve(
+            model, inputs, "0", np.eye(4)[0], strengths=[1], **options
+        )
     assert patches.table["undecided"].all()
     assert curve.table["undecided"].all()
 

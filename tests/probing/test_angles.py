@@ -179,3 +179,9 @@ def test_the_test_of_readable_ignores_where_zero_is(rng):
         for turn in (0, np.pi / 4)
     )
     assert_allclose(first, turned, rtol=0.1)
+
+
+def test_a_column_in_small_units_still_counts(rng):
+    X = rng.normal(size=(300, 8))
+    Y = np.column_stack([X[:, 0], 1e7 * rng.normal(size=300)])
+    assert skrep.probe_layers(X, {"p": Y}, random_state=0).table["readable"]

@@ -109,6 +109,31 @@ def test_neither_given_nor_domains_hide_a_series(rng):
     y = rest + 50 * cover
     assert "in order" in skrep.probe_layers(X, y, given=cover, n_controls=0).design
     assert "in order" in skrep.probe_transfer(X, y, cover).design
+    covers = 20 * rng.normal(size=X.shape)
+    report = skrep.probe_layers(X + covers, rest + covers[:, 0], given=covers)
+    assert "in order" in report.design
+
+
+@pytest.mark.parametrize("kind", ["dead rows", "duplicates", "categories"])
+def test_ordinary_repeats_across_groups_keep_a_finding(rng, kind):
+    A = rng.normal(size=(200, 10))
+    if kind == "dead rows":
+        A[rng.random(200) < 0.3] = 0
+    elif kind == "duplicates":
+        A[:12] = A[rng.integers(12, 200, size=12)]
+    else:
+        A = A[rng.integers(4, size=200)]
+    B, groups = A + rng.normal(size=A.shape), np.arange(200) // 10
+    with skrep.config_context(silence=["one_direction"]):
+        assert skrep.similarity_matrix(A, B, groups=groups).pvalues <= 0.05
+
+
+def test_stray_duplicates_do_not_merge_a_few_groups(rng):
+    X = rng.normal(size=(300, 12))
+    X[[0, 1, 130]] = X[[70, 2, 200]]
+    y, groups = X[:, 0] + rng.normal(size=300), np.arange(300) // 60
+    with skrep.config_context(silence=["few_units"]):
+        assert "in 5 groups" in skrep.probe_layers(X, y, groups=groups).design
 
 
 def test_copies_in_one_layer_leave_only_that_undecided(rng):

@@ -55,6 +55,14 @@ def given_hides(rng, effect, draw):
     return probe(rng, X, 6 * given + rest[:, 0], given=given)
 
 
+def given_hides_both(rng, effect):
+    """Eight large given columns hide the memory of a narrow layer and of the target."""
+    X, rest = (autoregressive(rng, width, memory=0.95) for width in (8, 1))
+    given = rng.normal(size=X.shape)
+    X[:, :4] += effect * rest
+    return probe(rng, X + 10 * given, rest[:, 0] + 10 * given[:, 0], given=given)
+
+
 def series_beside_given(rng, effect, draw):
     """A series of 400 rows, whose given columns are declared."""
     X, y = autoregressive(rng, 16), autoregressive(rng, 1)[:, 0]
@@ -154,6 +162,7 @@ DESIGNS = {
     "Copies whose targets have noise of their own": row(copies, 0.3, noise=1),
     "Copies whose targets are nine tenths noise": row(copies, 1, noise=3),
     "`given` hides a series": row(given_hides, 0.3, draw=autoregressive),
+    "It hides the layer's memory too": row(given_hides_both, 0.3),
     "`given` hides that copies share a target": row(
         given_hides, 1, draw=copies_of_stimuli
     ),

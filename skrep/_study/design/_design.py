@@ -29,6 +29,12 @@ SORTED_REACH = 1 / 8
 # Leaks are measured at no more rows than this, which bounds the time.
 MAX_MEASURED_ROWS = 1000
 
+# Groups are not merged into fewer than this, which the default folds need.
+MIN_MERGED_GROUPS = 5
+# Copies across groups withhold a verdict if they are this share of the rows. By Kish's
+# design effect, pairs then raise a one-sided rate of 5% to about 7%.
+MIN_SHARED_COPIES = 0.125
+
 FEW_STRETCHES = Caution(
     "few_stretches",
     "The rows come in a few long stretches, as in a drift, or after sorting by a "
@@ -177,8 +183,9 @@ class Design:
     def with_copies(self, copies: Array | None, *, may_cross: bool = True) -> "Design":
         """Return the design in which the rows that share a code of `copies` are joined.
 
-        Groups that share copies are merged. If that would leave under half of them, as
+        Groups that share copies are merged. If that would leave too few of them, as
         when all subjects see the same stimuli, the copies are one more crossed factor.
+        A few stray copies are not worth that.
         """
         n_copies = 0 if copies is None else self.n_rows - int(copies.max()) - 1
         if copies is None or not n_copies:
@@ -190,11 +197,14 @@ class Design:
         factors = levels = [copies]
         if len(self.factors) == 1:
             factors = levels = [_joined(self.factors[0], copies)]
-        has_lost_most = self.factors and 2 * factors[0].max() < self.factors[0].max()
-        if len(self.factors) > 1 or has_lost_most:
+        has_too_few = len(self.factors) == 1 and factors[0].max() + 1 < max(
+            (self.factors[0].max() + 1) / 2, MIN_MERGED_GROUPS
+        )
+        if has_too_few and n_copies < MIN_COPIED_SHARE * self.n_rows:
+            return self
+        if len(self.factors) > 1 or has_too_few:
             if not may_cross:
-                are_many = n_copies >= MIN_COPIED_SHARE * self.n_rows
-                return replace(self, has_shared_copies=are_many)
+                return replace(self, has_shared_copies=_are_stimuli(copies))
             factors = [*self.factors, copies]
             levels = [*self.levels, copies + max(map(np.max, self.levels)) + 1]
         return replace(self, factors=factors, levels=levels, n_copies=n_copies)
@@ -228,6 +238,12 @@ class Design:
         if self.series is not None:
             rows += ", in order" if self.factors else " in order"
         return rows
+
+
+def _are_stimuli(copies: Array) -> bool:
+    """Tell whether many rows are copies, besides one set that may be dead rows."""
+    sizes = np.sort(np.bincount(copies))[:-1]
+    return bool((sizes - 1).sum() >= MIN_SHARED_COPIES * len(copies))
 
 
 def _joined(first: Array, second: Array) -> Array:

@@ -25,6 +25,7 @@ from ._memory import (
     shared_memory,
     target_columns,
     uncorrelated,
+    uncovered,
 )
 
 Sides: TypeAlias = tuple[Sequence[Rows], Sequence[Rows]]
@@ -110,9 +111,7 @@ def design_of_probes(
         # that they are not sorted by.
         arranging = [target] * target.repeats + sorting[:MAX_TRIED_TARGETS]
         tried.append((memory, _explained(arranging, domains, stretches)))
-    samples = (
-        (sample_layer(layer, stretches) for layer in each_layer()) if tried else ()
-    )
+    samples = _samples(each_layer(), stretches, covers) if tried else ()
     pairs = ((sample, *of_target) for sample in samples for of_target in tried)
     overlap = _greatest_overlap(design, stretches, pairs, len(layers) * len(tried))
     return design if overlap is None else design.with_memory(overlap, reach, MIN_RUNS)
@@ -127,7 +126,10 @@ def design_of_likeness(
     """
     first, second = compared
     design = declared_design(first[0].shape[0], groups, order, may_cross=False)
-    design = design.with_copies(_copies_of_sides(*as_given), may_cross=False)
+    copies = _copies_of_sides(*as_given)
+    # Beside groups, a few large sets are categories or dead rows.
+    if copies is not None and (not design.declared or _are_worth_grouping(copies)):
+        design = design.with_copies(copies, may_cross=False)
     if not _may_have_memory(design):
         return design
 
@@ -194,6 +196,17 @@ def _greatest_overlap(
     is_declared = design.time is not None and not design.declared
     shared = [overlap for overlap in found if overlap is not None]
     return max(shared, key=np.sum, default=np.zeros(1) if is_declared else None)
+
+
+def _samples(
+    layers: Iterator[Rows], stretches: Array, covers: Array | None
+) -> Iterator[Array]:
+    """Yield a sample of each layer, and what any columns that hide it leave."""
+    for layer in layers:
+        sample = sample_layer(layer, stretches)
+        yield sample
+        if covers is not None and (left := uncovered(sample, covers)) is not sample:
+            yield left
 
 
 def _covers(domains: Array | None, given: Rows | None, rows: Array) -> Array | None:

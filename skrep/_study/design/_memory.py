@@ -73,6 +73,10 @@ LEAST_AXIS = 1e-5
 ROWS_PER_KNOT = 25
 MAX_KNOTS = 16
 
+# Given columns are left in a layer's sample if they leave more of it than this, since
+# residuals are tied to each other, which looks like memory.
+MAX_UNCOVERED_SHARE = 0.5
+
 # A target's memory ends where its autocorrelation falls under this share of its peak.
 # For an AR(1) series that is three time constants.
 FADED_SHARE = 0.05
@@ -120,10 +124,10 @@ def uncorrelated(target: Target) -> Target:
     if target.classes is not None or not 1 < target.width <= MAX_WHITENED_COLUMNS:
         return target
     known = target.values[target.known_rows]
-    middle = known.mean(axis=0)
-    _, sizes, axes = np.linalg.svd(known - middle, full_matrices=False)
+    gaps = (target.values - known.mean(axis=0)) * reciprocal(np.ptp(known, axis=0))
+    _, sizes, axes = np.linalg.svd(gaps[target.known_rows], full_matrices=False)
     sizes[sizes < LEAST_AXIS * sizes.max()] = 0
-    return replace(target, values=(target.values - middle) @ axes.T * reciprocal(sizes))
+    return replace(target, values=gaps @ axes.T * reciprocal(sizes))
 
 
 def target_columns(target: Target, rows: Array) -> Array:
@@ -266,6 +270,19 @@ def less_regression(sample: Array, explained: Array) -> Array:
     flat = sample.reshape(-1, sample.shape[2])
     basis = linalg.orth(_with_constant(explained.reshape(len(flat), -1)), 1e-8)
     return (flat - matmul(basis, matmul(basis.T, flat))).reshape(sample.shape)
+
+
+def uncovered(sample: Array, covers: Array) -> Array:
+    """Return a layer's sample, less the part of some columns if that is most of it.
+
+    Such a part would hide the memory of the rest.
+    """
+    n_rows = sample.shape[0] * sample.shape[1]
+    if not (sample.size and 0 < covers.shape[-1] <= n_rows / 2):
+        return sample
+    left = less_regression(sample, covers)
+    share = np.square(left).sum() / np.square(sample).sum()
+    return left / np.sqrt(share) if 1e-10 < share < MAX_UNCOVERED_SHARE else sample
 
 
 def _with_constant(columns: Array) -> Array:

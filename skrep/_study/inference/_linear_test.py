@@ -168,7 +168,7 @@ class LinearTest:
 
         Between two domains, `is_tested` tells which rows are of the second.
         """
-        prewhitening = Prewhitening.of(layer, rows, [Y for _, Y in batches])
+        prewhitening = Prewhitening.of(layer, rows, [Y for _, Y in batches], given)
         kept = prewhitening.kept_rows
         sides = None if is_tested is None else is_tested[kept]
         blocks = blocks_in_time(design.places_of_units()[kept], sides)

@@ -11,11 +11,12 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft, sparse
+from scipy import fft, linalg, sparse
+from scipy.signal import fftconvolve
 
 from ..._core._filters import filter_rows
 from ..._core._linalg import matmul, reciprocal
-from ..._core._moments import standardise
+from ..._core._moments import centred_copy, standardise
 from ..._core._rows import load, reduce_rows, row_blocks, take_rows
 from ..._core._types import Array, Rows
 from ..design._memory import (
@@ -27,12 +28,17 @@ from ..design._memory import (
     sample_layer,
     sample_stretches,
     shared_memory,
+    uncovered,
 )
 from ._blocks import N_SERIES_BLOCKS, Blocks
 from ._products import ALPHAS, Columns, RidgeGeometry, add_up
 
 # More columns of targets than this would take the layer's own memory with them.
 MAX_REMOVED_COLUMNS = 4
+
+# Beside given columns, the filter is fitted again this often. That is empirical, for 8
+# columns with their splines in 400 rows: one round leaves memory, and more fit noise.
+N_REFITS = 2
 
 # Of a layer with more values than this, only evenly spaced stretches are tested, since
 # each pass has to filter it anew. At 768 units that is 175,000 rows.
@@ -60,7 +66,13 @@ class Prewhitening(NamedTuple):
     is_grid: bool
 
     @classmethod
-    def of(cls, layer: Rows, rows: Array, targets: Sequence[Columns]) -> "Prewhitening":
+    def of(
+        cls,
+        layer: Rows,
+        rows: Array,
+        targets: Sequence[Columns],
+        given: Rows | None = None,
+    ) -> "Prewhitening":
         """Fit the filter to a sample of the layer, less what it holds of a few targets.
 
         A filter that was fitted to a strong signal would take that signal out.
@@ -76,7 +88,14 @@ class Prewhitening(NamedTuple):
             left = less_regression(sample, values.astype(float))
             sample = left if np.square(left).mean() > 1e-6 else sample
         is_grid = len(rows) >= MIN_ROWS and looks_like_a_grid(sample)
-        return cls(rows, prewhitening_weights(sample, len(rows)), is_grid)
+        weights = prewhitening_weights(sample, len(rows))
+        if given is not None:
+            covers = take_rows(given, stretches.ravel()).astype(float)
+            covers = centred_copy(covers, standardize=True)
+            covers = covers.reshape(*stretches.shape, covers.shape[1])
+            if uncovered(sample, covers) is not sample:
+                weights = _refitted(weights, sample, covers, len(rows))
+        return cls(rows, weights, is_grid)
 
     @property
     def kept_rows(self) -> Array:
@@ -88,6 +107,23 @@ class Prewhitening(NamedTuple):
         some = self.rows[:: -(-len(self.rows) // 64)]
         origin = np.median(take_rows(X, some).astype(float), axis=0)
         return filter_rows(X, self.rows, self.weights, origin)
+
+
+def _refitted(weights: Array, sample: Array, covers: Array, n_rows: int) -> Array:
+    """Return the filter for what some columns leave of a sample.
+
+    The regression and the filter are fitted in turn, as by Cochrane and Orcutt (1949).
+    """
+    for _ in range(N_REFITS):
+        x, z = (
+            fftconvolve(each, weights[None, :, None], "valid", axes=1).reshape(
+                -1, each.shape[2]
+            )
+            for each in (sample, covers)
+        )
+        slopes = linalg.lstsq(z - z.mean(axis=0), x, cond=1e-8)[0]
+        weights = prewhitening_weights(sample - covers @ slopes, n_rows)
+    return weights
 
 
 def keeps_memory(layer: Rows, Y: Columns, blocks: Blocks) -> list[bool]:
