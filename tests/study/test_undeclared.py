@@ -143,6 +143,14 @@ def test_copies_in_one_layer_leave_only_that_undecided(rng):
     assert report.table["verdict"].tolist() == ["undecided", "no baseline"]
 
 
+@pytest.mark.filterwarnings("ignore:.*imbalanced classes")
+def test_the_dead_rows_of_a_sparse_layer_withhold_nothing(rng):
+    y = rng.permutation(400) < 30
+    layers = np.maximum(rng.normal(size=(3, 400, 16)) - 1, 0)
+    layers[..., 0] += y
+    assert skrep.probe_layers(list(layers), y, n_controls=0).table["readable"].all()
+
+
 def test_a_layer_that_gives_each_class_one_point_has_no_copies(rng):
     y = rng.integers(30, size=900)
     assert study(rng.normal(size=(30, 40))[y], y).table["score"] == 1

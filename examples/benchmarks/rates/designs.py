@@ -79,14 +79,16 @@ def runs(rng, effect):
     )
 
 
-def crossed(rng, effect, has_speaker_effect=False, factors=("speaker", "sentence")):
+def crossed(
+    rng, effect, has_speaker_effect=False, factors=("speaker", "sentence"), first=0
+):
     speaker, sentence = np.divmod(np.arange(600), 30)
     y = draw_target(rng, 30, is_class=not has_speaker_effect)[sentence]
     if has_speaker_effect:
         y = (y + rng.normal(size=20)[speaker] + rng.normal(size=600)) / np.sqrt(3)
     layers = rng.normal(size=(4, 20, 32))[:, speaker] + rng.normal(size=(4, 600, 32))
     layers += rng.normal(size=(4, 30, 32))[:, sentence]
-    groups = {"speaker": speaker, "sentence": sentence}
+    groups = {"speaker": speaker, "sentence": first + sentence}
     return (
         planted(layers, y, effect),
         y,
@@ -226,6 +228,10 @@ DESIGNS = {
     "The same in 20 groups": (partial(variance_alone, n_groups=20, size=10), 8),
     "Speakers and sentences both move a quantity": (
         partial(crossed, has_speaker_effect=True),
+        1.5,
+    ),
+    "The same where no speaker has a sentence's label": (
+        partial(crossed, has_speaker_effect=True, first=100),
         1.5,
     ),
     "Sparse units, a class of 5%": (skewed, 0.3),

@@ -34,6 +34,9 @@ SHARED_COPIES = Caution(
 # A verdict is withheld if this share of the scored rows has a copy in training. Noise
 # that is repeated with its labels can gain as many points of accuracy.
 MIN_COPIED_SHARE = 0.05
+# A larger set of copies than this cannot be dealt evenly into folds. It is then left in
+# all of them, and the verdict is withheld.
+MAX_SET_SHARE = 1 / 8
 # Rows that take no more than this many values may be categories, as in an embedding of
 # the weekdays, and not copies.
 FEW_DISTINCT_ROWS = 20
@@ -178,12 +181,23 @@ def _pair_correlation(target: Target, first: Array, second: Array) -> float:
 
 
 def folds_part_copies(
-    layer: Rows, targets: Sequence[Target], splits: Sequence[Split]
+    layer: Rows,
+    targets: Sequence[Target],
+    splits: Sequence[Split],
+    *,
+    are_grouped: bool,
 ) -> bool:
-    """Tell whether many of a layer's held-out rows have a copy in training."""
+    """Tell whether many of a layer's held-out rows have a copy in training.
+
+    Unless copies `are_grouped` in the study, one small set of them does not count. The
+    rows in which no unit of a sparse layer is active are such a set.
+    """
     codes = without_class_points(find_copies([layer]), targets)
     if codes is None or not _share_a_target(codes, targets):
         return False
+    is_largest = codes == np.bincount(codes).argmax()
+    if not are_grouped and is_largest.mean() <= MAX_SET_SHARE:
+        codes = np.where(is_largest, -1 - np.arange(len(codes)), codes)
     n_copied = sum(np.isin(codes[test], codes[train]).sum() for train, test in splits)
     return n_copied >= MIN_COPIED_SHARE * sum(len(test) for _, test in splits)
 

@@ -11,7 +11,7 @@ from ..._core._types import Array, Rows
 from ..._inputs._arrays import check_matrix
 from ..._inputs._layers import Layers
 from ..._inputs._targets import Target
-from ._copies import find_copies, without_class_points
+from ._copies import MAX_SET_SHARE, find_copies, without_class_points
 from ._design import Design, declared_design
 from ._memory import (
     FALSE_ALARM_RATE,
@@ -33,9 +33,6 @@ Sides: TypeAlias = tuple[Sequence[Rows], Sequence[Rows]]
 # Under this share of copies, a probe gains at most as many points of accuracy from
 # them.
 MIN_COPIED_SHARE = 0.01
-# A larger set of copies than this cannot be dealt evenly into folds. It is then left in
-# all of them, and the verdict is withheld.
-MAX_SET_SHARE = 1 / 8
 # Of many targets, such as voxels, those with the most memory are tried against the
 # layers. This bounds the time.
 MAX_TRIED_TARGETS = 4

@@ -241,7 +241,9 @@ class Prober:
         return bool(
             plan.types is None
             and is_likely
-            and folds_part_copies(layer, targets, plan.splits)
+            and folds_part_copies(
+                layer, targets, plan.splits, are_grouped=plan.design.n_copies > 0
+            )
         )
 
     def test(
