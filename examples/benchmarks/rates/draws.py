@@ -28,6 +28,8 @@ def runs(rng, n_runs, gap=0.0, spread=0.15, n_layers=1, group_size=1):
                 y,
                 probe=skrep.RidgeProbeClassifier(),
                 groups=groups if group_size > 1 else None,
+                # One report in 500 takes its rows for a series, and cannot be paired.
+                order=False,
                 cv=3,
                 n_controls=0,
                 random_state=0,
