@@ -66,7 +66,7 @@ N_CHANCE_ORDERS = 19
 MIN_UNITS_FOR_INTERVAL = 5
 
 MANY_CONFOUNDS = Caution(
-    "few_orders",
+    "many_confounds",
     "The confounds have about half as many columns as there are rows, or more, which "
     "leaves too little to permute. The p-values are undecided. Pass fewer confounds.",
 )
