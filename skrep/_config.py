@@ -16,7 +16,8 @@ DEVICE_VARIABLE = "SKREP_DEVICE"
 LIMIT_VARIABLE = "SKREP_MEMORY_GIB"
 DEFAULT_LIMIT_GIB = 8
 
-# The name by which users ask for no device.
+# The names by which users ask for each array's own device, and for NumPy alone.
+AUTO = "auto"
 NO_DEVICE = "numpy"
 
 
@@ -67,9 +68,10 @@ def set_config(
     Parameters
     ----------
     device : str or torch.device, default=None
-        Where large products and factorisations run: a torch device such as "cuda",
-        "mps" or "cpu", or "numpy" for NumPy and SciPy, which is the default. Inputs may
-        be anywhere, and results are NumPy arrays. None keeps the present setting.
+        Where layers are worked on. At first it is "auto": a tensor stays on its device,
+        and anything else is left to NumPy. A torch device such as "cuda" moves every
+        layer there, and "numpy" brings every layer to the host. Results are always
+        NumPy arrays. None keeps the present setting.
     memory_gib : float, default=None
         The most working memory that one job may take, at first 8 GiB. None keeps the
         present setting.
@@ -91,7 +93,7 @@ def set_config(
     """
     settings = _settings.get()
     if device is not None:
-        if str(device) != NO_DEVICE:
+        if str(device) not in (AUTO, NO_DEVICE):
             open_device(str(device))
         settings = settings._replace(device=str(device))
     if memory_gib is not None:
@@ -159,7 +161,7 @@ def is_silenced(code: str) -> bool:
 
 def device_name() -> str:
     """Return the name of the device that is in force."""
-    return _settings.get().device or os.environ.get(DEVICE_VARIABLE) or NO_DEVICE
+    return _settings.get().device or os.environ.get(DEVICE_VARIABLE) or AUTO
 
 
 def memory_gib() -> float:

@@ -1,4 +1,6 @@
 import os
+import sys
+from traceback import walk_stack
 
 # Read when SciPy is imported. Without it scikit-learn skips its array API check.
 os.environ["SCIPY_ARRAY_API"] = "1"
@@ -16,6 +18,26 @@ from skrep.datasets import make_damped_oscillations
 
 settings.register_profile("skrep", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("skrep")
+
+
+@pytest.fixture(autouse=True)
+def tensors_as_on_a_gpu(monkeypatch):
+    """Keep skrep from turning a tensor into an array by accident, as a GPU would."""
+    if "torch" not in sys.modules and "SKREP_DEVICE" not in os.environ:
+        return
+    tensor = pytest.importorskip("torch").Tensor
+    convert = tensor.__array__
+
+    def refuse_in_skrep(self, *args, **options):
+        callers = (
+            frame.f_globals["__name__"] for frame, _ in walk_stack(sys._getframe())
+        )
+        ours = (name for name in callers if name.startswith(("skrep", "tests.")))
+        if next(name for name in ours if name != __name__).startswith("skrep"):
+            raise TypeError("A GPU's tensors do not become arrays by themselves.")
+        return convert(self, *args, **options)
+
+    monkeypatch.setattr(tensor, "__array__", refuse_in_skrep)
 
 
 @pytest.fixture

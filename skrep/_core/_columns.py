@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -29,7 +30,7 @@ class TargetColumns:
     parts: tuple[Array, ...]
     n_classes: tuple[int, ...]
 
-    @property
+    @cached_property
     def widths(self) -> Array:
         """The number of columns of each target."""
         widths = [
@@ -43,6 +44,12 @@ class TargetColumns:
         """The shape of the matrix of columns."""
         return len(self.parts[0]), int(self.widths.sum())
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which the columns are read."""
+        kinds = zip(self.parts, self.n_classes, strict=True)
+        return np.result_type(np.float32, *(part for part, k in kinds if not k))
+
     def __getitem__(self, rows: Any) -> "TargetColumns":
         return TargetColumns(tuple(part[rows] for part in self.parts), self.n_classes)
 
@@ -51,7 +58,7 @@ class TargetColumns:
             _signs(part, k) if k else part.reshape(len(part), prod(part.shape[1:]))
             for part, k in zip(self.parts, self.n_classes, strict=True)
         ]
-        return np.hstack(columns, dtype=dtype or np.result_type(np.float32, *columns))
+        return np.hstack(columns, dtype=dtype or self.dtype)
 
     def pool(self, values: Array) -> Array:
         """Add up the last axis, one entry for each column, within each target."""

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.linalg import convolution_matrix
 
+from ._device import to_host
 from ._linalg import matmul
 from ._moments import centre
-from ._rows import find_remote, is_worth_keeping, read, row_blocks, work_dtype
+from ._rows import find_remote, is_worth_keeping, row_blocks, work_dtype
 from ._sparse import SparseRows, check_dense_form
 from ._types import Array, Rows
 
@@ -38,7 +39,7 @@ def filter_rows(X: Rows, rows: Array, weights: Array, origin: Array) -> Rows:
 
 def _convolve(band: Array, origin: Array, block: Rows) -> Array:
     reach = band.shape[1] - len(band)
-    centred = centre(np.asarray(read(block)), origin, band.dtype)
+    centred = to_host(centre(block, origin, band.dtype))
     found = np.empty((len(centred) - reach, centred.shape[1]), band.dtype)
     for start in range(0, len(found), TILE):
         window = centred[start : start + TILE + reach]

@@ -1,103 +1,80 @@
-"""The products and factorisations that take the time: on SciPy, or on a device.
+"""The products and factorisations that take the time, for arrays and for tensors.
 
-A product of NumPy arrays comes back as one. If either factor is on the device, the
-product stays there. `DeviceRows` are multiplied where they are, and count as arrays.
+If either factor of a product is a tensor, the product is one, on its device.
 
 NumPy and SciPy each ship a BLAS with its own threads, and the idle threads of one
 spin while the other works. Code that alternates products with SciPy's factorisations
 therefore multiplies here, through `_linalg`, rather than with ``@``.
 """
 
-from typing import Any
-
 import numpy as np
 from scipy import linalg
 from scipy.linalg import get_blas_funcs, lapack
 
 from ._device import (
-    DeviceRows,
     as_type,
-    device_for,
+    beside,
     dtype_of,
-    full_precision,
-    is_on_device,
+    is_tensor,
     namespace,
-    to_device,
-    to_host,
+    rounds_float32,
+    together,
+    zeros,
 )
-from ._types import Array
+from ._types import Array, Matrix
 
 MIRROR_TILE = 64
 REFLECTORS_AT_ONCE = 160
 
-# Some of torch's kernels add all the terms of a product into one running sum. Over
-# thousands of float32 terms that loses a digit.
-TERMS_IN_ONE_SUM = 256
+# Torch has no symmetric product. One in this many strips skips most of the upper half,
+# which is worth it from this many columns on.
+N_STRIPS = 4
+MIN_STRIPPED_WIDTH = 512
 
 
-def _product_type(*factors: Any) -> np.dtype:
-    return np.result_type(np.float32, *map(dtype_of, factors))
+def _tensor_factors(*factors: Matrix) -> tuple[list[Matrix], np.dtype]:
+    """Return factors whose product keeps all its digits, and the type that it has."""
+    moved = together(*factors)
+    dtype = np.result_type(np.float32, *map(dtype_of, moved))
+    is_rounded = dtype == np.float32 and rounds_float32(moved[0].device)
+    return [as_type(each, float if is_rounded else dtype) for each in moved], dtype
 
 
-def matmul(a: Any, b: Any, add_to: Any = None) -> Any:
+def matmul(a: Matrix, b: Matrix, add_to: Matrix | None = None) -> Matrix:
     """Return ``a @ b``, added in place to a C-ordered array of its type if given."""
-    is_numpy = not (is_on_device(a) or is_on_device(b))
-    dtype = _product_type(a, b)
-    if (device := device_for(dtype)) is None:
-        a, b = to_host(a), to_host(b)
+    if not any(map(is_tensor, (a, b, add_to))):
         return blas_matmul(a, b, add_to) if a.ndim == 2 else a @ b
-    with full_precision(device):
-        product = _on_device(to_device(as_type(a, dtype)), to_device(as_type(b, dtype)))
     if add_to is not None:
-        add_to += product if is_on_device(add_to) else to_host(product)
+        add_to += matmul(*together(add_to, a, b)[1:])
         return add_to
-    return to_host(product) if is_numpy else product
+    (a, b), dtype = _tensor_factors(a, b)
+    return as_type(a @ b, dtype)
 
 
-def _on_device(a: Any, b: Any) -> Any:
-    """Multiply two tensors; in float32, a few terms at a time."""
-    if dtype_of(a) != np.float32:
-        return a @ b
-    n_parts = a.shape[-1] // TERMS_IN_ONE_SUM
-    # The parts of a thin product take less room than its factors, so they go at once.
-    if (
-        a.ndim == b.ndim == 2
-        and n_parts > 1
-        and min(len(a), b.shape[1]) <= TERMS_IN_ONE_SUM
-    ):
-        n_done = n_parts * TERMS_IN_ONE_SUM
-        left = a[:, :n_done].unflatten(1, (n_parts, -1)).transpose(0, 1)
-        product = (left @ b[:n_done].unflatten(0, (n_parts, -1))).sum(0)
-    else:
-        n_done = TERMS_IN_ONE_SUM
-        product = a[..., :n_done] @ b[..., :n_done, :]
-    for start in range(n_done, a.shape[-1], TERMS_IN_ONE_SUM):
-        terms = slice(start, start + TERMS_IN_ONE_SUM)
-        product += a[..., terms] @ b[..., terms, :]
-    return product
-
-
-def lower_gram(a: Any, add_to: Any = None) -> Any:
+def lower_gram(a: Matrix, add_to: Matrix | None = None) -> Matrix:
     """Return the lower triangle of ``a.T @ a``, with zeros above it."""
-    if device_for(_product_type(a)) is None:
-        return blas_lower_gram(to_host(a), add_to)
-    moved = to_device(as_type(a, _product_type(a)))
-    product = matmul(moved.T, moved).tril_()
+    if not (is_tensor(a) or is_tensor(add_to)):
+        return blas_lower_gram(a, add_to)
     if add_to is not None:
-        add_to += product if is_on_device(add_to) else to_host(product)
+        add_to += lower_gram(together(add_to, a)[1])
         return add_to
-    return product if is_on_device(a) else to_host(product)
+    (a,), dtype = _tensor_factors(a)
+    width = a.shape[1]
+    step = width if width < MIN_STRIPPED_WIDTH else -(-width // N_STRIPS)
+    product = zeros((width, width), dtype, a.device)
+    for start in range(0, width, max(step, 1)):
+        stop = start + step
+        product[start:stop, :stop] = a[:, start:stop].T @ a[:, :stop]
+    return product.tril_()
 
 
 def eigh(
-    lower: Array, n_largest: int | None = None, *, overwrite: bool = False
-) -> tuple[Array, Array]:
+    lower: Matrix, n_largest: int | None = None, *, overwrite: bool = False
+) -> tuple[Matrix, Matrix]:
     """Return ascending eigenpairs of a symmetric matrix, at least the largest."""
     size = len(lower)
-    if device_for(np.float64) is not None:
-        matrix = to_device(lower.astype(float, copy=False))
-        values, vectors = namespace(matrix).linalg.eigh(matrix)
-        return to_host(values), to_host(vectors)
+    if is_tensor(lower):
+        return namespace(lower).linalg.eigh(lower)
     if n_largest is not None and 4 * n_largest < size:
         return linalg.eigh(lower, subset_by_index=(size - n_largest, size - 1))
     if overwrite:  # LAPACK works in place on the transpose
@@ -105,25 +82,38 @@ def eigh(
     return linalg.eigh(lower, driver="evd")
 
 
-def solve_by_cholesky(matrix: Array, rhs: Array) -> tuple[Array, Array] | None:
+def solve_by_cholesky(matrix: Matrix, rhs: Matrix) -> tuple[Matrix, Matrix] | None:
     """Return A⁻¹b and the diagonal of A⁻¹, or None unless A is positive definite.
 
     The float64 `matrix` may be overwritten.
     """
-    if device_for(np.float64) is not None:
-        moved = to_device(matrix)
-        torch = namespace(moved)
-        factor, failed = torch.linalg.cholesky_ex(moved)
+    if is_tensor(matrix):
+        xp = namespace(matrix)
+        factor, failed = xp.linalg.cholesky_ex(matrix)
         if failed:
             return None
-        x = torch.cholesky_solve(to_device(rhs), factor)
-        return to_host(x), to_host(torch.cholesky_inverse(factor).diagonal())
+        return xp.cholesky_solve(rhs, factor), xp.cholesky_inverse(factor).diagonal()
     factor, failed = lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
     if failed:
         return None
     x = lapack.dpotrs(factor, rhs, lower=True)[0]
     inverse = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
-    return x, np.einsum("ij,ij->j", inverse, inverse)
+    return x, sums_of_squares(inverse, axis=0)
+
+
+def rescaled(matrix: Matrix, of_rows: Array, of_columns: Array | None = None) -> Matrix:
+    """Return a copy of a matrix with a factor on each row, and any on each column."""
+    found = matrix * beside(of_rows, matrix)[:, None]
+    if of_columns is not None:
+        found *= beside(of_columns, matrix)
+    return found
+
+
+def add_outer(total: Matrix, left: Array, right: Array) -> None:
+    """Add the outer product of two vectors to a C-ordered matrix, in place."""
+    dtype = dtype_of(total)
+    if len(left) and len(right):
+        matmul(left[:, None].astype(dtype), right[None].astype(dtype), add_to=total)
 
 
 def product_of_reflectors(reflectors: Array, tau: Array) -> Array:
@@ -148,31 +138,31 @@ def product_of_reflectors(reflectors: Array, tau: Array) -> Array:
     return product
 
 
-def mirror(lower: Any) -> Any:
-    """Complete in place a symmetric matrix that is zero above its diagonal."""
-    if is_on_device(lower):
-        return lower.add_(lower.tril(-1).T)
+def mirror(lower: Matrix) -> Matrix:
+    """Complete in place a symmetric matrix, of which the lower triangle is right."""
+    if is_tensor(lower):
+        return lower.tril_().add_(lower.tril(-1).T)
     # Tile by tile, since transposing the whole matrix would miss the cache.
+    is_upper = ~np.tri(MIRROR_TILE, dtype=bool)
     for start in range(0, len(lower), MIRROR_TILE):
         diagonal = slice(start, start + MIRROR_TILE)
         rest = slice(start + MIRROR_TILE, None)
         lower[diagonal, rest] = lower[rest, diagonal].T
-        lower[diagonal, diagonal] += np.tril(lower[diagonal, diagonal], -1).T
+        tile = lower[diagonal, diagonal]
+        np.copyto(tile, tile.T, where=is_upper[: len(tile), : len(tile)])
     return lower
 
 
-def sums_of_squares(block: Any, axis: int) -> Any:
+def sums_of_squares(block: Matrix, axis: int) -> Matrix:
     """Return the sums of a matrix's squares along one axis."""
-    if isinstance(block, DeviceRows):
-        return to_host(sums_of_squares(to_device(block), axis))
-    if is_on_device(block):
+    if is_tensor(block):
         return block.square().sum(axis)
     return np.einsum("ij,ij->j" if axis == 0 else "ij,ij->i", block, block)
 
 
-def dot_rows(a: Any, b: Any) -> Any:
+def dot_rows(a: Matrix, b: Matrix) -> Matrix:
     """Return dot products along the last axis. Torch's own would obey autocast."""
-    return (a * b).sum(-1) if is_on_device(a) else np.vecdot(a, b)
+    return (a * b).sum(-1) if is_tensor(a) else np.vecdot(a, b)
 
 
 def reciprocal(values: Array) -> Array:

@@ -1,7 +1,9 @@
 """The limit on the working memory of one job."""
 
-from .._config import LIMIT_VARIABLE, device_name, memory_gib
-from ._device import free_device_memory
+from typing import Any
+
+from .._config import LIMIT_VARIABLE, memory_gib
+from ._device import free_memory
 
 
 def float64_bytes(n_values: float, n_copies: float = 1) -> float:
@@ -9,9 +11,9 @@ def float64_bytes(n_values: float, n_copies: float = 1) -> float:
     return 8.0 * n_copies * n_values
 
 
-def memory_limit() -> float:
+def memory_limit(device: Any = None) -> float:
     """Return the number of bytes that the matrices of one job may take."""
-    return min(memory_gib() * 2**30, free_device_memory())
+    return min(memory_gib() * 2**30, free_memory(device))
 
 
 def check_memory(
@@ -19,9 +21,9 @@ def check_memory(
     job: str,
     way_out: str = "Pool the columns or use fewer rows",
     *,
-    on_host: bool = False,
+    device: Any = None,
 ) -> None:
-    """Refuse `job` if it needs more than the limit, or than its device has."""
+    """Refuse `job` if it needs more than the limit, or than its `device` has."""
     needs = f"{job} needs about {n_bytes / 2**30:,.2f} GiB of working memory"
     if n_bytes > memory_gib() * 2**30:
         raise MemoryError(
@@ -29,8 +31,8 @@ def check_memory(
             "limit with skrep.set_config(memory_gib=...) or the environment variable "
             f"{LIMIT_VARIABLE}."
         )
-    if not on_host and n_bytes > (free := free_device_memory()):
+    if n_bytes > (free := free_memory(device)):
         raise MemoryError(
-            f"{needs}, and the device {device_name()!r} has {free / 2**30:,.2f} GiB "
+            f"{needs}, and the device '{device}' has {free / 2**30:,.2f} GiB "
             f"free. {way_out}, or run it with device='numpy'."
         )

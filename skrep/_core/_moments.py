@@ -1,43 +1,35 @@
 """Counts, means and centred cross-products that merge."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ._device import (
-    DeviceRows,
-    add_to,
     as_type,
     beside,
-    device_for,
+    device_of,
     namespace,
-    to_device,
     to_host,
+    together,
     zeros,
 )
-from ._linalg import lower_gram, matmul, mirror, sums_of_squares
-from ._memory import memory_limit
+from ._linalg import add_outer, lower_gram, matmul, mirror, sums_of_squares
 from ._rows import (
     BLOCKS_PER_CACHE,
     MAX_BLOCK_ROWS,
     cached_blocks,
-    load,
     read,
     reduce_rows,
     row_blocks,
-    split_into_cells,
     work_dtype,
 )
 from ._sparse import SparseRows
-from ._types import Array, Rows
+from ._types import Array, Matrix, Rows
 
 Pair = tuple[int, int]
-
-# Merging one more cell costs about as much as multiplying this many rows.
-ROWS_PER_MERGE = 64
 
 TOO_LARGE = "Values are too large to be squared; rescale the data."
 
@@ -56,8 +48,9 @@ class Moments:
         The column means of each view.
     squares : tuple of ndarray of shape (d_i,)
         The sums of squares about those means; exactly 0 for a constant column.
-    products : dict of (i, j) to ndarray of shape (d_i, d_j)
-        The centred cross-products of the pairs of views that were asked for.
+    products : dict of (i, j) to ndarray or tensor of shape (d_i, d_j)
+        The centred cross-products of the pairs of views that were asked for. They lie
+        where the rows do.
     extremes : ndarray of shape (2, d_0) or None
         The least and greatest values of the first view's columns, if asked for.
     """
@@ -66,7 +59,7 @@ class Moments:
     weight: float
     means: tuple[Array, ...]
     squares: tuple[Array, ...]
-    products: dict[Pair, Array]
+    products: dict[Pair, Matrix]
     extremes: Array | None = None
 
     def inverse_scale(self, view: int, *, standardize: bool = True) -> Array:
@@ -76,6 +69,11 @@ class Moments:
         live = deviation > 16 * np.finfo(float).eps * np.abs(self.means[view])
         return live / np.where(live & standardize, deviation, 1.0)
 
+    def in_host(self) -> "Moments":
+        """Return the same with NumPy's arrays alone, as an estimator stores them."""
+        products = {pair: to_host(each) for pair, each in self.products.items()}
+        return replace(self, products=products)
+
     def spread(self, view: int) -> float:
         """Return the sum of squares over all columns, and 0 if they are all dead."""
         return (
@@ -84,7 +82,16 @@ class Moments:
 
 
 def merge_moments(parts: Sequence[Moments]) -> Moments:
-    """Return the moments of all the rows of `parts` together."""
+    """Return the moments of all the rows of `parts` together, which may be rough."""
+    merged = _merge_roughly(parts)
+    products = {}
+    for (i, j), product in merged.products.items():
+        wide = as_type(product, float)
+        products[i, j] = mirror(wide) if i == j else wide
+    return replace(merged, products=products)
+
+
+def _merge_roughly(parts: Sequence[Moments]) -> Moments:
     parts = [part for part in parts if part.count] or parts[:1]
     if len(parts) == 1:
         return parts[0]
@@ -101,9 +108,10 @@ def merge_moments(parts: Sequence[Moments]) -> Moments:
         squares.append(sum(p.squares[i] for p in parts) + (gaps[i] ** 2).sum(axis=0))
     products = {}
     for i, j in parts[0].products:
-        products[i, j] = matmul(gaps[i].T, gaps[j])
-        for part in parts:
-            products[i, j] += part.products[i, j]
+        left, *of_parts = together(gaps[i].T, *(part.products[i, j] for part in parts))
+        products[i, j] = matmul(left, gaps[j])
+        for of_part in of_parts:
+            products[i, j] += of_part
     count = sum(part.count for part in parts)
     extremes = None
     if all(part.extremes is not None for part in parts):
@@ -136,7 +144,7 @@ def remove_moments(whole: Moments, part: Moments) -> Moments:
     products = {}
     for (i, j), total in whole.products.items():
         products[i, j] = total - part.products[i, j]
-        products[i, j] -= np.outer(factor * gaps[i], gaps[j])
+        add_outer(products[i, j], -factor * gaps[i], gaps[j])
     count = whole.count - part.count
     return Moments(count, weight, tuple(means), tuple(squares), products)
 
@@ -145,7 +153,7 @@ def _extremes(values: Array) -> Array:
     return np.array([values.min(axis=0), values.max(axis=0)])
 
 
-def moments_of_sets(
+def rough_moments(
     views: Sequence[Rows],
     pairs: Sequence[Pair],
     sets: Sequence[Array | None],
@@ -153,34 +161,16 @@ def moments_of_sets(
     weights: Array | None = None,
     dtype: Any = None,
     extremes: bool = False,
-) -> Iterator[Moments]:
-    """Yield the moments of each set of rows, None standing for all rows.
+) -> list[Moments]:
+    """Return the moments of each set of rows from one pass, for `merge_moments`.
 
-    Sets that overlap in a simple way, as the training sets of K folds do, are merged
-    from cells that are read once. Others are read one after another. Blocks are
-    multiplied in `dtype`, which by default follows the views.
+    They are rough in two ways, which save time and memory. A view's product with itself
+    is right only in its lower triangle, and one block's products stay in `dtype`.
     """
-    n_rows = views[0].shape[0]
     dtype = dtype or work_dtype(*views)
     measure = partial(_measure, pairs=pairs, dtype=dtype, extremes=extremes)
-
-    def measure_all(row_sets: Sequence[Array | None]) -> list[Moments]:
-        jobs = [(measure, rows) for rows in row_sets]
-        return reduce_rows([*views, weights], jobs, merge_moments)
-
-    plan = None
-    if len(sets) > 1:
-        size = 8 * sum(views[i].shape[1] * views[j].shape[1] for i, j in pairs) + 1
-        max_cells = int(min(n_rows / ROWS_PER_MERGE, memory_limit() / 4 / size, 256))
-        explicit = [np.arange(n_rows) if rows is None else rows for rows in sets]
-        plan = split_into_cells(n_rows, explicit, max_cells)
-    if plan is None:
-        for rows in sets:
-            yield from measure_all([rows])
-    else:
-        cells = measure_all(plan[0])
-        for times in plan[1]:
-            yield merge_moments([cells[i] for i in np.repeat(range(len(cells)), times)])
+    jobs = [(measure, rows) for rows in sets]
+    return reduce_rows([*views, weights], jobs, _merge_roughly)
 
 
 def moments_of(
@@ -192,11 +182,12 @@ def moments_of(
     dtype: Any = None,
     extremes: bool = False,
 ) -> Moments:
-    """Return the moments of one set of rows."""
-    found = moments_of_sets(
-        views, pairs, [rows], weights=weights, dtype=dtype, extremes=extremes
-    )
-    return next(found)
+    """Return the moments of some rows, or of all.
+
+    Blocks are multiplied in `dtype`, which by default follows the views.
+    """
+    options: dict[str, Any] = {"weights": weights, "dtype": dtype, "extremes": extremes}
+    return merge_moments(rough_moments(views, pairs, [rows], **options))
 
 
 def find_origin(sample: Array) -> tuple[Array, bool]:
@@ -212,56 +203,39 @@ def find_origin(sample: Array) -> tuple[Array, bool]:
     return origin, bool(in_range.all())
 
 
-def subtract(block: Rows, origin: Array, dtype: Any) -> Array:
+def subtract(block: Rows | Matrix, origin: Array, dtype: Any) -> Matrix:
     """Return ``block - origin`` as `dtype`, rounding only after the subtraction."""
-    wide = np.promote_types(origin.dtype, dtype)
-    return np.subtract(read(block), origin, dtype=wide).astype(dtype, copy=False)
+    values = read(block)
+    wide = origin.astype(np.promote_types(origin.dtype, dtype), copy=False)
+    return as_type(values - beside(wide, values), dtype)
 
 
-def subtract_on_device(block: Rows, origin: Array, dtype: Any) -> Any:
-    """Do what `subtract` does, with the result on the device if there is one."""
-    values = load(block)
-    wide = np.promote_types(origin.dtype, dtype)
-    if device_for(wide) is None or values.dtype.kind != "f":
-        return to_device(subtract(values, origin, dtype))
-    if device_for(values.dtype) is None:
-        values = values.astype(wide)
-    # The block travels in its own precision, which may be half of the result's.
-    gaps = as_type(to_device(values), wide) - to_device(origin.astype(wide))
-    return as_type(gaps, dtype)
-
-
-def centre(block: Rows, mean: Array, dtype: Any) -> Rows:
+def centre(block: Rows | Matrix, mean: Array, dtype: Any) -> Matrix:
     """Return ``block - mean`` as `dtype`, for a float64 mean that it may not hold."""
-    if isinstance(block, DeviceRows):
-        return standardise(block, mean, 1.0, dtype, unit=0)
     origin = mean.astype(np.promote_types(work_dtype(block), dtype))
     centred = subtract(block, origin, dtype)
     if origin.dtype != mean.dtype:
-        centred -= (mean - origin).astype(dtype)
+        centred -= beside((mean - origin).astype(dtype), centred)
     return centred
 
 
 def standardise(
-    block: Rows, mean: Array, scale: Any, dtype: Any, unit: float = 1.0
-) -> Rows:
+    block: Rows | Matrix, mean: Array, scale: Any, dtype: Any, unit: float = 1.0
+) -> Matrix:
     """Return ``(block - mean) * scale`` as `dtype`; its entries are about `unit`."""
-    factors = np.asarray(scale, dtype)
     origin = mean.astype(np.promote_types(work_dtype(block), dtype))
     # What the working precision cannot hold of the mean matters under a large offset.
     rest = ((mean - origin) * scale).astype(dtype)
     has_rest = np.abs(rest).max() > np.finfo(dtype).eps * unit
-    if isinstance(block, DeviceRows) and device_for(origin.dtype) is not None:
-        gaps = subtract_on_device(block, origin, dtype)
-        gaps *= to_device(factors)
-        return DeviceRows(gaps - to_device(rest) if has_rest else gaps)
-    found = np.empty(block.shape, dtype)
+    found = zeros(block.shape, dtype, device_of(block))
+    origin, factors = beside(origin, found), beside(np.asarray(scale, dtype), found)
     for rows in cached_blocks(block):
         standardised = found[rows]
-        np.subtract(read(block[rows]), origin, out=standardised, casting="same_kind")
+        values = beside(read(block[rows]), found)
+        namespace(found).subtract(values, origin, out=standardised)
         standardised *= factors
         if has_rest:
-            standardised -= rest
+            standardised -= beside(rest, found)
     return found
 
 
@@ -269,7 +243,7 @@ def centred_copy(X: Rows, *, standardize: bool = False) -> Array:
     """Return X in float64, centred, and without its dead columns."""
     moments = moments_of([X], [], dtype=float)
     scale = moments.inverse_scale(0, standardize=standardize)
-    centred = centre(X, moments.means[0], float)
+    centred = to_host(centre(X, moments.means[0], float))
     centred -= centred.mean(axis=0)  # what the mean lost to rounding under an offset
     centred *= scale
     return centred if scale.all() else centred[:, scale > 0]
@@ -305,9 +279,9 @@ def _measure_apart(
 
 
 def _measure(
-    *chunks: Rows, rows: Array | None, pairs: Sequence[Pair], dtype: Any, extremes: bool
+    *chunks: Any, rows: Array | None, pairs: Sequence[Pair], dtype: Any, extremes: bool
 ) -> Moments:
-    """Compute the moments of some rows; the last of `chunks` is their weights."""
+    """Compute the rough moments of some rows; the last of `chunks` is their weights."""
     *views, weights = chunks
     n_rows = views[0].shape[0]
     widths = [view.shape[1] for view in views]
@@ -334,53 +308,61 @@ def _measure(
     dtype = dtype if all(in_range) else np.float64
     unit = total / len(pool)  # the mean weight, kept out of the float32 products
 
-    sums = [zeros(width) for width in widths]
-    squares = [zeros(width) for width in widths]
-    products = {(i, j): zeros((widths[i], widths[j])) for i, j in pairs}
+    totals: dict[Any, Matrix] = {}
     ends = []
     # Without products, a block is only read, and had better stay in the cache.
-    is_cached = not pairs and device_for(dtype) is None
+    is_cached = not pairs and device_of(*views) is None
     width = sum(widths) * (BLOCKS_PER_CACHE if is_cached else 1)
-    for block in row_blocks(
-        n_rows, width, rows, at_least=MAX_BLOCK_ROWS if pairs else 16
-    ):
-        parts = [
-            subtract_on_device(view[block], origin, dtype)
-            for view, origin in zip(views, origins, strict=True)
-        ]
+    at_least = 16 if is_cached else MAX_BLOCK_ROWS
+    for block in row_blocks(n_rows, width, rows, at_least=at_least):
+        parts = together(
+            *(
+                subtract(view[block], origin, dtype)
+                for view, origin in zip(views, origins, strict=True)
+            )
+        )
         xp = namespace(parts[0])
         if extremes:
-            ends += [to_host(xp.amin(parts[0], 0)), to_host(xp.amax(parts[0], 0))]
-        roots = np.ones((len(parts[0]), 1), dtype)
+            ends += [xp.min(parts[0], axis=0), xp.max(parts[0], axis=0)]
+        roots = xp.ones_like(parts[0][:, :1])
         if weights is not None:
-            roots[:, 0] = np.sqrt(weights[block] / unit)
-        roots = beside(roots, parts[0])
+            roots[:, 0] = beside(np.sqrt(weights[block] / unit), roots)
         for i, part in enumerate(parts):
             if weights is not None:
                 part *= roots
-            add_to(sums[i], matmul(roots.T, part)[0])
-            if (i, i) not in products:
-                add_to(squares[i], sums_of_squares(part, axis=0))
-        for (i, j), product in products.items():
-            add_to(
-                product,
-                lower_gram(parts[i]) if i == j else matmul(parts[i].T, parts[j]),
-            )
+            _add(totals, ("sums", i), matmul(roots.T, part)[0])
+            if (i, i) not in pairs:
+                _add(totals, ("squares", i), sums_of_squares(part, axis=0))
+        for i, j in dict.fromkeys(pairs):
+            product = lower_gram(parts[i]) if i == j else matmul(parts[i].T, parts[j])
+            _add(totals, (i, j), product)
         del parts, part  # or two blocks are alive while the next is read
 
-    sums = [to_host(of_view) for of_view in sums]
-    squares = [to_host(of_view) for of_view in squares]
-    products = {pair: to_host(product) for pair, product in products.items()}
-    offsets = [column_sums / len(pool) for column_sums in sums]
-    for (i, j), product in products.items():
-        if i == j:
-            squares[i] = mirror(product).diagonal().copy()
-        product -= np.outer(sums[i], offsets[j])
-        product *= unit
-    for i in range(len(views)):
-        squares[i] = unit * np.maximum(squares[i] - sums[i] * offsets[i], 0)
+    means = []
+    sums = []
+    squares = []
+    for i, origin in enumerate(origins):
+        sums.append(to_host(totals["sums", i]).astype(float))
+        raw = totals[i, i].diagonal() if (i, i) in pairs else totals["squares", i]
+        squares.append(unit * np.maximum(to_host(raw) - sums[i] ** 2 / len(pool), 0))
         if not np.isfinite(squares[i]).all():
             raise ValueError(TOO_LARGE)
-    means = [origin + offset for origin, offset in zip(origins, offsets, strict=True)]
-    reach = origins[0] + _extremes(np.vstack(ends)).astype(float) if ends else None
+        means.append(origin + sums[i] / len(pool))
+    products = {}
+    for i, j in dict.fromkeys(pairs):
+        product = totals[i, j]
+        add_outer(product, -sums[i], sums[j] / len(pool))
+        products[i, j] = product if weights is None else unit * as_type(product, float)
+    reach = None
+    if extremes:
+        reach = origins[0] + _extremes(to_host(xp.stack(ends))).astype(float)
     return Moments(len(pool), total, tuple(means), tuple(squares), products, reach)
+
+
+def _add(totals: dict[Any, Matrix], key: Any, part: Matrix) -> None:
+    """Add one block's part to a total, which is in float64 from the second on."""
+    if key not in totals:
+        totals[key] = part
+        return
+    totals[key] = as_type(totals[key], float)
+    totals[key] += part

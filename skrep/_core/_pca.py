@@ -7,13 +7,14 @@ import numpy as np
 from scipy import linalg
 
 from ._columns import TargetColumns
-from ._linalg import eigh, matmul
+from ._device import beside, to_host
+from ._linalg import eigh, matmul, rescaled
 from ._memory import float64_bytes
 from ._moments import Moments, centre, moments_of
 from ._rows import derive, is_in_memory
 from ._solvers import DirectSolver, rank_tolerance
 from ._sparse import SparseRows
-from ._types import Array, Rows
+from ._types import Array, Matrix, Rows
 from ._wide import Standardised
 
 
@@ -31,21 +32,21 @@ class Axes(NamedTuple):
             directions=self.directions[:, :k], squares=self.squares[:k]
         )
 
-    def project(self, block: Array) -> Array:
+    def project(self, block: Matrix) -> Matrix:
         """Return the coordinates of rows along the directions."""
         return matmul(centre(block, self.mean, float), self.directions)
 
-    def remove(self, block: Array) -> Array:
+    def remove(self, block: Matrix) -> Matrix:
         """Return centred rows less their parts along the directions."""
         along = matmul(self.project(block), self.directions.T)
         return centre(block, self.mean, float) - along
 
 
-def leading_eigen(lower: Array, k: int) -> tuple[Array, Array]:
+def leading_eigen(lower: Matrix, k: int) -> tuple[Array, Array]:
     """Return k eigenpairs of a PSD matrix, descending, and zeros past its rank."""
     size = len(lower)
     values, vectors = eigh(lower, k)
-    values, vectors = values[::-1][:k], vectors[:, ::-1][:, :k]
+    values, vectors = to_host(values[-k:])[::-1], to_host(vectors[:, -k:])[:, ::-1]
     kept = values > rank_tolerance(size) * values[0]
     spare = (0, k - len(values))
     return np.pad(values * kept, spare), np.pad(vectors * kept, [(0, 0), spare])
@@ -72,7 +73,7 @@ def axes_of_moments(moments: Moments, view: int, k: int) -> Axes:
     if _is_graded(column_squares):
         scale = moments.inverse_scale(view)
         values, vectors = leading_eigen(
-            product * scale * scale[:, None], len(column_squares)
+            rescaled(product, scale, scale), len(column_squares)
         )
         factor = (vectors * np.sqrt(values)).T * np.sqrt(
             column_squares / moments.weight
@@ -103,16 +104,17 @@ def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
 
 def regress_out(X: Rows, confounds: TargetColumns) -> Rows:
     """Return the residuals of X after least squares on `confounds`."""
-    moments = moments_of([X, confounds], [(1, 1), (1, 0)], dtype=float)
+    moments = moments_of([X, confounds], [(1, 1), (1, 0)], dtype=float).in_host()
     scale = moments.inverse_scale(1)[:, None]
     solver = DirectSolver(
         moments.products[1, 1] * scale * scale.T, moments.products[1, 0] * scale
     )
-    coef = solver.solve(0).x * scale
+    coef = solver.solve_at(0)[0] * scale
     means = moments.means
 
-    def residual(block: Array, known: Array) -> Array:
-        return block - means[0] - matmul(known - means[1], coef)
+    def residual(block: Matrix, known: Array) -> Matrix:
+        fitted = matmul(beside(known - means[1], block), coef)
+        return centre(block, means[0], float) - fitted
 
     return derive(residual, [X, confounds], X.shape[1], float)
 

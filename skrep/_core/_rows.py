@@ -3,22 +3,25 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ._device import (
-    DeviceRows,
-    device_for,
-    is_on_device,
+    TensorRows,
+    as_type,
+    device_of,
+    dtype_of,
+    is_accelerator,
+    is_tensor,
     namespace,
-    to_device,
     to_host,
-    values_of,
+    together,
     zeros,
 )
 from ._sparse import SparseRows, check_dense_form
-from ._types import Array, Rows
+from ._types import Array, Matrix, Rows
 
 T = TypeVar("T")
 
@@ -26,6 +29,9 @@ T = TypeVar("T")
 # for a float32 sum over them to stay accurate.
 BLOCK_SIZE = 2**21
 MAX_BLOCK_ROWS = 4096
+
+# A GPU would finish such a block sooner than it is given the next.
+ACCELERATOR_BLOCK_SIZE = 2**25
 
 # A block that is this many times smaller stays in a core's cache between operations.
 BLOCKS_PER_CACHE = 16
@@ -49,34 +55,51 @@ def row_blocks(
         yield block if rows is None else rows[block]
 
 
+def block_size(X: Any) -> int:
+    """Return how many values to work on at once, where some rows or an array lie."""
+    return ACCELERATOR_BLOCK_SIZE if is_accelerator(device_of(X)) else BLOCK_SIZE
+
+
+def blocks_of(
+    X: Rows, rows: Array | None = None, width: int | None = None
+) -> Iterator[Any]:
+    """Yield selectors that cover X or its `rows`, at `width` values a row."""
+    width = max(X.shape[1] if width is None else width, 1)
+    return row_blocks(X.shape[0], width, rows, at_least=max(block_size(X) // width, 1))
+
+
 def cached_blocks(X: Rows, rows: Array | None = None) -> Iterator[Any]:
     """Yield blocks that stay in a core's cache, or whole ones for rows on a device."""
-    factor = 1 if isinstance(X, DeviceRows) else BLOCKS_PER_CACHE
-    return row_blocks(X.shape[0], factor * X.shape[1], rows)
+    factor = BLOCKS_PER_CACHE if device_of(X) is None else 1
+    return blocks_of(X, rows, factor * X.shape[1])
 
 
 def work_dtype(*views: Rows) -> type[np.floating]:
     """Return float32 if every view is a float of at most 32 bits, else float64."""
-    single = all(v.dtype.kind == "f" and v.dtype.itemsize <= 4 for v in views)
+    single = all(d.kind == "f" and d.itemsize <= 4 for d in map(dtype_of, views))
     return np.float32 if single else np.float64
-
-
-def load(block: Rows) -> Any:
-    """Return rows as an array, unless they are `DeviceRows` or are derived as such."""
-    if isinstance(block, Derived):
-        return block.compute()
-    return block if isinstance(block, DeviceRows) else np.asarray(block)
 
 
 def is_in_memory(rows: Rows) -> bool:
     """Tell whether rows can be read in any order, by column too, at no cost."""
-    return isinstance(rows, np.ndarray | DeviceRows | SparseRows)
+    return isinstance(rows, np.ndarray | TensorRows | SparseRows)
 
 
-def read(block: Rows) -> Any:
-    """Return finite rows as `load` does, with float16 widened to float32."""
-    block = load(block)
-    return widen_float16(block) if block.dtype == np.float16 else block
+def read(block: Rows | Matrix) -> Matrix:
+    """Return finite rows as an array or a tensor, with float16 widened to float32."""
+    if isinstance(block, TensorRows):
+        return block.tensor()
+    if isinstance(block, Derived):
+        block = block.compute()
+    if is_tensor(block):
+        return block
+    values = np.asarray(block)
+    return widen_float16(values) if values.dtype == np.float16 else values
+
+
+def rows_of_matrix(matrix: Matrix) -> Rows:
+    """Return an array or a tensor as rows."""
+    return TensorRows(matrix, matrix.device) if is_tensor(matrix) else matrix
 
 
 class RemoteRows:
@@ -102,25 +125,27 @@ class Derived:
         """The shape of the whole result."""
         return self.sources[0].shape[0], self.width
 
+    @property
+    def device(self) -> Any:
+        """Where the sources lie."""
+        return device_of(*self.sources)
+
     def __getitem__(self, rows: Any) -> "Derived":
         return replace(self, sources=tuple(source[rows] for source in self.sources))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.compute(), dtype)
+        return np.asarray(to_host(self.compute()), dtype)
 
-    def compute(self) -> Rows:
+    def compute(self) -> Matrix:
         """Return the rows, on the device if `function` leaves them there."""
-        values: Any = None
+        values = None
         width = self.width + sum(source.shape[1] for source in self.sources)
-        for block in row_blocks(self.shape[0], width):
+        for block in blocks_of(self, width=width):
             part = self.function(*(read(source[block]) for source in self.sources))
             if values is None:
-                is_kept_there = isinstance(part, DeviceRows)
-                values = (zeros if is_kept_there else np.empty)(self.shape, self.dtype)
-            values[block] = values_of(part) if is_on_device(values) else part
-        if values is None:
-            return np.empty(self.shape, self.dtype)
-        return DeviceRows(values) if is_on_device(values) else values
+                values = zeros(self.shape, self.dtype, device_of(part))
+            values[block] = part
+        return np.empty(self.shape, self.dtype) if values is None else values
 
 
 def derive(
@@ -134,7 +159,7 @@ def derive(
         return rows
     if SparseRows in map(type, sources):
         check_dense_form(*rows.shape, dtype)
-    return rows.compute()
+    return rows_of_matrix(rows.compute())
 
 
 def is_worth_keeping(n_rows: int, width: int) -> bool:
@@ -142,19 +167,24 @@ def is_worth_keeping(n_rows: int, width: int) -> bool:
     return n_rows * width <= KEPT_SIZE or n_rows <= 4 * width
 
 
-def side_by_side(*blocks: Rows) -> Rows:
+def side_by_side(*blocks: Matrix) -> Matrix:
     """Join the columns of several blocks of the same rows."""
-    dtype = np.result_type(*(block.dtype for block in blocks))
-    if device_for(dtype) is None or DeviceRows not in map(type, blocks):
-        return np.hstack(blocks)
-    tensors = [to_device(block.astype(dtype, copy=False)) for block in blocks]
-    return DeviceRows(namespace(tensors[0]).hstack(tensors))
+    dtype = work_dtype(*blocks)
+    moved = together(*(as_type(block, dtype) for block in blocks))
+    return namespace(moved[0]).concat(moved, axis=1)
 
 
-def map_rows(function: Callable[[Array], Array], X: Rows, width: int) -> Array:
+def some_columns(X: Rows, columns: slice) -> Rows:
+    """Return a range of the columns."""
+    if isinstance(X, np.ndarray | TensorRows):
+        return X[:, columns]
+    width = len(range(X.shape[1])[columns])
+    return derive(itemgetter((slice(None), columns)), [X], width, X.dtype)
+
+
+def map_rows(function: Callable[[Matrix], Matrix], X: Rows, width: int) -> Array:
     """Return a row-wise function of X, as a float64 array of shape (n, width)."""
-    rows = derive(function, [X], width, float)
-    return np.asarray(rows) if find_remote(rows) is None else rows.gather()
+    return np.asarray(derive(function, [X], width, float))
 
 
 def reduce_rows(
@@ -171,7 +201,7 @@ def reduce_rows(
     jobs = [(f, rows if rows is None else ascending(rows)) for f, rows in jobs]
     if (remote := find_remote(*views)) is not None:
         return remote.reduce_chunks(views, partial(_jobs_within, jobs), merge)
-    first: Rows = views[0]
+    first: Any = views[0]
     step = max(CHUNK_SIZE // first.shape[1], MAX_BLOCK_ROWS)
     totals: dict[int, T] = {}
     for start in range(0, first.shape[0], step):
@@ -193,10 +223,9 @@ def take_rows(X: Rows, rows: Array, columns: slice = slice(None)) -> Array:
 
 def _take(X: Rows, *, rows: Array, columns: slice) -> Array:
     if is_in_memory(X):
-        found = X[:, columns][rows]
-        return to_host(found) if isinstance(found, DeviceRows) else np.asarray(found)
-    blocks = row_blocks(X.shape[0], X.shape[1], rows)
-    return np.vstack([np.array(load(X[block])[:, columns]) for block in blocks])
+        return np.asarray(X[:, columns][rows])
+    blocks = blocks_of(X, rows)
+    return np.vstack([to_host(read(X[block])[:, columns]).copy() for block in blocks])
 
 
 def spread_columns(width: int, at_most: int) -> slice:
@@ -221,30 +250,6 @@ def _jobs_within(
             yield i, partial(function, rows=rows)
 
 
-def split_into_cells(
-    n_rows: int, sets: Sequence[Array], max_cells: int
-) -> tuple[list[Array], Array] | None:
-    """Cut rows into the fewest cells of which every set is a union.
-
-    Returns the rows of each cell, and how often each set holds each cell, of shape
-    ``(n_sets, n_cells)``. Returns None if that takes more than `max_cells`.
-    """
-    cell_of_row = np.zeros(n_rows, dtype=np.intp)
-    times = np.zeros((0, 1), dtype=np.intp)
-    for rows in sets:
-        repeats = np.bincount(rows, minlength=n_rows)
-        base = repeats.max() + 1
-        keys = cell_of_row * base + repeats
-        present = np.bincount(keys) > 0
-        if present.sum() > max_cells:
-            return None
-        cell_of_row = (np.cumsum(present) - 1)[keys]
-        parent, repeat = np.divmod(np.flatnonzero(present), base)
-        times = np.vstack([times[:, parent], repeat])
-    used = np.flatnonzero(times.any(axis=0))
-    return [np.flatnonzero(cell_of_row == cell) for cell in used], times[:, used]
-
-
 def subsample(n_rows: int, at_most: int, rng: np.random.Generator) -> Array:
     """Return all rows, or a random `at_most` of them, ascending."""
     if n_rows <= at_most:
@@ -253,21 +258,25 @@ def subsample(n_rows: int, at_most: int, rng: np.random.Generator) -> Array:
 
 
 def unit_rows(
-    X: Array, name: str | None = None, problem: str = "is all zeros", first_row: int = 0
-) -> Array:
+    X: Matrix,
+    name: str | None = None,
+    problem: str = "is all zeros",
+    first_row: int = 0,
+) -> Matrix:
     """Return float64 rows of length 1.
 
     A row of zeros stays as it is. In a user's array, which has a `name`, it is refused.
     """
-    X = np.asarray(X, dtype=float)
-    peaks = np.abs(X).max(axis=-1, keepdims=True)
+    xp = namespace(X)
+    X = xp.asarray(X, dtype=xp.float64)
+    peaks = xp.max(xp.abs(X), axis=-1, keepdims=True)
     if name is not None and not peaks.all():
         raise ValueError(
-            f"Row {first_row + peaks.argmin()} of {name} {problem}, so it has no "
+            f"Row {first_row + int(peaks.argmin())} of {name} {problem}, so it has no "
             "direction to compare."
         )
-    X = X / np.where(peaks > 0, peaks, 1)  # so that no square overflows
-    return X / np.linalg.norm(X, axis=-1, keepdims=True).clip(min=1)
+    X = X / xp.where(peaks > 0, peaks, 1)  # so that no square overflows
+    return X / xp.linalg.vector_norm(X, axis=-1, keepdims=True).clip(min=1)
 
 
 def widen_float16(block: Array) -> Array:

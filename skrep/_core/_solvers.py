@@ -1,19 +1,37 @@
 """Solve (A + αI)x = b, for a positive semi-definite A and one or many α.
 
-A solver's `inverse_diagonal` gives the diagonal of B(A + αI)⁻¹Bᵀ for each α, from which
-leverages follow. B is a matrix of rows, or None for the identity.
+A solver's `solve` takes alphas of the shape (n, 1), or (n, n_columns) if each column of
+b has its own. Its `inverse_diagonal` gives the diagonal of B(A + αI)⁻¹Bᵀ for each α,
+from which leverages follow. B is a matrix of rows, or None for the identity.
 """
 
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import eigvalsh_tridiagonal, lapack
 
-from ._device import device_for
-from ._linalg import blas_matmul, eigh, matmul, product_of_reflectors, solve_by_cholesky
-from ._rows import BLOCK_SIZE
-from ._types import Array, Solution
+from ._device import (
+    as_type,
+    beside,
+    device_of,
+    dtype_of,
+    is_tensor,
+    namespace,
+    to_host,
+    zeros,
+)
+from ._linalg import (
+    blas_matmul,
+    dot_rows,
+    eigh,
+    matmul,
+    product_of_reflectors,
+    rescaled,
+    solve_by_cholesky,
+)
+from ._rows import block_size
+from ._types import Array, Matrix
 
 # Up to this condition number, a float32 matrix gives predictions to about 1e-4.
 MAX_SINGLE_CONDITION = 1e5
@@ -25,7 +43,44 @@ MAX_SEARCH_CONDITION = 1e7
 MANY_COLUMNS = 1 / 3
 
 
-class PathSolver:
+class Solution(NamedTuple):
+    """The x of (A + αI)x = b for some alphas, in a solver's own orthonormal basis."""
+
+    x: Matrix  # (n, n_columns, size)
+    dof: Array  # the trace of A(A + αI)⁺, in the shape of the alphas
+
+
+class Solver:
+    """A factorised A, with the right-hand side b in a basis that suits it."""
+
+    rhs: Matrix  # (size, n_columns)
+
+    def solve_at(self, alpha: float) -> tuple[Matrix, float]:
+        """Return x for one alpha, as (size, n_columns), and its degrees of freedom."""
+        raise NotImplementedError
+
+    def solve(self, alphas: Array) -> Solution:
+        """Solve for each row of alphas."""
+        size, n_columns = self.rhs.shape
+        x = zeros((len(alphas), n_columns, size), device=device_of(self.rhs))
+        dof = np.empty(alphas.shape)
+        for alpha in np.unique(alphas).tolist():
+            is_chosen = alphas == alpha
+            of_alpha, dof[is_chosen] = self.solve_at(alpha)
+            places, columns = np.broadcast_to(is_chosen, x.shape[:2]).nonzero()
+            x[places, columns] = of_alpha.T[columns]
+        return Solution(x, dof)
+
+    def restore(self, x: Matrix) -> Matrix:
+        """Return some columns in the basis of A."""
+        return x
+
+    def inverse_diagonal(self, alphas: Array, rows: Matrix | None = None) -> Array:
+        """Return the diagonal for each alpha, as (n_alphas, n_rows)."""
+        raise NotImplementedError
+
+
+class PathSolver(Solver):
     """One reduction A = QTQᵀ to tridiagonal form, after which each α costs O(d)."""
 
     def __init__(self, matrix: Array, rhs: Array) -> None:
@@ -79,7 +134,7 @@ class PathSolver:
         """Tell whether A + αI is positive definite as computed."""
         return not lapack.dpttrf(self.diagonal + alpha, self.off_diagonal)[2]
 
-    def solve(self, alpha: float) -> Solution:
+    def solve_at(self, alpha: float) -> tuple[Array, float]:
         """Solve (T + αI)x = Qᵀb."""
         shifted = self.diagonal + alpha
         down, multipliers, _ = lapack.dpttrf(shifted, self.off_diagonal)
@@ -87,10 +142,10 @@ class PathSolver:
         # The pivots from both ends give the diagonal of the inverse.
         trace = (1 / (down + up - shifted)).sum()
         x = lapack.dpttrs(down, multipliers, self.rhs)[0]
-        return Solution(x, len(shifted) - alpha * trace)
+        return x, len(shifted) - alpha * trace
 
     def restore(self, x: Array) -> Array:
-        """Return solutions in the basis of A."""
+        """Return some columns in the basis of A."""
         return self._rotate(x, "N")
 
     def inverse_diagonal(self, alphas: Array, rows: Array | None = None) -> Array:
@@ -124,80 +179,84 @@ def rank_tolerance(size: int) -> float:
     return max(size, 100) * float(np.finfo(float).eps)
 
 
-class DirectSolver:
+class DirectSolver(Solver):
     """One factorisation for each α, accurate whatever the scales of the columns."""
 
-    def __init__(self, matrix: Array, rhs: Array) -> None:
+    def __init__(self, matrix: Matrix, rhs: Matrix) -> None:
         self.matrix = matrix
-        self.rhs = rhs
+        self.rhs = beside(rhs, matrix)
 
-    def solve(self, alpha: float) -> Solution:
+    def solve_at(self, alpha: float) -> tuple[Matrix, float]:
         """Solve by Cholesky, or by the pseudo-inverse if A + αI is singular."""
         size = len(self.matrix)
-        diagonal = self.matrix.diagonal() + alpha
-        scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1))[:, None]
-        found = solve_by_cholesky(self._balanced(scale, diagonal), scale * self.rhs)
+        diagonal = to_host(self.matrix.diagonal()) + alpha
+        scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1))
+        found = solve_by_cholesky(
+            self._balanced(scale, diagonal), rescaled(self.rhs, scale)
+        )
         if found is not None:
-            x, spread = found
+            x, spread = found[0], to_host(found[1])
             if spread.sum() * size * rank_tolerance(size) < 1:
-                dof = size - alpha * (spread * scale[:, 0] ** 2).sum()
-                return Solution(scale * x, dof)
+                return rescaled(x, scale), size - alpha * (spread * scale**2).sum()
 
+        xp = namespace(self.matrix)
         values, vectors = eigh(self._balanced(scale, diagonal))
         kept = values > rank_tolerance(size) * values[-1]
         # With G = root·rootᵀ any generalised inverse and P the projection away from
         # the null space, the minimum-norm inverse is P·G·P.
-        root = scale * vectors[:, kept] / np.sqrt(values[kept])
-        null = np.linalg.qr(scale * vectors[:, ~kept]).Q
+        root = rescaled(vectors[:, kept], scale) / xp.sqrt(values[kept])
+        null = xp.linalg.qr(rescaled(vectors[:, ~kept], scale)).Q
         root -= null @ (null.T @ root)
-        dof = kept.sum() - alpha * np.square(root).sum()
-        return Solution(root @ (root.T @ self.rhs), dof)
+        dof = root.shape[1] - alpha * float(xp.sum(root**2))
+        return root @ (root.T @ self.rhs), dof
 
-    def _balanced(self, scale: Array, diagonal: Array) -> Array:
-        balanced = self.matrix * scale
-        balanced *= scale.T
-        np.fill_diagonal(balanced, diagonal > 0)
+    def _balanced(self, scale: Array, diagonal: Array) -> Matrix:
+        balanced = rescaled(self.matrix, scale, scale)
+        places = np.arange(len(scale))
+        balanced[places, places] = beside((diagonal > 0).astype(float), balanced)
         return balanced
 
-    def restore(self, x: Array) -> Array:
-        """Return solutions in the basis of A, which here they already are."""
-        return x
-
-    def inverse_diagonal(self, alphas: Array, rows: Array | None = None) -> Array:
+    def inverse_diagonal(self, alphas: Array, rows: Matrix | None = None) -> Array:
         """Return the diagonal for each alpha, as (n_alphas, n_rows)."""
-        rows = np.eye(len(self.matrix)) if rows is None else np.asarray(rows)
-        solver = DirectSolver(self.matrix, rows.T)
-        return np.array([np.vecdot(rows, solver.solve(a).x.T) for a in alphas])
+        if rows is None:
+            xp = namespace(self.matrix)
+            rows = xp.eye(len(self.matrix), device=self.matrix.device)
+        solver = DirectSolver(self.matrix, as_type(rows, float).T)
+        solutions = (solver.solve_at(alpha)[0] for alpha in alphas.tolist())
+        return np.array([to_host(dot_rows(solver.rhs.T, x.T)) for x in solutions])
 
 
-class EigenSolver:
-    """What `PathSolver` does, from the eigenvectors, which a device finds faster."""
+class EigenSolver(Solver):
+    """What `PathSolver` does, from the eigenvectors, and on any device."""
 
-    def __init__(self, matrix: Array, rhs: Array) -> None:
-        self.values, self.vectors = eigh(matrix)
-        self.rhs = matmul(self.vectors.T, rhs)
+    def __init__(self, matrix: Matrix, rhs: Matrix) -> None:
+        self._values, self.vectors = eigh(matrix)
+        self.values = to_host(self._values).astype(float)
+        self.rhs = as_type(matmul(self.vectors.T, rhs), float)
         self.largest = float(self.values[-1])
 
     def is_definite(self, alpha: float) -> bool:
         """Tell whether A + αI is positive definite as computed."""
         return bool(self.values[0] + alpha > 0)
 
-    def solve(self, alpha: float) -> Solution:
-        """Solve in the basis of the eigenvectors."""
-        shifted = self.values + alpha
-        return Solution(self.rhs / shifted[:, None], (self.values / shifted).sum())
+    def solve(self, alphas: Array) -> Solution:
+        """Solve for each row of alphas, in the basis of the eigenvectors."""
+        distinct, places = np.unique(alphas, return_inverse=True)
+        dof = (self.values / (self.values + distinct[:, None])).sum(axis=1)
+        shifted = self._values + beside(alphas[..., None], self.rhs)
+        return Solution(self.rhs.T / shifted, dof[places].reshape(alphas.shape))
 
-    def restore(self, x: Array) -> Array:
-        """Return solutions in the basis of A."""
-        return matmul(self.vectors, x)
+    def restore(self, x: Matrix) -> Matrix:
+        """Return some columns in the basis of A."""
+        return matmul(self.vectors, as_type(x, dtype_of(self.vectors)))
 
-    def inverse_diagonal(self, alphas: Array, rows: Array | None = None) -> Array:
+    def inverse_diagonal(self, alphas: Array, rows: Matrix | None = None) -> Array:
         """Return the diagonal for each alpha, as (n_alphas, n_rows)."""
-        rotated = self.vectors if rows is None else matmul(rows, self.vectors)
-        return matmul(1 / (self.values + alphas[:, None]), np.square(rotated).T)
-
-
-Solver: TypeAlias = DirectSolver | PathSolver | EigenSolver
+        rotated = self.vectors
+        if rows is not None:
+            rotated = matmul(rows, as_type(rotated, dtype_of(rows)))
+        factors = (1 / (self.values + alphas[:, None])).astype(dtype_of(rotated))
+        return to_host(matmul(factors, (rotated**2).T)).astype(float, copy=False)
 
 
 class NeedsDoublePrecision(Exception):
@@ -205,8 +264,8 @@ class NeedsDoublePrecision(Exception):
 
 
 def make_solver(
-    matrix: Array,
-    rhs: Array,
+    matrix: Matrix,
+    rhs: Matrix,
     alphas: Array,
     max_condition: float = MAX_SINGLE_CONDITION,
     *,
@@ -216,41 +275,37 @@ def make_solver(
 
     A float32 matrix is refused past the condition number `max_condition`.
     """
-    is_on_device = device_for(np.float64) is not None
-    kind = EigenSolver if prefers_eigenvectors or is_on_device else PathSolver
-    if matrix.dtype == np.float32:
+    kind = EigenSolver if prefers_eigenvectors or is_tensor(matrix) else PathSolver
+    if dtype_of(matrix) == np.float32:
         solver = kind(matrix, rhs)
         if not solver.is_definite(alphas.min() - solver.largest / max_condition):
             raise NeedsDoublePrecision
         return solver
     # The reduction errs by about 1e-16 of the trace, which α has to dwarf.
-    if len(alphas) > 2 and len(matrix) > 2 and alphas.min() > 1e-11 * matrix.trace():
+    is_worth_it = len(alphas) > 2 and len(matrix) > 2
+    if is_worth_it and alphas.min() > 1e-11 * float(matrix.trace()):
         solver = kind(matrix, rhs)
         if solver.is_definite(alphas.min()):
             return solver
     return DirectSolver(matrix, rhs)
 
 
-def solutions_along(solver: Solver, alphas: Array) -> Iterator[tuple[slice, Array]]:
-    """Yield as many of the alphas as fill a block, and their solutions side by side."""
-    step = max(BLOCK_SIZE // solver.rhs.size, 1)
-    for start in range(0, len(alphas), step):
-        some = slice(start, start + step)
-        x = np.vstack([solver.solve(alpha).x.T for alpha in alphas[some]]).T
-        yield some, solver.restore(x)
+def batches_of_alphas(solver: Solver, alphas: Array) -> Iterator[slice]:
+    """Yield as many of the alphas at a time as have solutions that fill a block."""
+    size, n_columns = solver.rhs.shape
+    step = max(block_size(solver.rhs) // (size * n_columns), 1)
+    return (slice(start, start + step) for start in range(0, len(alphas), step))
 
 
-def solutions_at(solver: Solver, alphas: Array) -> tuple[Array, Array]:
-    """Solve each column at alphas of its own, which have the shape (n, n_columns).
+def solutions_at(solver: Solver, alphas: Array) -> tuple[Matrix, Array]:
+    """Return what `solve` does, with x in the basis of A, as (size, n, n_columns)."""
+    x, dof = solver.solve(alphas)
+    restored = solver.restore(x.reshape(-1, x.shape[2]).T)
+    return restored.reshape(-1, *x.shape[:2]), dof
 
-    Returns the solutions, as (size, n, n_columns), and their degrees of freedom.
-    """
-    x = np.empty((*alphas.shape, len(solver.rhs)))
-    dof = np.empty(alphas.shape)
-    for alpha in np.unique(alphas).tolist():
-        solution = solver.solve(alpha)
-        is_chosen = alphas == alpha
-        x[is_chosen] = solution.x.T[is_chosen.nonzero()[1]]
-        dof[is_chosen] = solution.dof
-    restored = solver.restore(x.reshape(alphas.size, -1).T)
-    return restored.reshape(-1, *alphas.shape), dof
+
+def solutions_along(solver: Solver, alphas: Array) -> Iterator[tuple[slice, Matrix]]:
+    """Yield some of the alphas at a time, and their solutions side by side."""
+    for some in batches_of_alphas(solver, alphas):
+        x = solver.solve(alphas[some, None]).x
+        yield some, solver.restore(x.reshape(-1, x.shape[2]).T)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from ._device import as_type, device_of, to_host, zeros
 from ._linalg import lower_gram, matmul
 from ._moments import standardise
-from ._rows import row_blocks
+from ._rows import block_size, row_blocks
 from ._sparse import SparseRows
-from ._types import Array, Rows
+from ._types import Array, Matrix
 
 # A column of a sparse matrix with more entries than this share is multiplied faster in
 # dense form. Its mean may also be too large to be taken off after the product.
@@ -20,7 +21,7 @@ CROWDED_SHARE = 1 / 16
 class Standardised(NamedTuple):
     """The matrix ``(X[rows] - mean) * scale``, in the precision `dtype`."""
 
-    X: Rows
+    X: Any  # rows in memory
     rows: Any  # an array of their numbers, or a slice
     mean: Array
     scale: Array
@@ -31,10 +32,10 @@ class Standardised(NamedTuple):
         """The number of rows."""
         return len(np.arange(self.X.shape[0])[self.rows])
 
-    def lower_gram(self) -> Array:
+    def lower_gram(self) -> Matrix:
         """Return the products between the rows, with zeros above the diagonal."""
         crowded = self._crowded_columns()
-        gram = np.zeros((self.n_rows, self.n_rows), self.dtype)
+        gram = zeros((self.n_rows, self.n_rows), self.dtype, device_of(self.X))
         for Z in self._dense_blocks(crowded):
             lower_gram(Z.T, add_to=gram)
         if crowded is not None:
@@ -42,10 +43,10 @@ class Standardised(NamedTuple):
                 gram[rows] += np.tril(products, rows.start)
         return gram
 
-    def products_with(self, other: "Standardised") -> Array:
+    def products_with(self, other: "Standardised") -> Matrix:
         """Return the products of these rows with some that have the same columns."""
         crowded = other._crowded_columns()
-        products = np.zeros((self.n_rows, other.n_rows), self.dtype)
+        products = zeros((self.n_rows, other.n_rows), self.dtype, device_of(self.X))
         blocks = self._dense_blocks(crowded), other._dense_blocks(crowded)
         for left, right in zip(*blocks, strict=True):
             matmul(left, right.T, add_to=products)
@@ -63,11 +64,11 @@ class Standardised(NamedTuple):
             np.square(Z).sum(axis=1) for Z in self._dense_blocks(crowded)
         )
 
-    def mixed(self, mixtures: Array) -> Array:
+    def mixed(self, mixtures: Matrix) -> Array:
         """Return sums of the rows, weighted by each column of `mixtures`, as (d, k)."""
         crowded = self._crowded_columns()
-        mixtures = mixtures.astype(self.dtype, copy=False)
-        blocks = [matmul(Z.T, mixtures) for Z in self._dense_blocks(crowded)]
+        mixtures = as_type(mixtures, self.dtype)
+        blocks = [to_host(matmul(Z.T, mixtures)) for Z in self._dense_blocks(crowded)]
         if crowded is None:
             return np.vstack(blocks)
         matrix, offset = self._thin_part(crowded)
@@ -83,10 +84,11 @@ class Standardised(NamedTuple):
         counts = np.bincount(self.X.matrix.indices, minlength=self.X.shape[1])
         return np.flatnonzero(counts > CROWDED_SHARE * self.X.shape[0])
 
-    def _dense_blocks(self, columns: Array | None) -> Iterator[Array]:
+    def _dense_blocks(self, columns: Array | None) -> Iterator[Matrix]:
         """Yield the rows in blocks of some columns, or of all."""
         width = self.X.shape[1]
-        for block in row_blocks(width, min(width, 2048), columns):
+        at_least = max(block_size(self.X) // 2048, 1)
+        for block in row_blocks(width, min(width, 2048), columns, at_least=at_least):
             mean, scale = self.mean[block], self.scale[block]
             yield standardise(self.X[self.rows, block], mean, scale, self.dtype)
 

@@ -5,7 +5,7 @@ memory-mapped and half-precision layers stay as they are until a block is read.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,21 +15,25 @@ from scipy import sparse
 from sklearn.utils import check_array, get_tags
 from sklearn.utils.validation import validate_data
 
-from .._core._device import DeviceRows, can_stay_on_device
-from .._core._memory import check_memory
+from .._core._device import TensorRows, device_for, is_tensor, to_device
+from .._core._memory import check_memory, memory_limit
 from .._core._rows import row_blocks
-from .._core._sequences import Sequences
+from .._core._sequences import Sequences, as_matrix
 from .._core._sparse import SparseRows
 from .._core._types import Array, Rows
-from ._dask import checked_rows
+from ._dask import DaskRows, checked_rows
 
 # The bytes that a job needs for an input of n rows and d columns.
 Cost = Callable[[int, int], float]
 
+# The kinds of rows, beside arrays, that a job can work on as they are. It gets any
+# other kind as an array.
+Kinds = Collection[type]
+IN_MEMORY: Kinds = (SparseRows, TensorRows)
+IN_BLOCKS: Kinds = (SparseRows, TensorRows, DaskRows)
 
-def is_tensor(data: Any) -> bool:
-    """Tell whether `data` is a torch tensor, without importing torch."""
-    return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+# An array that takes more of the memory limit is moved to a device block by block.
+MAX_MOVED_SHARE = 0.25
 
 
 def is_dask(data: Any) -> bool:
@@ -125,56 +129,67 @@ def check_n_rows(found: int, expected: int | None, name: str) -> None:
         )
 
 
-def _admit(
-    X: Any, name: str, cost: Cost | None, streams: bool, is_glance: bool = False
-) -> Rows:
-    """Refuse an oversized job before spending a pass on its values."""
+def as_rows(data: Any, name: str, n_rows: int | None = None) -> Rows:
+    """Settle the kind of a user's data of shape (n, ...), and flatten it to (n, d).
+
+    No value is read or moved. `check_matrix` does that too.
+    """
+    if isinstance(data, Mapping) and not sparse.issparse(data):
+        raise TypeError(
+            f"{name} is a mapping, but this takes one array. Pass one of its layers. "
+            "For all layers at once, use describe_layers, probe_layers or "
+            "similarity_matrix."
+        )
+    if isinstance(data, SparseRows | TensorRows | DaskRows):
+        rows: Rows = data
+    elif _is_left_to_torch(data):
+        rows = TensorRows(data.detach().reshape(len(data), -1), data.device)
+    else:
+        rows = _flattened(data if is_dask(data) else _as_numeric(data, name), name)
+    check_n_rows(rows.shape[0], n_rows, name)
+    return rows
+
+
+def _is_left_to_torch(data: Any) -> bool:
+    """Tell whether `data` is a dense tensor of floats that NumPy is not to get."""
+    if not is_tensor(data) or data.is_nested or not (data.ndim and data.numel()):
+        return False
+    is_dense = data.layout == sys.modules["torch"].strided
+    is_float = data.is_floating_point() and data.itemsize > 1
+    return is_dense and is_float and device_for(data) is not None
+
+
+def _as_numeric(data: Any, name: str) -> Any:
+    """Return an array or a sparse matrix."""
+    try:
+        return check_array(
+            unwrap(stack_vectors(as_matrix(data))),
+            accept_sparse=["csr", "coo"],
+            ensure_2d=False,
+            allow_nd=True,
+            ensure_all_finite=False,
+        )
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        problem = f"{name} must be an array of numbers: {error}"
+        if isinstance(data, list) and data and getattr(data[0], "ndim", 0) == 2:
+            problem += " For sequences, pass probe=SequenceProbe(), or pool them."
+        raise kind(problem) from error
+
+
+def _flattened(X: Any, name: str) -> Rows:
+    """Return the rows of a NumPy, SciPy or Dask array."""
+    if sparse.issparse(X):
+        return SparseRows.of(X if X.ndim == 2 else X.reshape(X.shape[0], -1))
     if np.isnan(X.size):
         raise ValueError(f"{name} has unknown chunk sizes; call compute_chunk_sizes().")
     if not X.size:
         raise ValueError(f"{name} has shape {X.shape}; expected rows and columns.")
     if X.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold numbers, got dtype {X.dtype}.")
-    n = X.shape[0]
-    d = X.size // X.shape[0]
-    remote = streams and is_dask(X)
-    # A cluster always works in feature space, as if there were rows enough.
-    needed = cost(max(n, d) if remote else n, d) if cost else 0
-    needed += X.nbytes if is_dask(X) and not remote else 0
-    check_memory(needed, f"{name} ({n:,} rows × {d:,} columns)")
-    if remote:
+    if is_dask(X):
         return checked_rows(X, partial(_check_chunk, name=name))
-    values = X.compute() if is_dask(X) else X
-    if is_glance:
-        return np.asarray(values.reshape(n, d))
-    return _check_chunk(values.reshape(n, d), 0, name=name)
-
-
-def _admit_sparse(data: Any, name: str, cost: Cost | None, stays_sparse: bool) -> Rows:
-    """Do what `_admit` does. The result is dense unless it `stays_sparse`."""
-    X = SparseRows.of(data if data.ndim == 2 else data.reshape(data.shape[0], -1))
-    n, d = X.shape
-    needed = cost(n, d) if cost else 0
-    needed += 0 if stays_sparse else n * d * X.dtype.itemsize
-    form = "" if stays_sparse else ", in dense form"
-    check_memory(needed, f"{name} ({n:,} rows × {d:,} columns{form})")
-    is_finite = np.isfinite(X.matrix.data)
-    if not is_finite.all():
-        row = int(X.matrix.indptr.searchsorted(is_finite.argmin(), "right")) - 1
-        check_finite(np.asarray(X[row : row + 1]), row, name=name)
-    return X if stays_sparse else np.asarray(X)
-
-
-def _admit_on_device(tensor: Any, name: str, cost: Cost | None) -> DeviceRows:
-    """Do what `_admit` does, with no copy to the host unless there is an error."""
-    X = DeviceRows(tensor.detach().reshape(len(tensor), -1))
-    n, d = X.shape
-    check_memory(cost(n, d) if cost else 0, f"{name} ({n:,} rows × {d:,} columns)")
-    lowest, highest = X.tensor.aminmax()  # NaN spreads to both
-    if not (lowest.isfinite() & highest.isfinite()):
-        for block in row_blocks(n, d):
-            check_finite(np.asarray(X[block]), block.start, name=name)
-    return X
+    return np.asarray(X.reshape(X.shape[0], -1))
 
 
 def check_matrix(
@@ -183,54 +198,66 @@ def check_matrix(
     *,
     n_rows: int | None = None,
     cost: Cost | None = None,
-    streams: bool = False,
-    stays_on_device: bool = False,
+    keeps: Kinds = (),
     sparse_cost: Cost | None = None,
-    is_glance: bool = False,
-) -> Rows:
-    """Validate a function's argument of shape (n, ...) and flatten it to (n, d).
+) -> Any:
+    """Return a user's data as finite rows: an array, unless the job `keeps` its kind.
 
-    A Dask array stays on its cluster if the job `streams`, and is computed otherwise.
-    A tensor on the settings' device stays there if the job `streams` or says so.
-    A sparse matrix stays so if the job `streams` or has a `sparse_cost`.
-    With `is_glance`, the search for NaN is left to a later call.
+    A job that would take too much memory is refused before any value is read. One that
+    keeps `TensorRows` gets them on the device that the settings name, if they name one.
     """
-    if isinstance(data, Mapping) and not sparse.issparse(data):
-        raise TypeError(
-            f"{name} is a mapping, but this takes one array. Pass one of its layers. "
-            "For all layers at once, use describe_layers, probe_layers or "
-            "similarity_matrix."
-        )
-    if (streams or stays_on_device) and can_stay_on_device(data):
-        X = _admit_on_device(data, name, cost)
-        check_n_rows(len(X), n_rows, name)
-        return X
-    if isinstance(data, SparseRows):
-        data = data.matrix
-    if isinstance(data, Sequences):
-        data = data.means
-    if not is_dask(data):
-        try:
-            data = check_array(
-                unwrap(stack_vectors(data)),
-                accept_sparse=["csr", "coo"],
-                ensure_2d=False,
-                allow_nd=True,
-                ensure_all_finite=False,
-            )
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            problem = f"{name} must be an array of numbers: {error}"
-            if isinstance(data, list) and data and getattr(data[0], "ndim", 0) == 2:
-                problem += " For sequences, pass probe=SequenceProbe(), or pool them."
-            raise kind(problem) from error
-    if sparse.issparse(data):
-        stays_sparse = streams or sparse_cost is not None
-        X = _admit_sparse(data, name, sparse_cost or cost, stays_sparse)
-    else:
-        X = _admit(data, name, cost, streams, is_glance)
-    check_n_rows(X.shape[0], n_rows, name)
+    X = as_rows(data, name, n_rows)
+    n, d = X.shape
+    is_kept = isinstance(X, (np.ndarray, *keeps))
+    device = None
+    if TensorRows in keeps and isinstance(X, np.ndarray | TensorRows):
+        device = device_for(X.values if isinstance(X, TensorRows) else X)
+
+    cost = sparse_cost if sparse_cost and isinstance(X, SparseRows) else cost
+    # A cluster always works in feature space, as if there were rows enough.
+    n_worked = max(n, d) if is_kept and isinstance(X, DaskRows) else n
+    needed = cost(n_worked, d) if cost else 0
+    must_be_built = not is_kept and not isinstance(X, TensorRows)
+    needed += n * d * X.dtype.itemsize if must_be_built else 0
+    form = ", in dense form" if must_be_built and isinstance(X, SparseRows) else ""
+    check_memory(needed, f"{name} ({n:,} rows × {d:,} columns{form})", device=device)
+
+    if not is_kept:
+        X = unwrap(X.values) if isinstance(X, TensorRows) else np.asarray(X)
+    if device is not None:
+        X = _moved(X, device)
+    _check_values(X, name)
     return X
+
+
+def _moved(X: Any, device: Any) -> TensorRows:
+    """Return rows on a device. They go there once, if there is room."""
+    rows = TensorRows(X.values if isinstance(X, TensorRows) else X, device)
+    if is_tensor(rows.values) and rows.values.device == device:
+        return rows
+    if rows.values.nbytes > MAX_MOVED_SHARE * memory_limit(device):
+        return rows
+    is_half = rows.values.itemsize == 2 and rows.dtype == np.float32
+    tensor = to_device(rows.values, device) if is_half else rows.tensor()
+    return TensorRows(tensor, tensor.device)
+
+
+def _check_values(X: Rows, name: str) -> None:
+    """Do what `check_finite` does. The workers of a cluster do it as they read."""
+    if isinstance(X, SparseRows):
+        is_finite = np.isfinite(X.matrix.data)
+        if not is_finite.all():
+            row = int(X.matrix.indptr.searchsorted(is_finite.argmin(), "right")) - 1
+            check_finite(np.asarray(X[row : row + 1]), row, name=name)
+    elif isinstance(X, TensorRows) and is_tensor(X.values):
+        lowest, highest = X.values.aminmax()  # NaN spreads to both
+        if not (lowest.isfinite() & highest.isfinite()):
+            for block in row_blocks(X.shape[0], X.shape[1]):
+                check_finite(np.asarray(X[block]), block.start, name=name)
+    elif not isinstance(X, DaskRows):
+        check_finite(
+            X.values if isinstance(X, TensorRows) else np.asarray(X), name=name
+        )
 
 
 def check_features(
@@ -239,17 +266,14 @@ def check_features(
     *,
     reset: bool,
     cost: Cost | None = None,
-    streams: bool = False,
+    keeps: Kinds = (SparseRows,),
     sparse_cost: Cost | None = None,
-) -> Rows:
-    """Validate an estimator's 2-D X, and record or compare its columns.
+) -> Any:
+    """Do what `check_matrix` does for an estimator's 2-D X, and note its columns.
 
-    A sparse matrix stays so if the estimator's tags allow it, and is refused otherwise.
+    A sparse matrix is refused unless the estimator's tags allow it.
     """
-    if streams and can_stay_on_device(X) and X.ndim == 2:
-        validate_data(estimator, X, reset=reset, skip_check_array=True)
-        return _admit_on_device(X, "X", cost)
-    if is_dask(X) and X.ndim == 2:
+    if (is_dask(X) or _is_left_to_torch(X)) and X.ndim == 2:
         validate_data(estimator, X, reset=reset, skip_check_array=True)
     else:
         X = validate_data(
@@ -259,10 +283,8 @@ def check_features(
             accept_sparse=get_tags(estimator).input_tags.sparse and "csr",
             ensure_all_finite=False,
         )
-        if sparse.issparse(X):
-            return _admit_sparse(X, "X", sparse_cost or cost, stays_sparse=True)
         X = X if X.dtype.kind in "biuf" else X.astype(float)
-    return _admit(X, "X", cost, streams)
+    return check_matrix(X, "X", cost=cost, keeps=keeps, sparse_cost=sparse_cost)
 
 
 def check_pair(

@@ -25,7 +25,7 @@ FAN_IN = 4
 
 @dataclass(frozen=True, eq=False)
 class DaskRows(RemoteRows):
-    """A 2-D Dask array in chunks of whole rows. It cannot be indexed or converted."""
+    """A 2-D Dask array in chunks of whole rows."""
 
     array: Any
 
@@ -38,6 +38,12 @@ class DaskRows(RemoteRows):
     def dtype(self) -> np.dtype:
         """The type of the values."""
         return self.array.dtype
+
+    def __getitem__(self, rows: Any) -> "DaskRows":
+        return DaskRows(self.array[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.array.compute(), dtype)
 
     def _chunks_of(self, view: Rows | None) -> list[Any]:
         """Cut a view of the same rows where this array is cut."""
@@ -105,10 +111,6 @@ class DaskRows(RemoteRows):
             for window in windows
         ]
         return DaskRows(da.concatenate(blocks))
-
-    def gather(self) -> Array:
-        """Bring the rows to the client; meant for narrow results."""
-        return self.array.compute()
 
 
 def _evaluate(recipe: Derived, *chunks: Rows) -> Array:

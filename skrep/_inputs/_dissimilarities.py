@@ -123,7 +123,7 @@ class Dissimilarities(Versioned):
 
 def looks_like_dissimilarities(layer: Rows) -> bool:
     """Tell whether a layer is square and symmetric, and is 0 only on its diagonal."""
-    if not is_in_memory(layer) or not 3 < len(layer) == layer.shape[1]:
+    if not is_in_memory(layer) or not 3 < layer.shape[0] == layer.shape[1]:
         return False
     corner = np.asarray(layer[:100, :100], dtype=float)
     tolerance = np.sqrt(ROUNDING) * np.abs(corner).max()

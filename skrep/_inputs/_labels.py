@@ -7,8 +7,9 @@ from unicodedata import normalize
 import numpy as np
 from scipy.sparse import issparse
 
+from .._core._device import is_tensor
 from .._core._types import Array
-from ._arrays import check_matrix, check_n_rows, is_dask, is_tensor, unwrap
+from ._arrays import check_matrix, check_n_rows, is_dask, unwrap
 
 SEVERAL_LABELS = (
     "For several labels a row, pass one True-or-False target for each label, as a dict "

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import is_tensor
+from .._core._device import is_tensor
 
 LOWEST_VERSIONS = {"torch": (2, 6), "transformers": (4, 57)}
 

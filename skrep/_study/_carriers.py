@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core._device import beside, to_host, values_of
+from .._core._device import beside, to_host
 from .._core._linalg import matmul, sums_of_squares
 from .._core._rows import cached_blocks, find_remote, read, subsample
 from .._core._types import Array, Rows
@@ -50,13 +50,13 @@ def find_carriers(X: Rows, *, with_diagonal: bool) -> Carriers:
     rng = np.random.default_rng(0)
     pool = subsample(X.shape[0], MAX_ROWS, rng)
     is_all = len(pool) == X.shape[0]
-    sample = np.asarray(read(X[pool[subsample(len(pool), N_SAMPLED // 2, rng)]]))
+    sample = to_host(read(X[pool[subsample(len(pool), N_SAMPLED // 2, rng)]]))
     middle = np.sort(sample, axis=0)[len(sample) // 2]
     middle = middle.astype(np.promote_types(middle.dtype, np.float32))
     size = float(np.abs(sample - middle).max()) or 1.0
 
     def gaps(rows: Array | slice) -> Any:
-        found = values_of(read(X[rows]))
+        found = read(X[rows])
         found = found - beside(middle, found)
         if not 1e-9 < size < 1e9:  # or float32 could not square them
             found /= size

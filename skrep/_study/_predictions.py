@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from .._core._memory import float64_bytes
-from .._core._rows import read, reduce_rows, row_blocks
+from .._core._rows import blocks_of, read, reduce_rows, row_blocks
 from .._core._sequences import Sequences
 from .._core._sparse import SparseRows
+from .._core._statistics import LayerStatistics
 from .._core._types import Array, Rows, Split
 from ..exceptions import Caution
 from .design._plan import Plan, tests_to_score
@@ -34,7 +35,7 @@ Outputs: TypeAlias = dict[Request, Array]
 class Model(Protocol):
     """What was fitted to the training rows of one fold."""
 
-    def predict(self, block: Rows, requests: Sequence[Request]) -> Outputs:
+    def predict(self, block: Any, requests: Sequence[Request]) -> Outputs:
         """Return the outputs for some rows, for those requests that it can answer."""
 
 
@@ -52,7 +53,7 @@ class Fitter(Protocol):
     offers: Collection[OutputKind]
 
     def fit(
-        self, plan: Plan, layer: Rows, trains: Mapping[int, Array]
+        self, plan: Plan, layer: LayerStatistics, trains: Mapping[int, Array]
     ) -> Iterator[Mapping[int, FoldModel]]:
         """Yield each training set's model under its key, in batches worth one pass."""
 
@@ -335,7 +336,7 @@ def _predict_rows(
     if isinstance(X, SparseRows | Sequences):
         blocks = row_blocks(X.shape[0], n_columns, rows)
         return _join([model.predict(X[block], requests) for block in blocks])
-    blocks = row_blocks(X.shape[0], X.shape[1] + n_columns, rows)
+    blocks = blocks_of(X, rows, X.shape[1] + n_columns)
     return _join([model.predict(read(X[block]), requests) for block in blocks])
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core._types import Rows
+from .._core._statistics import LayerStatistics
 from .._inputs._targets import Target
 from ..exceptions import Caution
 from ._predictions import Fitter, Predictions, add_predictions
@@ -166,7 +166,7 @@ class Study:
     def fit_and_predict(
         self,
         fitter: Fitter,
-        layer: Rows,
+        layer: LayerStatistics,
         all_predictions: Sequence[Predictions],
         folds: Collection[int] | None = None,
     ) -> set[Caution]:
@@ -191,7 +191,7 @@ class Study:
                 for key, model in models.items()
                 for predictions, fold in users[key]
             ]
-            add_predictions(work, layer)
+            add_predictions(work, layer.X)
             cautions.update(*(model.cautions for model in models.values()))
         return cautions
 

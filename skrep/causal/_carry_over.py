@@ -15,6 +15,7 @@ import numpy as np
 from .._core._moments import moments_of
 from .._core._residuals import Regressors
 from .._core._rows import derive
+from .._core._statistics import LayerStatistics
 from .._core._types import Array, Rows, Split
 from .._inputs._labels import groups_of
 from .._study._predictions import Predictions
@@ -103,7 +104,9 @@ class CarryOver:
                         partial(_erase, erasure, scale), [layer], len(scale), float
                     )
                     erased = erased if given is None else given.residuals(erased)
-                    job.study.fit_and_predict(job.fitter, erased, [predictions], folds)
+                    job.study.fit_and_predict(
+                        job.fitter, LayerStatistics(erased), [predictions], folds
+                    )
             for task in plan.tasks:
                 _keep_in_range(predictions, task)
             found |= {task.name: predictions.evidence(task) for task in plan.tasks}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core._moments import moments_of_sets
 from .._core._residuals import Regressors, without_view
+from .._core._statistics import LayerStatistics
 from .._core._types import Array, Rows, Seed
 from .._inputs._doubts import doubts_about
 from .._inputs._layers import Layers
@@ -123,7 +123,7 @@ class EditStudy:
         self._probe = probe
         self.given = None
         if given is not None:
-            columns = read_given(given, n_rows, streams=False)
+            columns = read_given(given, n_rows, keeps=())
             expanded = columns.expanded
             functions = functions_of(columns, self._concepts, declared)
             self.given = Regressors.of(functions.joined_to(expanded))
@@ -185,7 +185,8 @@ class EditStudy:
         """Yield the edits of each fold."""
         rng = np.random.default_rng(self._control_seed)
         noise = self._noise(rng)
-        views = [layer, self.plan.columns, noise]
+        statistics = LayerStatistics(layer)
+        views: list[Rows] = [self.plan.columns, noise]
         pairs = [*CONTROL_PAIRS, *self.edit._pairs]
         if self.given is not None:
             views.append(self.given.columns)
@@ -193,8 +194,9 @@ class EditStudy:
             layer = self.given.residuals(layer)  # for a user's edit
         concepts = [task.target for task in self.plan.tasks]
         trains = [train for train, _ in self.plan.splits]
-        all_moments = moments_of_sets(views, pairs, trains, dtype=float)
-        for train, moments in zip(trains, all_moments, strict=True):
+        statistics.expect(trains)
+        for train in trains:
+            moments = statistics.moments(train, *views, pairs=pairs, dtype=float)
             if self.given is not None:
                 moments = without_view(moments, 3, CONTROL_PAIRS)
             edit = self.edit._fit_fold(
@@ -235,8 +237,10 @@ class EditStudy:
     def probe(self, layer: Rows) -> LayerScores:
         """Probe and test a layer as it is, less what the given columns explain."""
         given = self.given
-        scores = self.prober.score(layer if given is None else given.residuals(layer))
-        self.prober.test(layer, scores, given and given.columns)
+        whole = LayerStatistics(layer)
+        left = whole if given is None else LayerStatistics(given.residuals(layer))
+        scores = self.prober.score(left)
+        self.prober.test(whole, scores, given and given.columns)
         return scores
 
     def concepts_before(

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from .._core._columns import TargetColumns
+from .._core._device import is_tensor
 from .._core._moments import Moments, Pair
 from .._core._rows import read, subsample
 from .._core._types import Array, Rows
-from .._inputs._arrays import is_tensor
 from .._inputs._labels import as_array
 from .._inputs._options import check_shrinkage
 from .._inputs._targets import Target

@@ -12,7 +12,7 @@ from sklearn.base import is_classifier, is_regressor
 from .._core._progress import progress
 from .._core._rows import work_dtype
 from .._core._types import Array, Rows, Seed
-from .._inputs._arrays import check_matrix, check_row_order
+from .._inputs._arrays import as_rows, check_matrix, check_row_order
 from .._inputs._labels import as_array
 from .._inputs._targets import check_targets
 from .._inputs._torch import as_input, evaluating, is_module
@@ -208,7 +208,7 @@ def erasure_test(
         task=task,
         random_state=random_state,
     )
-    glance = check_matrix(X, "X", n_rows=network.n_rows, streams=True, is_glance=True)
+    glance = as_rows(X, "X", network.n_rows)
     study, readings = edit_study.settle([glance], 1)
     warn_of(readings[0].cautions)
     layer = check_matrix(X, "X", n_rows=network.n_rows, cost=readings[0].memory)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from .._inputs._arrays import check_matrix, is_tensor
+from .._core._device import is_tensor
+from .._inputs._arrays import check_matrix
 from .._inputs._options import check_option
 from .._inputs._torch import is_module, uncompiled
 from ..exceptions import Caution, warn_of

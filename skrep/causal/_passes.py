@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core._device import is_tensor
 from .._core._types import Array
 from .._core._wording import listing
-from .._inputs._arrays import is_tensor, unwrap
+from .._inputs._arrays import unwrap
 from .._inputs._labels import as_array
 from .._inputs._options import check_int, takes_second_argument
 from .._inputs._torch import evaluating, is_hugging_face, is_module, uncompiled

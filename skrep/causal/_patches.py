@@ -192,7 +192,6 @@ class Patcher:
                 8.0 * (len(self.changes) + 1) * np.prod(shape),
                 f"Keeping the outputs of {len(self.changes) + 1:,} patches",
                 "Patch fewer at a time",
-                on_host=True,
             )
             self.changes[cell] = np.full(shape, np.nan)
         return self.changes[cell]

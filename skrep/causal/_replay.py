@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
+from .._core._device import is_tensor
 from .._core._memory import memory_limit
 from .._core._types import Array
-from .._inputs._arrays import is_tensor
 from .._inputs._torch import shared_change
 from ..networks.running._batch import Batch
 from ..networks.running._hooks import (

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core._device import is_tensor
 from .._core._types import Array
-from .._inputs._arrays import is_tensor
 from .._inputs._torch import outermost_hugging_face
 from ..networks.running._batch import Batch
 from ..networks.sites._pooling import widened

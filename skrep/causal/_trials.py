@@ -131,7 +131,6 @@ class Trials:
             n_rows * sum(values[0].nbytes for values in parts.values()),
             f"Keeping {len(parts):,} layers and positions of {n_rows:,} rows",
             "Test fewer at a time",
-            on_host=True,
         )
         return {
             cell: np.empty((n_rows, values.shape[1]), values.dtype)

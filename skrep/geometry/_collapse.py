@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core._linalg import matmul
-from .._core._moments import centre, moments_of, moments_of_sets
+from .._core._moments import centre, moments_of, rough_moments
 from .._core._rows import row_blocks
 from .._core._subspaces import class_basis, column_basis
 from .._core._types import Array, Rows, Seed
@@ -34,7 +34,7 @@ def measure_collapse(Z: Rows, codes: Array) -> Collapse:
     n_rows = len(codes)
     n_classes = len(members)
     total = moments_of([Z], [], dtype=float).spread(0)
-    by_class = list(moments_of_sets([Z], [], members, dtype=float))
+    by_class = rough_moments([Z], [], members, dtype=float)
     within_share = float(sum(moments.squares[0].sum() for moments in by_class) / total)
     means = np.array([moments.means[0] for moments in by_class])
     means -= means[0].copy()  # exact under a large offset

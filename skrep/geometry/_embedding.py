@@ -256,7 +256,7 @@ class MCR2Embedding(
             check_int(last, "n_components"),
         ]
 
-    def _train(self, X: Rows, codes: Array, widths: list[int]) -> None:
+    def _train(self, X: Array, codes: Array, widths: list[int]) -> None:
         objective = Objective(
             check_real(self.eps, "eps"),
             check_real(self.rate_weight, "rate_weight"),
@@ -328,7 +328,7 @@ class MCR2Embedding(
         patience = check_int(self.n_iter_no_change, "n_iter_no_change")
         return np.flatnonzero(~is_held), EarlyStopping(weights, score, patience)
 
-    def _scale(self, block: Array) -> Array:
+    def _scale(self, block: Any) -> Array:
         return ((block - self.mean_) / self.scale_)[:, np.isfinite(self.scale_)]
 
     def _embed(self, X: Rows) -> Array:
@@ -342,7 +342,7 @@ class MCR2Embedding(
     def _layer_names(self) -> list[str]:
         return [*(f"hidden_{i}" for i in range(1, len(self.weights_))), "embedding"]
 
-    def _layers(self, X: Array) -> Iterator[Array]:
+    def _layers(self, X: Rows) -> Iterator[Array]:
         *hidden, last = forward(self._scale(X), self.weights_)[1:]
         yield from hidden
         yield unit_rows(last, "the output")

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from .._core._device import is_tensor
 from .._core._memory import check_memory, float64_bytes
-from .._inputs._arrays import check_n_rows, is_tensor
+from .._inputs._arrays import check_n_rows
 from .._inputs._labels import as_array, check_labels
 from .._inputs._options import check_real
 from .._inputs._torch import widest_float

@@ -12,7 +12,7 @@ from .._core._types import Array, Rows
 from .._core.search._index import NeighborIndex, Neighbors, index_memory
 from .._core.search._neighbor_scores import chance_errors, neighbor_errors
 from .._core.search._sparse_index import SparseIndex, sparse_index_memory
-from .._inputs._arrays import check_matrix, check_row_order
+from .._inputs._arrays import IN_MEMORY, check_matrix, check_row_order
 from .._inputs._doubts import refuse_doubtful_labels
 from .._inputs._labels import check_groups
 from .._inputs._options import check_flag, check_int, check_option
@@ -66,7 +66,7 @@ def build_index(
     """Index checked rows, with a warning if one column decides the distances."""
     cosine = check_option(metric, "metric", ("euclidean", "cosine")) == "cosine"
     standardize = check_flag(standardize, "standardize")
-    kind = SparseIndex if isinstance(X, SparseRows) else NeighborIndex
+    kind: Any = SparseIndex if isinstance(X, SparseRows) else NeighborIndex
     index = kind(X, cosine=cosine, standardize=standardize)
     warn_of(dominant_column(index, columns), stacklevel=3)
     return index
@@ -188,7 +188,9 @@ def nn_error(
     """
     check_row_order(X=X, y=y, groups=groups)
     columns = getattr(X, "columns", None)
-    X = check_matrix(X, "X", cost=index_memory, sparse_cost=sparse_index_memory)
+    X = check_matrix(
+        X, "X", cost=index_memory, keeps=IN_MEMORY, sparse_cost=sparse_index_memory
+    )
     targets = check_targets(
         y, len(X), task=task, must_vary=len(named_columns(y)) == 1, allows_columns=True
     )

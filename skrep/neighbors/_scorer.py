@@ -9,11 +9,13 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
-from .._core._types import Array, Rows
+from .._core._sparse import SparseRows
+from .._core._types import Array
 from .._core.search._index import index_memory
 from .._core.search._neighbor_scores import as_matrix, chance_errors, neighbor_errors
 from .._core.search._sparse_index import SparseIndex, sparse_index_memory
 from .._inputs._arrays import (
+    IN_MEMORY,
     check_features,
     check_matrix,
     check_row_order,
@@ -101,12 +103,16 @@ class NNErrorScorer(Versioned, BaseEstimator):
         classes, codes = check_classes(y, n_rows)
         return [Target("y", codes, classes)]
 
-    def _queries(self, X: Any, n_neighbors: int) -> Rows:
+    def _queries(self, X: Any, n_neighbors: int) -> Any:
         check_is_fitted(self)
-        X = check_features(self, X, reset=False)
+        X = check_features(self, X, reset=False, keeps=IN_MEMORY)
         if check_int(n_neighbors, "n_neighbors") > (n := len(self._index.rows)):
             raise ValueError(f"n_neighbors={n_neighbors}, but fit saw n_samples={n}.")
-        return X if isinstance(self._index, SparseIndex) else np.asarray(X)
+        return (
+            np.asarray(X)
+            if isinstance(self._index, SparseIndex) != isinstance(X, SparseRows)
+            else X
+        )
 
     def fit(self, X: Any, y: Any) -> Self:
         """Store the training rows.
@@ -127,7 +133,12 @@ class NNErrorScorer(Versioned, BaseEstimator):
             check_int(self.n_neighbors, "n_neighbors")
             check_row_order(X=X, y=y)
             X = check_features(
-                self, X, reset=True, cost=index_memory, sparse_cost=sparse_index_memory
+                self,
+                X,
+                reset=True,
+                cost=index_memory,
+                keeps=IN_MEMORY,
+                sparse_cost=sparse_index_memory,
             )
             targets = self._check_y(y, len(X))
             columns = getattr(self, "feature_names_in_", None)
@@ -274,6 +285,7 @@ class NNErrorScorer(Versioned, BaseEstimator):
             represent(estimator, X),
             "The transformed X",
             cost=index_memory,
+            keeps=IN_MEMORY,
             sparse_cost=sparse_index_memory,
         )
         targets = self._check_y(y, len(Z))

@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from .._inputs._arrays import is_tensor
+from .._core._device import is_tensor
 from .._version import __version__
 from .running._hooks import has_hooks_of_skrep, users_hooks
 

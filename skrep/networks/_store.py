@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._config import open_device
-from .._core._device import namespace
+from .._core._device import device_of, is_tensor, namespace
 from .._core._memory import check_memory
-from .._inputs._arrays import is_tensor, unwrap
+from .._inputs._arrays import unwrap
 from .._inputs._torch import is_device
 from ._draft import Job, Output, drafting
 from ._folder import as_sequences, files_to_replace
@@ -136,7 +136,7 @@ def _check_room(size: float, output: Output, n_rows: int) -> None:
         size,
         f"Keeping {len(output.layers)} layers of {n_rows:,} rows",
         "Pool them, choose fewer layers, stream them to disk with out=",
-        on_host=not any(map(is_tensor, output.layers.values())),
+        device=device_of(*output.layers.values()),
     )
 
 
@@ -178,5 +178,5 @@ def _gather(outputs: Iterable[Output]) -> dict[Any, Any]:
     joined = {}
     for name in list(by_layer):
         parts = by_layer.pop(name)  # so that only one layer is held twice
-        joined[name] = namespace(parts[0]).concatenate(parts)
+        joined[name] = namespace(parts[0]).concat(parts)
     return joined

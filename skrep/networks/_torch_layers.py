@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from .._core._device import is_tensor
 from .._core._progress import progress
 from .._core._types import Array
 from .._core._wording import listing
-from .._inputs._arrays import is_tensor, unwrap
+from .._inputs._arrays import unwrap
 from .._inputs._torch import device_of
 from ..exceptions import Caution, warn_of
 from ._draft import Job, Output

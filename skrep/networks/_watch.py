@@ -187,7 +187,6 @@ class Recording(Mapping[Any, list[Array]]):
                 self._n_bytes,
                 "Keeping what watch has seen",
                 "Watch fewer layers or positions",
-                on_host=True,
             )
             by_row = np.split(found, is_chosen.sum(axis=1).cumsum()[:-1])
             pieces = self._pieces.setdefault(name, {})

@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
 from .._core._columns import TargetColumns
+from .._core._device import is_tensor
 from .._core._memory import check_memory
 from .._core._moments import Moments, merge_moments, moments_of
 from .._core._rows import derive, work_dtype
@@ -17,7 +18,6 @@ from .._core._types import Array
 from .._inputs._arrays import (
     check_features,
     check_row_order,
-    is_tensor,
     unchanged_on_error,
 )
 from .._inputs._labels import require_y

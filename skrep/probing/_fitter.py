@@ -13,7 +13,9 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._core._memory import float64_bytes
 from .._core._sequences import Sequences
-from .._core._types import Array, Rows
+from .._core._statistics import LayerStatistics
+from .._core._types import Array
+from .._inputs._arrays import Kinds
 from .._inputs._targets import Target
 from .._study._predictions import Fitter, FoldModel, Outputs, Request
 from .._study.design._plan import Plan
@@ -29,8 +31,8 @@ from ..exceptions import Caution
 class ProbeFitter(Fitter, Protocol):
     """One way to fit probes."""
 
-    # Whether it reads a layer in blocks, which also works on a cluster.
-    streams: bool
+    # The kinds of rows that it works on as they are.
+    keeps: Kinds
 
     def memory(self, plan: Plan, n_rows: int, width: int) -> float:
         """Estimate the bytes that `fit` takes for a layer of this shape."""
@@ -44,7 +46,12 @@ class ProbeFitter(Fitter, Protocol):
         """Return a clone of the probe for each of several targets, fitted to all X."""
 
     def fit_rows(
-        self, probe: Any, layer: Rows, target: Target, rows: Array, groups: Array | None
+        self,
+        probe: Any,
+        layer: LayerStatistics,
+        target: Target,
+        rows: Array,
+        groups: Array | None,
     ) -> Any:
         """Return a clone of `probe` that is fitted to some rows of a layer."""
 
@@ -76,7 +83,7 @@ class EstimatorModel:
 class EstimatorFitter:
     """Fit a clone of any scikit-learn estimator to each target and control."""
 
-    streams = False
+    keeps: Kinds = ()
 
     def __init__(self, probe: Any, seed: int) -> None:
         self.probe = probe
@@ -93,7 +100,7 @@ class EstimatorFitter:
         return self
 
     def fit(
-        self, plan: Plan, layer: Rows, trains: Mapping[int, Array]
+        self, plan: Plan, layer: LayerStatistics, trains: Mapping[int, Array]
     ) -> Iterator[Mapping[int, FoldModel]]:
         """Yield one model at a time, since each may keep a copy of its rows."""
         for fold, train in trains.items():
@@ -113,12 +120,17 @@ class EstimatorFitter:
         ]
 
     def fit_rows(
-        self, probe: Any, layer: Rows, target: Target, rows: Array, groups: Array | None
+        self,
+        probe: Any,
+        layer: LayerStatistics,
+        target: Target,
+        rows: Array,
+        groups: Array | None,
     ) -> Any:
         """Return a clone of `probe` that is fitted to some rows of a layer."""
         classes = labels_for_estimators(target.classes)
         y = target.values[rows] if classes is None else classes[target.values[rows]]
-        X = layer[rows]
+        X = layer.X[rows]
         X = X.items if isinstance(X, Sequences) else widen(np.asarray(X))
         training_groups = None if groups is None else groups[rows]
         try:
@@ -133,7 +145,7 @@ class EstimatorFitter:
             raise
 
 
-def _copy_for_probe(block: Rows) -> Any:
+def _copy_for_probe(block: Array | Sequences) -> Any:
     """Return rows that a probe may overwrite, or else a list of sequences."""
     return block.items if isinstance(block, Sequences) else block.copy()
 

@@ -61,7 +61,7 @@ def fit_erasure(moments: Moments, shrinkage: float | str = 0.0) -> Erasure:
     share = shrinkage_of(moments, shrinkage)
     scatter = moments.products[0, 0] * ((1 - share) * live) * live.T
     np.fill_diagonal(scatter, moments.products[0, 0].diagonal() * live[:, 0])
-    solved = DirectSolver(scatter, cross).solve(0).x
+    solved = DirectSolver(scatter, cross).solve_at(0)[0]
 
     # Without shrinkage, these are the squared canonical correlations of X and Z.
     values, vectors = linalg.eigh(matmul(cross.T, solved))

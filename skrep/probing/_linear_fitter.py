@@ -4,7 +4,7 @@ An estimator's ``fit`` and a whole study go through the same `LinearFitter.solve
 their results agree.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,10 @@ from sklearn.utils.validation import validate_data
 from .._core._columns import TargetColumns, pick_class, slices_of
 from .._core._linalg import reciprocal
 from .._core._memory import float64_bytes
-from .._core._types import Array, Rows, Split
+from .._core._statistics import LayerStatistics
+from .._core._types import Array, Split
 from .._inputs._arrays import (
+    IN_BLOCKS,
     check_features,
     check_n_rows,
     check_row_order,
@@ -151,7 +153,7 @@ class LinearFitter:
     """The options of a linear probe. Subclasses solve for its weights."""
 
     offers: Collection[OutputKind]
-    streams = True
+    keeps = IN_BLOCKS
 
     def __init__(self, probe: LinearProbe, penalty: Penalty) -> None:
         self.probe = probe
@@ -189,7 +191,11 @@ class LinearFitter:
         raise NotImplementedError
 
     def solve_together(
-        self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
+        self,
+        layer: LayerStatistics,
+        Y: TargetColumns,
+        classes: Sequence[Any],
+        training: Training,
     ) -> list[LinearFit]:
         """Do what `solve` does, for targets that can share all the work."""
         raise NotImplementedError
@@ -199,13 +205,17 @@ class LinearFitter:
         return self.cv is None or not any(Y.n_classes)  # cv may stratify by each
 
     def solve(
-        self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
+        self,
+        layer: LayerStatistics,
+        Y: TargetColumns,
+        classes: Sequence[Any],
+        training: Training,
     ) -> list[LinearFit]:
         """Return the fit of each target in Y, whose labels are in `classes`."""
         if self.can_share(Y):
-            return self.solve_together(X, Y, classes, training)
+            return self.solve_together(layer, Y, classes, training)
         return [
-            self.solve_together(X, alone, [labels], training)[0]
+            self.solve_together(layer, alone, [labels], training)[0]
             for alone, labels in zip(Y.each_target(), classes, strict=True)
         ]
 
@@ -249,16 +259,28 @@ class LinearFitter:
         all_maps = float64_bytes(width * Y.shape[1], n_copies=n_folds)
         return self.solve_memory(n_rows, width, Y) + all_maps
 
+    def expect(
+        self,
+        layer: LayerStatistics,
+        Y: TargetColumns,
+        *stages: Iterable[Array],
+        dtype: Any = float,
+    ) -> None:
+        """Tell a layer which sets of its rows will be fitted."""
+        reserved = self.solve_memory(layer.X.shape[0], layer.X.shape[1], Y)
+        layer.expect(*stages, dtype=dtype, reserved=reserved)
+
     def solve_folds(
-        self, plan: Plan, layer: Rows, trains: Sequence[Array]
+        self, plan: Plan, layer: LayerStatistics, trains: Sequence[Array]
     ) -> Iterator[list[LinearFit]]:
         """Yield the fits of each training set."""
         classes = classes_of_columns(plan)
+        self.expect(layer, plan.columns, trains)
         for train in trains:
             yield self.solve(layer, plan.columns, classes, Training(train, plan.groups))
 
     def fit(
-        self, plan: Plan, layer: Rows, trains: Mapping[int, Array]
+        self, plan: Plan, layer: LayerStatistics, trains: Mapping[int, Array]
     ) -> Iterator[Mapping[int, FoldModel]]:
         """Yield the models of all folds at once, since they are small."""
         sets = list(trains.values())
@@ -273,7 +295,12 @@ class LinearFitter:
         }
 
     def fit_rows(
-        self, probe: Any, layer: Rows, target: Target, rows: Array, groups: Array | None
+        self,
+        probe: Any,
+        layer: LayerStatistics,
+        target: Target,
+        rows: Array,
+        groups: Array | None,
     ) -> Any:
         """Return a clone of `probe` that is fitted to some rows of a layer."""
         training = Training(rows, groups)
@@ -284,7 +311,7 @@ class LinearFitter:
             [rival.solve(layer, Y, classes, training) for rival in self.rivals]
         )
         fitted = clone(probe)
-        fitted.n_features_in_ = layer.shape[1]
+        fitted.n_features_in_ = layer.X.shape[1]
         fits = _by_column(*fits) if target.is_angle else fits
         fitted._store([target], fits, target.values.ndim == 1)
         return fitted
@@ -314,7 +341,7 @@ class LinearFitter:
             targets = [target for of_probe in by_probe for target in of_probe]
             Y = as_columns(targets)
             cost = partial(self.solve_memory, Y=Y)
-            layer = check_features(first, X, reset=True, cost=cost, streams=True)
+            layer = check_features(first, X, reset=True, cost=cost, keeps=IN_BLOCKS)
             n_rows = layer.shape[0]
             check_n_rows(Y.shape[0], n_rows, "y")
             training = Training(
@@ -322,9 +349,9 @@ class LinearFitter:
                 check_groups(groups, n_rows, for_estimator=True),
                 check_weights(sample_weight, n_rows),
             )
-            fits = self.solve(
-                layer, Y, [target.classes for target in targets], training
-            )
+            statistics = LayerStatistics(layer, training.weights)
+            classes = [target.classes for target in targets]
+            fits = self.solve(statistics, Y, classes, training)
             if len(probes) > 1:  # the moments are of all the probes' targets
                 fits = [replace(fit, moments=None) for fit in fits]
 

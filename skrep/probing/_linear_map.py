@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from .._core._device import as_type, to_host
 from .._core._linalg import matmul, reciprocal
 from .._core._moments import Moments
 from .._core._rows import is_in_memory, map_rows, work_dtype
 from .._core._sparse import SparseRows
-from .._core._types import Array, Rows
+from .._core._types import Array, Matrix, Rows
 
 # Float32 products move the eigenvalues of a correlation matrix by up to about 1e-5.
 MIN_SINGLE_PRECISION_ALPHA = 1e-4
@@ -66,7 +67,7 @@ class Penalty:
 
     @property
     def _suits_float32(self) -> bool:
-        is_even = self.standardize and self.boost == 1
+        is_even = self.standardize and not self.n_given
         return bool(is_even and self.alphas[0] >= MIN_SINGLE_PRECISION_ALPHA)
 
 
@@ -135,11 +136,11 @@ def predict(X: Rows, coef: Array, intercept: Array) -> Array:
     )
 
 
-def apply_map(block: Rows, coef: Array, intercept: Array) -> Array:
+def apply_map(block: Matrix, coef: Array, intercept: Array) -> Array:
     """Return ``block @ coef + intercept`` in float64."""
     if isinstance(block, SparseRows):
         return block.matrix @ coef + intercept
-    return matmul(block.astype(float, copy=False), coef) + intercept
+    return to_host(matmul(as_type(block, float), coef)) + intercept
 
 
 def is_improving_at_edge(errors: Array, best: int, margin: float) -> bool:

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._compat import CLASSES, Versioned
 from .._core._columns import pick_class
 from .._core._types import Array
-from .._inputs._arrays import check_features, unwrap
+from .._inputs._arrays import IN_BLOCKS, check_features, unwrap
 from .._inputs._options import check_option, check_real
 from .._inputs._targets import Target, check_classes
 from .._study.metrics._outputs import AccuracyMixin
@@ -54,7 +54,7 @@ class LinearProbe(Versioned, BaseEstimator):
 
     def _outputs(self, X: ArrayLike) -> Array:
         check_is_fitted(self)
-        rows = check_features(self, X, reset=False, streams=True)
+        rows = check_features(self, X, reset=False, keeps=IN_BLOCKS)
         return predict(rows, np.atleast_2d(self.coef_).T, np.ravel(self.intercept_))
 
     def __sklearn_tags__(self) -> Tags:

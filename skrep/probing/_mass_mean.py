@@ -12,10 +12,15 @@ from .._compat import Versioned
 from .._core._columns import pick_class
 from .._core._linalg import matmul
 from .._core._memory import check_memory, float64_bytes
-from .._core._moments import centre, moments_of_sets
+from .._core._moments import centre, rough_moments
 from .._core._rows import map_rows
-from .._core._types import Array
-from .._inputs._arrays import check_features, check_row_order, unchanged_on_error
+from .._core._types import Array, Matrix
+from .._inputs._arrays import (
+    IN_BLOCKS,
+    check_features,
+    check_row_order,
+    unchanged_on_error,
+)
 from .._inputs._labels import check_weights, require_y
 from .._inputs._targets import check_classes, require_classes
 from .._study.metrics._outputs import AccuracyMixin
@@ -77,7 +82,7 @@ class MassMeanProbe(AccuracyMixin, Versioned, BaseEstimator):
         with unchanged_on_error(self):
             require_y(self, y)
             check_row_order(X=X, y=y, sample_weight=sample_weight)
-            layer = check_features(self, X, reset=True, streams=True)
+            layer = check_features(self, X, reset=True, keeps=IN_BLOCKS)
             n_rows, width = layer.shape
             classes, codes = check_classes(y, n_rows)
             weights = check_weights(sample_weight, n_rows)
@@ -89,9 +94,7 @@ class MassMeanProbe(AccuracyMixin, Versioned, BaseEstimator):
                 "Merge classes",
             )
             members = [np.flatnonzero(codes == code) for code in present]
-            by_class = moments_of_sets(
-                [layer], [], members, weights=weights, dtype=float
-            )
+            by_class = rough_moments([layer], [], members, weights=weights, dtype=float)
             self.classes_ = classes[present]
             self.means_ = np.array([moments.means[0] for moments in by_class])
             if len(present) == 2:
@@ -134,17 +137,17 @@ class MassMeanProbe(AccuracyMixin, Versioned, BaseEstimator):
 
     def _scores(self, X: ArrayLike) -> Array:
         check_is_fitted(self)
-        layer = check_features(self, X, reset=False, streams=True)
+        layer = check_features(self, X, reset=False, keeps=IN_BLOCKS)
         middle = self.means_.mean(axis=0)
         directions = np.atleast_2d(self.direction_)
         offsets = np.zeros(1)
         if len(directions) > 1:
             offsets = np.square(directions).sum(axis=1) / 2
 
-        def score_block(block: Array) -> Array:
-            return matmul(centre(block, middle, float), directions.T) - offsets
+        def score_block(block: Matrix) -> Matrix:
+            return matmul(centre(block, middle, float), directions.T)
 
-        return map_rows(score_block, layer, len(directions))
+        return map_rows(score_block, layer, len(directions)) - offsets
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -13,6 +13,7 @@ from .._compat import Versioned
 from .._core._memory import check_memory, float64_bytes
 from .._core._progress import progress
 from .._core._rows import row_blocks
+from .._core._statistics import LayerStatistics
 from .._core._types import Array, Seed
 from .._inputs._arrays import check_features, check_row_order, unchanged_on_error
 from .._inputs._labels import as_array, check_weights, require_y
@@ -261,7 +262,8 @@ def _probabilities(
     parts = []
     try:
         if is_built_in(probe):
-            probe = fitter_for(probe, 0).fit_rows(probe, layer, target, sent, None)
+            statistics = LayerStatistics(layer)
+            probe = fitter_for(probe, 0).fit_rows(probe, statistics, target, sent, None)
         else:
             probe.fit(layer[sent].astype(float), target.labels(target.values[sent]))
         for rows in row_blocks(len(layer), layer.shape[1] + target.n_classes, block):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._config import config_context
-from .._core._device import device_for
+from .._core._device import device_for, is_accelerator
 from .._core._memory import memory_limit
 from .._core._progress import counting
 from .._core._types import Array, Seed
@@ -189,6 +189,15 @@ def _with_defaults(given: dict[str, Any], subject: Subject) -> dict[str, Any]:
     return options
 
 
+def _device_for_layers(model: Any) -> Any:
+    """Return the device on which to probe a model's layers, or None for NumPy."""
+    weight = next(model.parameters(), None) if is_module(model) else None
+    is_there = (
+        weight is not None and not weight.is_meta and is_accelerator(weight.device)
+    )
+    return device_for(weight if is_there else None)
+
+
 def _audit_with_twins(
     model: Any,
     subject: Subject,
@@ -199,7 +208,7 @@ def _audit_with_twins(
 ) -> Audit:
     """Extract the layers, and audit them beside twins that are made one at a time."""
     with TemporaryDirectory(prefix="skrep-", ignore_cleanup_errors=True) as folder:
-        device = device_for(np.float32)  # None keeps the layers as arrays
+        device = _device_for_layers(model)
         try:
             with config_context(memory_gib=SHARE_IN_MEMORY * memory_limit() / 2**30):
                 layers = subject.extract(model, out=device)

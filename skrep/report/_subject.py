@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._inputs._arrays import as_numbers, is_tensor
+from .._core._device import is_tensor
+from .._inputs._arrays import as_numbers
 from .._inputs._texts import holds_texts, is_chat, text_of_chat
 from .._inputs._torch import is_module
 from ..networks import extract_layers, extract_words

@@ -16,7 +16,7 @@ from .._core._memory import check_memory
 from .._core._pca import principal_axes
 from .._core._rows import subsample
 from .._core._types import Array, Rows, Split
-from .._inputs._arrays import check_matrix, is_dask
+from .._inputs._arrays import IN_BLOCKS, check_matrix
 from .._inputs._labels import groups_of
 from .._inputs._layers import Layers, name_layers, read_twins
 from .._inputs._targets import Target
@@ -66,14 +66,14 @@ class Subsample:
 
     def take(self, data: ArrayLike, name: str) -> Array:
         """Validate an array, and return a copy of the chosen rows to keep in memory."""
-        X = check_matrix(data, name, n_rows=self.n_rows, streams=True)
+        X = check_matrix(data, name, n_rows=self.n_rows, keeps=IN_BLOCKS)
         self._n_bytes += len(self.rows) * X.shape[1] * X.dtype.itemsize
         check_memory(
             self._n_bytes,
             "The audit's subsample",
             "Pool the columns or lower max_samples",
         )
-        return np.asarray((X.array if is_dask(data) else X)[self.rows])
+        return np.asarray(X[self.rows])
 
     def watch_twins(self, random_layers: Any, names: Sequence[str]) -> Iterator[Layers]:
         """Yield each twin, and keep its rows as it passes."""

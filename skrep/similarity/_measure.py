@@ -12,6 +12,7 @@ from .._core._memory import check_memory, float64_bytes
 from .._core._rows import read
 from .._core._types import Array, Rows
 from .._inputs._arrays import (
+    Kinds,
     check_matrix,
     check_n_rows,
     check_pair,
@@ -70,7 +71,7 @@ class Measure:
     min_rows = 2
 
     _takes_dissimilarities = False
-    _takes_device_rows = False
+    _keeps: Kinds = ()
     # Those of one job, which has a copy of the measure to itself.
     _cautions: list[Caution]
 
@@ -128,7 +129,7 @@ class Measure:
         text = f"The similarity is undefined (NaN): {name} {why}."
         self._cautions.append(Caution("undefined_similarity", text))
 
-    def _admit(self, layer: Any, name: str, n_rows: int | None = None) -> Rows:
+    def _admit(self, layer: Any, name: str, n_rows: int | None = None) -> Any:
         """Validate one of a user's layers."""
         if not isinstance(layer, Dissimilarities):
             return check_matrix(
@@ -136,7 +137,7 @@ class Measure:
                 name,
                 n_rows=n_rows,
                 cost=self._memory,
-                stays_on_device=self._takes_device_rows,
+                keeps=self._keeps,
             )
         if not self._takes_dissimilarities:
             raise TypeError(
@@ -186,14 +187,14 @@ class BuiltInMeasure(Measure):
     lowest = 0.0
     highest = 1.0
 
-    def _prepare(self, layer: Rows, name: str) -> Any:
+    def _prepare(self, layer: Any, name: str) -> Any:
         return self.prepare(layer, name)
 
     def of(self, A: ArrayLike, B: ArrayLike) -> float:
         """Validate and compare two of a user's arrays, and issue the cautions."""
         measure = self._for_job()
         layers = check_pair(A, B, measure._admit, measure.min_rows)
-        a, b = map(measure.prepare, layers, "AB")
+        a, b = map(measure._prepare, layers, "AB")
         value = np.nan if a is None or b is None else measure.compare(a, b)
         measure._check_layers(layers, ["A", "B"])
         warn_of(measure._cautions, stacklevel=3)

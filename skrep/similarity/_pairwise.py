@@ -50,7 +50,7 @@ class PairMeasure(BuiltInMeasure):
         self, left: Sequence[Any], right: Sequence[Any], right_layers: Sequence[Rows]
     ) -> ByOrder:
         """Return the function that compares all pairs, with the right rows shuffled."""
-        return condensed_products(left, right, len(right_layers[0]))
+        return condensed_products(left, right, right_layers[0].shape[0])
 
 
 class RBFCKA(PairMeasure):
@@ -64,7 +64,7 @@ class RBFCKA(PairMeasure):
         self.min_rows = min_rows(self.debiased)
         self.lowest = -1.0 if self.debiased else 0.0
 
-    def prepare(self, layer: Rows, name: str) -> Any:
+    def prepare(self, layer: Array | Dissimilarities, name: str) -> Any:
         """Return the centred kernel as a unit vector."""
         if isinstance(layer, Dissimilarities):
             if layer.matrix.min() < 0:
@@ -97,7 +97,7 @@ class RSA(PairMeasure):
     lowest = -1.0
     min_rows = 3
 
-    def prepare(self, layer: Rows, name: str) -> Any:
+    def prepare(self, layer: Array | Dissimilarities, name: str) -> Any:
         """Return the centred ranks of the rows' correlations as a unit vector."""
         if isinstance(layer, Dissimilarities):
             ranks = centred_ranks(-squareform(layer.matrix, checks=False))
@@ -143,7 +143,7 @@ class MutualKNN(BuiltInMeasure):
         """Estimate the bytes that a prepared layer and a shuffled copy of it take."""
         return float64_bytes(n_rows * self.n_neighbors, n_copies=4)
 
-    def prepare(self, layer: Rows, name: str) -> Any:
+    def prepare(self, layer: Array | Dissimilarities, name: str) -> Any:
         """Return every row's nearest neighbours."""
         if isinstance(layer, Dissimilarities):
             is_even = not np.ptp(squareform(layer.matrix, checks=False))

@@ -10,7 +10,7 @@ from .._core._memory import check_memory
 from .._core._moments import Pair
 from .._core._progress import progress
 from .._core._types import Array, Rows
-from .._inputs._arrays import RowOrder, check_enough_rows, check_matrix
+from .._inputs._arrays import Kinds, RowOrder, check_enough_rows, check_matrix
 from .._inputs._labels import groups_of
 from .._inputs._layers import Layers, name_layers
 from .._study._sweep import run_jobs
@@ -23,7 +23,7 @@ from ._measure import Measure
 class Grid(NamedTuple):
     """Checked layers, and which of them are a matrix's rows and its columns."""
 
-    layers: list[Rows]
+    layers: list[Any]  # rows, or for some measures `Dissimilarities`
     labels: list[str]  # what errors and cautions call them
     rows: range
     columns: range  # equal to `rows` for one network against itself
@@ -88,7 +88,7 @@ def read_grid(
     sides: Mapping[str, Mapping[str, Any] | Layers],
     measure: Measure,
     *,
-    streams: bool = False,
+    keeps: Kinds = (),
     n_rows: int | None = None,
     row_order: RowOrder | None = None,
 ) -> Grid:
@@ -100,9 +100,9 @@ def read_grid(
         for name, layer in named.items():
             labels.append(_label(name, side, len(sides)))
             row_order.check(layer, labels[-1])
-            if streams:
+            if keeps:
                 layers.append(
-                    check_matrix(layer, labels[-1], n_rows=n_rows, streams=True)
+                    check_matrix(layer, labels[-1], n_rows=n_rows, keeps=keeps)
                 )
             else:
                 layers.append(measure._admit(layer, labels[-1], n_rows))

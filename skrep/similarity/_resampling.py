@@ -296,7 +296,7 @@ def _side_constant_in_unequal_groups(panel: Panel, design: Design) -> range | No
 
 def _is_constant_in(groups: Array, layer: Rows) -> bool:
     if not isinstance(layer, Dissimilarities):
-        return group_leaders(layer, groups) is not None
+        return group_leaders(np.asarray(layer), groups) is not None
     sizes = np.abs(layer.matrix)
     return bool(sizes[groups[:, None] == groups].max() <= ROUNDING * sizes.max())
 
@@ -310,7 +310,7 @@ def _with_side_redrawn(panel: Panel, side: range, order: Array) -> Array:
     return _with_side(panel, grid, side, grid.confounds.redrawn(layers, order))
 
 
-def _with_side(panel: Panel, grid: Grid, side: range, layers: list[Rows]) -> Array:
+def _with_side(panel: Panel, grid: Grid, side: range, layers: list[Any]) -> Array:
     """Return the matrix of a grid in which one side has other layers."""
     rows, columns = grid.sides
     rows, columns = (rows, layers) if side is grid.columns else (layers, columns)

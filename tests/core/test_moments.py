@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from skrep._core import _rows
-from skrep._core._moments import merge_moments, moments_of, moments_of_sets
+from skrep._core._moments import merge_moments, moments_of
+from skrep._core._statistics import LayerStatistics
 
 PAIRS = [(0, 0), (0, 1)]
 
@@ -60,8 +61,40 @@ def test_constant_columns_are_exactly_dead_and_tiny_ones_live(rng):
 def test_sets_may_overlap_and_repeat_rows(rng, n_sets):
     A, B = rng.normal(size=(3000, 3)), rng.normal(size=(3000, 2))
     sets = [rng.integers(3000, size=1000) for _ in range(n_sets)]
-    for rows, moments in zip(sets, moments_of_sets([A, B], PAIRS, sets), strict=True):
-        assert_moments(moments, A[rows], B[rows])
+    layer = LayerStatistics(A)
+    layer.expect(sets)
+    for rows in sets:
+        assert_moments(layer.moments(rows, B, pairs=PAIRS), A[rows], B[rows])
+
+
+@given(
+    seed=st.integers(0, 999),
+    shares=st.lists(st.sampled_from([0.1, 0.6, 0.98, 1]), min_size=1, max_size=4),
+    is_weighted=st.booleans(),
+)
+def test_any_set_follows_from_the_cells_of_others(seed, shares, is_weighted):
+    rng = np.random.default_rng(seed)
+    A = 1e6 + rng.normal(size=(600, 4))
+    weights = rng.integers(3, size=600).astype(float) if is_weighted else None
+    layer = LayerStatistics(A, weights)
+    fold = rng.integers(6, size=600)
+    layer.expect([np.flatnonzero((fold != i) & (fold < 5)) for i in range(5)])
+    for share in shares:
+        B = rng.normal(size=(600, 2))
+        rows = np.flatnonzero((fold != rng.integers(7)) & (rng.random(600) < share))
+        moments = layer.moments(rows, B, pairs=PAIRS, extremes=True)
+        of_rows = None if weights is None else weights[rows]
+        assert_moments(moments, A[rows], B[rows], of_rows, tolerance=1e-8)
+        counted = A[rows] if weights is None else A[rows[of_rows > 0]]
+        assert_allclose(moments.extremes, [counted.min(0), counted.max(0)], rtol=1e-14)
+
+
+def test_rows_that_dwarf_the_others_are_not_subtracted(rng):
+    A, B = rng.normal(size=(2, 600, 3))
+    A[0] = 1e9
+    layer = LayerStatistics(A)
+    layer.expect([np.arange(600)])
+    assert_moments(layer.moments(np.arange(1, 600), B, pairs=PAIRS), A[1:], B[1:])
 
 
 def test_every_finite_float16_is_read_exactly():

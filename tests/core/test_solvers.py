@@ -16,22 +16,22 @@ def test_solution_degrees_of_freedom_and_diagonal(kind, n, d, alpha):
     X, b = rng.normal(size=(n, d)), rng.normal(size=(d, 2))
     inverse = np.linalg.inv(X.T @ X + alpha * np.eye(d))
     solver = kind(X.T @ X, b)
-    solution = solver.solve(alpha)
-    assert_allclose(solver.restore(solution.x), inverse @ b, rtol=1e-6, atol=1e-6)
-    assert solution.dof == pytest.approx(np.trace(X.T @ X @ inverse), abs=1e-7)
+    x, dof = solver.solve(np.array([[alpha]]))
+    assert_allclose(solver.restore(x[0].T), inverse @ b, rtol=1e-6, atol=1e-6)
+    assert dof.item() == pytest.approx(np.trace(X.T @ X @ inverse), abs=1e-7)
     alphas = np.array([alpha])
     assert_allclose(solver.inverse_diagonal(alphas)[0], inverse.diagonal(), rtol=1e-6)
     leverages = (X @ inverse @ X.T).diagonal()
     assert_allclose(solver.inverse_diagonal(alphas, X)[0], leverages, rtol=1e-6)
-    assert_allclose(solver.restore(solution.x), inverse @ b, rtol=1e-6, atol=1e-6)
+    assert_allclose(solver.restore(x[0].T), inverse @ b, rtol=1e-6, atol=1e-6)
 
 
 def test_singular_matrix_gets_the_pseudo_inverse(rng):
     X, b = rng.normal(size=(4, 9)) * np.arange(9), rng.normal(size=(9, 2))
-    solution = DirectSolver(X.T @ X, b).solve(0)
+    x, dof = DirectSolver(X.T @ X, b).solve_at(0)
     expected = np.linalg.pinv(X.T @ X, rcond=1e-12) @ b
-    assert_allclose(solution.x, expected, atol=1e-10)
-    assert solution.dof == 4
+    assert_allclose(x, expected, atol=1e-10)
+    assert dof == 4
 
 
 @pytest.mark.parametrize("size", [1, 5, 160, 330])

@@ -2,23 +2,41 @@
 
 Copies of a row are stored as one point. Tiles of float32 products give a lower bound
 on every distance, with the rounding error taken off; the few points that the bounds
-cannot rule out are then measured in float64.
+cannot rule out are then measured in float64. In a few columns, a k-d tree finds those
+points faster.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.spatial import KDTree
 
-from .._device import is_on_device, to_device
-from .._linalg import matmul
+from .._device import (
+    as_type,
+    beside,
+    device_of,
+    is_accelerator,
+    is_tensor,
+    namespace,
+    to_host,
+    zeros,
+)
+from .._linalg import matmul, sums_of_squares
 from .._memory import float64_bytes
 from .._moments import Moments, moments_of
-from .._rows import map_rows, row_blocks, unit_rows
-from .._types import Array, Rows
+from .._rows import (
+    blocks_of,
+    cached_blocks,
+    map_rows,
+    read,
+    row_blocks,
+    unit_rows,
+)
+from .._types import Array, Matrix, Rows
 from ._pruning import Pruner, products_of_pairs
 from ._tiles import (
     MAX_MIRRORED_POINTS,
@@ -28,9 +46,11 @@ from ._tiles import (
     Tiles,
     mirrored_minima,
 )
+from ._tree import pairs_in_tree, suits_a_tree
 
 QUERY_BLOCK = 1024
-SPARING_QUERY_BLOCK = 4096  # it multiplies each run once for each block
+# For a GPU, a tree, and tiles that multiply each run once for each block.
+LARGE_QUERY_BLOCK = 4096
 FIRST_BLOCK = 256  # it shows what the others can be spared
 
 # A search can spare work on points of this many columns, for this many neighbours.
@@ -75,7 +95,7 @@ class NeighborIndex:
 
     def __init__(
         self,
-        X: Array,
+        X: Rows,
         *,
         cosine: bool = False,
         standardize: bool = False,
@@ -83,30 +103,27 @@ class NeighborIndex:
     ) -> None:
         moments = moments_of([X], [], dtype=float if standardize else None)
         variances = self._set_scales(X, moments, cosine, standardize, name)
+        values = _values_of(X)
         if cosine:
-            self._check_directions(X)
-
-        X = np.ascontiguousarray(X)
-        as_bytes = X.view(np.dtype((np.void, X.itemsize * X.shape[1])))[:, 0]
-        self.rows = np.argsort(as_bytes, kind="stable")  # point by point
-        new = np.ones(len(X), dtype=bool)
-        for block in row_blocks(len(X) - 1, X.shape[1]):
-            new[1:][block] = (X[self.rows[1:][block]] != X[self.rows[block]]).any(
-                axis=1
-            )
-        self.starts = np.flatnonzero(new)
-        self.counts = np.diff(self.starts, append=len(X))
-        self.points = X[self.rows[self.starts]]
-        self.point_of_row = np.empty(len(X), dtype=np.intp)
-        self.point_of_row[self.rows] = new.cumsum() - 1
+            self._check_directions(values)
+        self.point_of_row = _number_distinct_rows(values)
+        self.rows = np.argsort(self.point_of_row, kind="stable")  # point by point
+        self.counts = np.bincount(self.point_of_row)
+        self.starts = self.counts.cumsum() - self.counts
+        self.points = values[self.rows[self.starts]]
 
         self.centre = np.zeros(X.shape[1])
         if cosine:
-            blocks = [X[block] for block in row_blocks(*X.shape)]
-            self.centre = np.sum([self._embed(b).sum(0) for b in blocks], 0) / len(X)
-            variances = np.sum([np.square(self._embed(b)).sum(0) for b in blocks], 0)
+            blocks = [values[block] for block in blocks_of(X)]
+            sums = sum(self._embed(block).sum(0) for block in blocks)
+            self.centre = to_host(sums) / len(values)
+            variances = to_host(sum(sums_of_squares(self._embed(b), 0) for b in blocks))
         self.distance_shares = variances / (variances.sum() or 1)
         self.single = self._operand(self.points, np.float32)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the attributes as arrays, so that no device is needed to load them."""
+        return {name: to_host(value) for name, value in vars(self).items()}
 
     def _set_scales(
         self, X: Rows, moments: Moments, cosine: bool, standardize: bool, name: str
@@ -120,7 +137,7 @@ class NeighborIndex:
         self.scale = moments.inverse_scale(0, standardize=standardize)
         if cosine and not standardize:
             self.scale = np.ones(X.shape[1])
-        variances = moments.squares[0] * self.scale**2 / len(X)
+        variances = moments.squares[0] * self.scale**2 / X.shape[0]
         # Constant columns add the same to all of a query's distances, so come last.
         self.constant = (self.scale == 0) & (not standardize)
         # Distances are found in this unit, so that float32 can hold their squares.
@@ -128,38 +145,42 @@ class NeighborIndex:
         self.scale = self.scale / self.unit
         return variances
 
-    def _check_directions(self, X: Array) -> None:
+    def _check_directions(self, X: Matrix) -> None:
         problem = "equals the mean" if self.mean.any() else "is all zeros"
-        for block in row_blocks(*X.shape):
-            unit_rows(
-                (X[block] - self.mean) * self.scale, self.name, problem, block.start
-            )
+        for block in blocks_of(X):
+            unit_rows(self._scaled(X[block]), self.name, problem, block.start)
 
-    def _embed(self, rows: Array) -> Array:
-        placed = rows - self.mean
-        placed *= self.scale
-        return unit_rows(placed, self.name) - self.centre if self.cosine else placed
+    def _scaled(self, rows: Matrix) -> Matrix:
+        placed = rows - beside(self.mean, rows)
+        placed *= beside(self.scale, rows)
+        return placed
+
+    def _embed(self, rows: Matrix) -> Matrix:
+        if not self.cosine:
+            return self._scaled(rows)
+        return unit_rows(self._scaled(rows), self.name) - beside(self.centre, rows)
 
     def _rounding(self, dtype: type[np.floating]) -> float:
         """Return γ: a squared distance from products errs by at most γ(‖q‖² + ‖x‖²)."""
         return (len(self.scale) + 8) * float(np.finfo(dtype).eps)
 
-    def _operand(self, points: Array, dtype: type[np.floating]) -> Array:
+    def _operand(self, points: Matrix, dtype: type[np.floating]) -> Matrix:
         """Return each point x with a last column of (1 − γ)‖x‖²."""
-        operand = np.empty((len(points), points.shape[1] + 1), dtype)
-        for block in row_blocks(len(points), 32 * points.shape[1]):
+        operand = zeros((len(points), points.shape[1] + 1), dtype, device_of(points))
+        for block in cached_blocks(points):
             operand[block, :-1] = placed = self._embed(points[block])
-            norms = np.einsum("ij,ij->i", placed, placed)
-            operand[block, -1] = norms * (1 - self._rounding(dtype))
+            operand[block, -1] = sums_of_squares(placed, 1) * (
+                1 - self._rounding(dtype)
+            )
         return operand
 
-    def _gaps(self, a: Array, b: Array) -> Array:
+    def _gaps(self, a: Matrix, b: Matrix) -> Matrix:
         if self.cosine:
             return self._embed(a) - self._embed(b)
-        return np.subtract(a, b, dtype=float) * self.scale
+        return (as_type(a, float) - b) * beside(self.scale, a)
 
     def _settle(
-        self, queries: Array, query: Array, point: Array, squared: Array, error: Array
+        self, queries: Matrix, query: Array, point: Array, squared: Array, error: Array
     ) -> None:
         """Measure again, in place, the squared distances whose error could matter."""
         unsure = np.flatnonzero(error > TIE / 4 * squared)
@@ -173,31 +194,51 @@ class NeighborIndex:
             pairs = unsure[crowd := anchors == anchor]
             (a, i), (b, j) = (_distinct(side[pairs]) for side in (query, point))
             a, b = (
-                self._gaps(rows, self.points[[anchor]])
+                self._gaps(rows, self.points[anchor : anchor + 1])
                 for rows in (queries[a], self.points[b])
             )
-            norms = np.square(a).sum(axis=1)[i] + np.square(b).sum(axis=1)[j]
-            squared[pairs] = norms - 2 * matmul(a, b.T)[i, j]
+            norms = to_host(sums_of_squares(a, 1)[i] + sums_of_squares(b, 1)[j])
+            squared[pairs] = norms - 2 * to_host(matmul(a, b.T)[i, j])
             left[crowd] = self._rounding(np.float64) * norms > TIE / 4 * squared[pairs]
-        for block in row_blocks(len(query), 32 * queries.shape[1], unsure[left]):
+        for block in cached_blocks(queries, unsure[left]):
             gaps = self._gaps(queries[query[block]], self.points[point[block]])
-            squared[block] = np.einsum("ij,ij->i", gaps, gaps)
+            squared[block] = to_host(sums_of_squares(gaps, 1))
 
     def _candidates(
         self,
-        queries: Array,
+        queries: Matrix,
+        block: slice,
+        k: int,
+        barred: sparse.coo_array | None,
+        way: Tiles | KDTree,
+    ) -> tuple[Array, Array, Array] | None:
+        """Return pairs that include all the nearest, or None if they are too many."""
+        placed = self._embed(queries)
+        if isinstance(way, Tiles):
+            found = self._pairs_in_tiles(placed, block, k, barred, way)
+        else:
+            found = pairs_in_tree(way, placed, k, barred, TIE)
+        if found is None:
+            return None
+        query, point, squared, error = found
+        self._settle(queries, query, point, squared, error)
+        return _nearest_first(query, point, squared, k, self._floor)
+
+    def _pairs_in_tiles(
+        self,
+        placed: Matrix,
         block: slice,
         k: int,
         barred: sparse.coo_array | None,
         tiles: Tiles,
-    ) -> tuple[Array, Array, Array] | None:
-        """Return pairs that include all the nearest, or None if they are too many."""
+    ) -> tuple[Array, Array, Array, Array] | None:
+        """Return the queries, points, squared distances and errors of some pairs."""
+        xp = namespace(placed)
         dtype = tiles.dtype
         pruner = tiles.pruner
-        placed = self._embed(queries)
         gamma = self._rounding(dtype)
-        norms = np.einsum("ij,ij->i", placed, placed)
-        n_queries, n_points = len(queries), len(self.points)
+        norms = sums_of_squares(placed, 1)
+        n_queries, n_points = len(placed), len(self.points)
         if dtype == np.float32 and (gamma > 0.01 or norms.max() > 1e30):
             return None
         most = MAX_CANDIDATES if n_queries > 1 else np.inf
@@ -210,7 +251,7 @@ class NeighborIndex:
         )
 
         # Bounds leave out the query's own squared length.
-        best = np.full((n_queries, k), np.inf, dtype)
+        best = zeros((n_queries, k), dtype, device_of(placed)) + np.inf
         query, point = np.zeros((2, 0), np.intp)
         bound = np.zeros(0, dtype)
         for strip in tiles.strips(block, short, barred, k):
@@ -219,11 +260,13 @@ class NeighborIndex:
                 askers, points, is_real = strip.most_promising(k + 2)
                 upper = products_of_pairs(self.single, right, points * is_real, askers)
                 upper = np.where(is_real, upper, np.inf).reshape(n_queries, -1)
-            best = np.sort(np.hstack([best, upper]), axis=1)[:, :k]
+            best = xp.sort(xp.concat([best, upper], axis=1), axis=1, stable=False)[
+                :, :k
+            ]
             # k points are no farther than this, since ‖x‖² ≤ 2‖q‖² + 2‖q − x‖².
             reach = (best[:, -1] + norms * (1 + 5 * gamma)) / (1 - 4 * gamma)
             reach = reach * (1 + 2 * TIE) + self._floor
-            limit = np.minimum(reach - norms * (1 - gamma), np.finfo(dtype).max)
+            limit = (reach - norms * (1 - gamma)).clip(max=float(np.finfo(dtype).max))
 
             near = strip.within(limit)
             if near is None or len(near[0]) > most:
@@ -234,14 +277,13 @@ class NeighborIndex:
             query = np.concatenate([query, askers])
             point = np.concatenate([point, points])
             bound = np.concatenate([bound, bounds])
-            is_kept = bound <= limit[query]
+            is_kept = bound <= to_host(limit)[query]
             query, point, bound = query[is_kept], point[is_kept], bound[is_kept]
             if len(query) > most:
                 return None
-        squared = bound + norms[query]
-        error = gamma * (6 * norms[query] + 4 * squared)
-        self._settle(queries, query, point, squared, error)
-        return _nearest_first(query, point, squared, k, self._floor)
+        of_queries = to_host(norms)[query]
+        squared = bound + of_queries
+        return query, point, squared, gamma * (6 * of_queries + 4 * squared)
 
     @property
     def _floor(self) -> float:
@@ -249,22 +291,30 @@ class NeighborIndex:
         return 1e-28 if self.cosine else 0.0
 
     def search(
-        self, queries: Array, k: int, groups: Array | None = None
+        self, queries: Any, k: int, groups: Array | None = None
     ) -> Iterator[Neighbors]:
         """Yield the neighbours of `queries`, block by block.
 
         With `groups`, the queries are the index's own rows, and none gets a neighbour
         from its own group.
         """
+        queries = beside(_values_of(queries), self.points)
         if self.cosine:
             self._check_directions(queries)
         barring = None if groups is None else OwnGroups(self, groups)
-        operand = to_device(self.single)
         strategies = Strategies(
-            [Tiles(operand.__getitem__, len(self.points), np.float32)],
+            [Tiles(self.single.__getitem__, len(self.points), np.float32)],
             Tiles(self._double_operand, len(self.points), np.float64),
         )
-        largest_size = int(np.clip(MAX_CANDIDATES // (4 * k), 1, QUERY_BLOCK))
+        has_tree = not is_tensor(queries) and suits_a_tree(
+            self.points.shape, len(queries), k
+        )
+        if has_tree:
+            points = self._embed(self.points)
+            strategies.fast.insert(0, KDTree(points, balanced_tree=False))
+        is_large = has_tree or is_accelerator(device_of(queries))
+        most = LARGE_QUERY_BLOCK if is_large else QUERY_BLOCK
+        largest_size = int(np.clip(MAX_CANDIDATES // (4 * k), 1, most))
         size = min(largest_size, FIRST_BLOCK)
         start = 0
         while start < len(queries):
@@ -284,16 +334,16 @@ class NeighborIndex:
             if barring is not None:
                 counts = counts - barring.n_barred_rows(block.start + query, point)
             nearest = share_places(block, query, point, squared, counts, k, self._floor)
-            if start == 0 and not strategies.has_failed and not is_on_device(operand):
+            if start == 0 and not strategies.has_failed and not is_tensor(queries):
                 sparing = self._sparing_tiles(queries, k, groups, nearest)
                 if sparing is not None:
                     strategies.fast.insert(0, sparing)
-                    largest_size = SPARING_QUERY_BLOCK
+                    largest_size = LARGE_QUERY_BLOCK
             yield nearest
             start = block.stop
             size = min(4 * size, largest_size)
 
-    def _double_operand(self, points: slice) -> Array:
+    def _double_operand(self, points: slice) -> Matrix:
         return self._operand(self.points[points], np.float64)
 
     def _sparing_tiles(
@@ -321,7 +371,7 @@ class NeighborIndex:
         table = mirrored_minima(operand, np.where(is_mixed, -1, least))
         return replace(tiles, table=table, point_of_query=self.point_of_row)
 
-    def kneighbors(self, queries: Array, k: int) -> tuple[Array, Array]:
+    def kneighbors(self, queries: Any, k: int) -> tuple[Array, Array]:
         """Return distances and rows, of shape (n, k); ties go to the earlier row."""
         squared = np.empty((len(queries), k))
         rows = np.empty((len(queries), k), np.intp)
@@ -340,7 +390,7 @@ class NeighborIndex:
         return np.hypot(np.sqrt(squared) * self.unit, apart), rows
 
     def _along_constant_columns(self, block: Array) -> Array:
-        gaps = block[:, self.constant] - self.mean[self.constant]
+        gaps = to_host(block[:, self.constant]) - self.mean[self.constant]
         return np.linalg.norm(gaps, axis=1, keepdims=True)
 
 
@@ -370,10 +420,31 @@ class OwnGroups:
         return self.n_rows[self.groups[query], point]
 
 
-def _as_right_factor(placed: Array, dtype: type[np.floating]) -> Array:
+def _values_of(X: Any) -> Matrix:
+    """Return rows as a tensor or an array, in which half precision stays so."""
+    return X if isinstance(X, np.ndarray) else read(X)
+
+
+def _number_distinct_rows(X: Matrix) -> Array:
+    """Return a number for each row, from 0 on, which its copies share."""
+    if is_tensor(X):
+        return to_host(X.unique(dim=0, return_inverse=True)[1])
+    X = np.ascontiguousarray(X)
+    as_bytes = X.view(np.dtype((np.void, X.itemsize * X.shape[1])))[:, 0]
+    rows = np.argsort(as_bytes, kind="stable")
+    is_new = np.zeros(len(X), dtype=bool)
+    for block in row_blocks(len(X) - 1, X.shape[1]):
+        is_new[1:][block] = (X[rows[1:][block]] != X[rows[block]]).any(axis=1)
+    numbers = np.empty(len(X), dtype=np.intp)
+    numbers[rows] = is_new.cumsum()
+    return numbers
+
+
+def _as_right_factor(placed: Matrix, dtype: type[np.floating]) -> Matrix:
     """Return rows whose products with an operand are ‖x‖² − 2·q·x."""
-    factor = np.ones((len(placed), placed.shape[1] + 1), dtype)
-    np.multiply(placed, -2, out=factor[:, :-1], casting="same_kind")
+    factor = zeros((len(placed), placed.shape[1] + 1), dtype, device_of(placed))
+    factor[:, :-1] = -2 * placed
+    factor[:, -1] = 1
     return factor
 
 

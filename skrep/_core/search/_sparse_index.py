@@ -57,7 +57,7 @@ class SparseIndex(NeighborIndex):
         self.distance_shares = variances / (variances.sum() or 1)
 
     @property
-    def points(self) -> SparseRows:  # type: ignore[override]
+    def points(self) -> SparseRows:
         """The distinct rows."""
         return SparseRows(self.matrix)
 
@@ -90,8 +90,8 @@ class SparseIndex(NeighborIndex):
         points = self._placed(self.points)
         of_points = self._squared_norms(self.points)
         step = max(MAX_CANDIDATES // len(of_points), 1)
-        for start in range(0, len(queries), step):
-            block = slice(start, min(start + step, len(queries)))
+        for start in range(0, queries.shape[0], step):
+            block = slice(start, min(start + step, queries.shape[0]))
             asked = SparseRows.of(queries[block])
             norms = self._squared_norms(asked, start)[:, None]
             products = self._placed(asked).products_with(points)

@@ -12,15 +12,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import sparse
+from scipy.spatial import KDTree
 
-from .._device import beside, namespace, to_device, to_host
+from .._device import beside, device_of, is_accelerator, namespace, to_host
 from .._linalg import blas_matmul_into, matmul
-from .._types import Array
+from .._types import Array, Matrix
 from ._pruning import Pruner
 
 T = TypeVar("T")
 
 POINT_BLOCK = 2048
+ACCELERATOR_POINT_BLOCK = 2**14
 RUN_LENGTH = 64  # a power of 2
 FAR_AWAY = 1e30
 MAX_BOUNDS_READ = 2**25
@@ -36,29 +38,27 @@ MAX_MIRRORED_POINTS = 2**16
 class Strip(NamedTuple):
     """The bounds from some queries to consecutive runs of points."""
 
-    minima: Array  # (n_runs, n_queries)
+    minima: Matrix  # (n_runs, n_queries)
     # Maps ascending runs, and a query for each, to bounds of shape (n, run_length).
-    read: Callable[[Array, Array], Array]
+    read: Callable[[Matrix, Matrix], Matrix]
     first_point: int
     run_length: int
     # Whether the minima are near the distances to points that are not barred.
     is_tight: bool
 
-    def within(self, limit: Array) -> tuple[Array, Array, Array] | None:
+    def within(self, limit: Matrix) -> tuple[Array, Array, Array] | None:
         """Return the queries, points and bounds of the pairs up to a query's limit.
 
         Returns None if the limits rule out too little.
         """
-        runs, askers = np.divmod(np.flatnonzero(self.minima <= limit), len(limit))
+        runs, askers = _places_of(self.minima <= limit)
         run_length = self.run_length
         if len(runs) * run_length > MAX_BOUNDS_READ:
             return None
         values = self.read(runs, askers)
-        hits, places = np.divmod(
-            np.flatnonzero(values <= limit[askers, None]), run_length
-        )
+        hits, places = _places_of(values <= limit[askers, None])
         points = self.first_point + runs[hits] * run_length + places
-        return askers[hits], points, values[hits, places]
+        return to_host(askers[hits]), to_host(points), to_host(values[hits, places])
 
     def most_promising(self, count: int) -> tuple[Array, Array, Array]:
         """Return each query's best point in its best runs, and which are not barred."""
@@ -70,6 +70,12 @@ class Strip(NamedTuple):
         values = self.read(runs[order], askers[order])[order.argsort()]
         points = self.first_point + runs * self.run_length + values.argmin(axis=1)
         return askers, points, np.isfinite(values.min(axis=1))
+
+
+def _places_of(is_true: Matrix) -> tuple[Matrix, Matrix]:
+    """Return the rows and columns of the true entries. A flat search is faster."""
+    (places,) = namespace(is_true).nonzero(is_true.reshape(-1))
+    return places // is_true.shape[1], places % is_true.shape[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,12 +94,13 @@ class Tiles:
         run_length = int(
             np.clip(min(self.n_points, POINT_BLOCK) // (4 * k), 1, RUN_LENGTH)
         )
-        step = POINT_BLOCK // run_length * run_length
-        right = to_device(right)
+        is_large = is_accelerator(device_of(right))
+        step = ACCELERATOR_POINT_BLOCK if is_large else POINT_BLOCK
+        step -= step % run_length
         for start in range(0, self.n_points, step):
-            left = to_device(self.read(slice(start, start + step)))
+            left = self.read(slice(start, start + step))
             runs = _tile(left, right, start, barred, run_length)
-            minima = to_host(namespace(runs).amin(runs, 1))
+            minima = namespace(runs).min(runs, axis=1)
             yield Strip(
                 minima, partial(_look_up, runs), start, run_length, is_tight=True
             )
@@ -161,17 +168,20 @@ class SparingTiles(Tiles):
 
 
 class Strategies:
-    """The tiles that a search may use: fast ones that may fail, and a safe one."""
+    """The ways that a search may go: fast ones that may fail, and a safe one."""
 
-    def __init__(self, fast: list[Tiles], safe: Tiles) -> None:
+    def __init__(self, fast: list[Tiles | KDTree], safe: Tiles) -> None:
         self.fast = fast
         self.safe = safe
         self.has_failed = False
-        # Tiles that have failed are not tried again before this query.
-        self._rests_until: dict[Tiles, int] = {}
+        # Ways that have failed are not tried again before this query.
+        self._rests_until: dict[Tiles | KDTree, int] = {}
 
     def first_success(
-        self, attempt: Callable[[Tiles], T | None], block: slice, block_size: int
+        self,
+        attempt: Callable[[Tiles | KDTree], T | None],
+        block: slice,
+        block_size: int,
     ) -> T | None:
         """Try each way on a block of queries, and return the first result."""
         rested = [w for w in self.fast if self._rests_until.get(w, 0) <= block.start]
@@ -247,5 +257,5 @@ def _tile(
     return tile.reshape(-1, run_length, len(right))
 
 
-def _look_up(tile: Any, runs: Array, askers: Array) -> Array:
-    return to_host(tile[beside(runs, tile), :, beside(askers, tile)])
+def _look_up(tile: Matrix, runs: Matrix, askers: Matrix) -> Matrix:
+    return tile[runs, :, askers]

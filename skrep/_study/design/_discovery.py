@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..._core._types import Array, Rows
-from ..._inputs._arrays import check_matrix
+from ..._inputs._arrays import as_rows
 from ..._inputs._layers import Layers
 from ..._inputs._targets import Target
 from ._copies import (
@@ -213,19 +213,14 @@ class _Glances(Sequence[Rows]):
     def __len__(self) -> int:
         return len(self._layers)
 
-    def __getitem__(self, index: Any) -> Rows:
+    def __getitem__(self, index: Any) -> Any:
         if not isinstance(self._layers, Layers):
             return self._layers[index]
         name = list(self._layers)[index]
         if name not in self._latest:
             self._latest.clear()
-            self._latest[name] = check_matrix(
-                self._layers[name],
-                f"Layer {name!r}",
-                n_rows=self._n_rows,
-                streams=True,
-                is_glance=True,
-            )
+            label = f"Layer {name!r}"
+            self._latest[name] = as_rows(self._layers[name], label, self._n_rows)
         return self._latest[name]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any
 from zlib import crc32
@@ -86,7 +87,7 @@ class Plan:
         """Say in one sentence what is assumed."""
         return f"{self.design.describe()}, {self.folds.describe()}"
 
-    @property
+    @cached_property
     def columns(self) -> TargetColumns:
         """All targets and controls, as the columns of a linear model."""
         return TargetColumns(

@@ -9,6 +9,7 @@ from scipy.special import stdtr
 from ..._core._linalg import eigh, matmul
 from ..._core._moments import centre
 from ..._core._rows import map_rows, take_rows
+from ..._core._statistics import LayerStatistics
 from ..._core._types import Array, Rows
 from ..._inputs._dissimilarities import Dissimilarities
 from ..design._design import Design
@@ -71,7 +72,9 @@ def pvalues_in_order(
         else:
             blocks = blocks_of_units(design.units[0], seed)
             all_rows = np.ones(design.n_rows, dtype=bool)
-            test.add_units(sketch, design, batches, blocks, all_rows, given=given)
+            test.add_units(
+                LayerStatistics(sketch), design, batches, blocks, all_rows, given=given
+            )
     pvalues = np.full((len(layers), len(others)), np.nan)
     for cell, outcome in test.outcomes.items():
         if not outcome.is_undecided:

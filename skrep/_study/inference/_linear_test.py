@@ -15,6 +15,7 @@ import numpy as np
 from ..._core._moments import moments_of
 from ..._core._residuals import Regressors
 from ..._core._rows import derive, side_by_side, take_rows, work_dtype
+from ..._core._statistics import GRAM, LayerStatistics
 from ..._core._types import Array, Rows
 from ..._inputs._targets import Target
 from ..design._design import Design
@@ -29,6 +30,7 @@ from ._products import (
     RidgeGeometry,
     block_means,
     block_products,
+    is_wide,
     targets_at_a_time,
 )
 from ._rare_groups import classes_of_groups, cosines_of_groups, permuted_groups
@@ -75,7 +77,7 @@ class LinearTest:
 
     def add_tasks(
         self,
-        layer: Rows,
+        statistics: LayerStatistics,
         plan: Plan,
         tasks: Mapping[Any, Task],
         *,
@@ -87,6 +89,7 @@ class LinearTest:
         `is_between` tells that the plan trains in one domain and scores in another.
         Given columns that are too many for a regression leave a task untested.
         """
+        layer = statistics.X
         together = defaultdict(list)
         for key, task in tasks.items():
             together[id(task.splits)].append(key)
@@ -106,7 +109,7 @@ class LinearTest:
                 known = np.arange(plan.n_rows)[targets[keys[0]].known_rows]
                 blocks = (blocks_between if is_between else blocks_of)(plan)
                 self.add_units(
-                    layer,
+                    statistics,
                     plan.design,
                     batches,
                     blocks.among(known),
@@ -128,7 +131,7 @@ class LinearTest:
 
     def add_units(
         self,
-        layer: Rows,
+        statistics: LayerStatistics,
         design: Design,
         batches: Sequence[tuple[list[Any], Columns]],
         blocks: Blocks,
@@ -148,12 +151,14 @@ class LinearTest:
             return
         given = _with_batches(given, design)
         rows = np.flatnonzero(blocks.of_row >= 0)
+        trained = np.flatnonzero(is_trained)
         tie = 0.0
-        if given is not None:
+        if given is None:
+            geometry = _geometry_of(statistics, trained)
+        else:
             regressors = Regressors.of(given, rows)
-            layer = regressors.residuals(layer)
             tie = _tie_of_units(regressors, blocks)
-        geometry = RidgeGeometry(layer, np.flatnonzero(is_trained))
+            geometry = _geometry_of_residuals(statistics, trained, regressors)
 
         for keys, Y in batches:
             if given is not None:
@@ -194,7 +199,7 @@ class LinearTest:
                 self.outcomes |= dict.fromkeys(keys, Outcome(is_undecided=True))
             return
 
-        removed = trends(kept, sides, [Y for _, Y in batches])
+        removed: Rows = trends(kept, sides, [Y for _, Y in batches])
         if given is not None:
             filtered = prewhitening.apply(given)
             width = filtered.shape[1] + removed.shape[1]
@@ -256,6 +261,25 @@ class LinearTest:
             n_rounds += 1
         pvalue = (1 + n_reached) / (1 + n_rounds * n_draws)
         return Outcome(observed.max(), observed.min(), pvalue)
+
+
+def _geometry_of(statistics: LayerStatistics, rows: Array) -> RidgeGeometry:
+    """Return the axes of a probe on some rows, from the products that probes made."""
+    pairs = [] if is_wide(statistics.X) else [GRAM]
+    return RidgeGeometry(statistics.X, rows, statistics.moments(rows, pairs=pairs))
+
+
+def _geometry_of_residuals(
+    statistics: LayerStatistics, rows: Array, regressors: Regressors
+) -> RidgeGeometry:
+    """Do the same for what some regressors leave of the layer."""
+    regression = regressors.regress(statistics.X)
+    residuals = regression.residuals(statistics.X, regressors.columns)
+    if is_wide(residuals) or not np.array_equal(rows, np.asarray(regressors.rows)):
+        return RidgeGeometry(residuals, rows)
+    # What is left may be a millionth of the whole, which float32 would lose.
+    whole = statistics.moments(rows, pairs=[GRAM], dtype=float)
+    return RidgeGeometry(residuals, rows, regression.moments_left(whole))
 
 
 def _in_batches(

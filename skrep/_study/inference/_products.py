@@ -14,10 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from ..._core._linalg import eigh, lower_gram, matmul, reciprocal
-from ..._core._moments import moments_of, standardise
-from ..._core._rows import Derived, is_in_memory, load, reduce_rows, row_blocks
-from ..._core._types import Array, Rows
+from ..._core._device import beside, device_of, to_host, zeros
+from ..._core._linalg import eigh, lower_gram, matmul, reciprocal, rescaled
+from ..._core._moments import Moments, moments_of, standardise
+from ..._core._rows import (
+    Derived,
+    blocks_of,
+    is_in_memory,
+    reduce_rows,
+    rows_of_matrix,
+)
+from ..._core._statistics import GRAM
+from ..._core._types import Array, Matrix, Rows
 from ..._core._wide import Standardised
 from ..._inputs._targets import Target, as_columns
 from ..design._memory import class_mixer, uncorrelated
@@ -76,37 +84,48 @@ class Products(NamedTuple):
 
 
 class RidgeGeometry:
-    """A layer, with the axes of a ridge probe on some of its rows, standardised."""
+    """A layer, with the axes of a ridge probe on some of its rows, standardised.
 
-    def __init__(self, layer: Rows, rows: Array) -> None:
-        is_wide = layer.shape[1] > layer.shape[0] and is_in_memory(layer)
-        moments = moments_of([layer], [] if is_wide else [(0, 0)], rows)
+    `moments` are those of the rows, with XᵀX unless the layer `is_wide`.
+    """
+
+    def __init__(
+        self, layer: Rows, rows: Array, moments: Moments | None = None
+    ) -> None:
+        if moments is None:
+            moments = moments_of([layer], [] if is_wide(layer) else [GRAM], rows)
         self.mean = moments.means[0]
         self.scale = moments.inverse_scale(0)
-        self.vectors: Array | None = None  # None if the columns are the axes
-        if is_wide:
-            layer, squares = _along_principal_axes(layer, self.mean, self.scale)
-            self.mean, self.scale = np.zeros(len(layer)), np.ones(len(layer))
-        if not is_wide:
-            matrix = moments.products[0, 0] * self.scale * self.scale[:, None]
+        self.vectors: Matrix | None = None  # None if the columns are the axes
+        if not is_wide(layer):
+            matrix = rescaled(moments.products[GRAM], self.scale, self.scale)
             squares, self.vectors = eigh(matrix, overwrite=True)
-        elif len(rows) < len(layer):
-            squares, self.vectors = eigh(lower_gram(layer[rows]), overwrite=True)
+        else:
+            square, squares = _along_principal_axes(layer, self.mean, self.scale)
+            layer = rows_of_matrix(square)
+            self.mean, self.scale = np.zeros(len(square)), np.ones(len(square))
+            if len(rows) < len(square):
+                squares, self.vectors = eigh(lower_gram(square[rows]), overwrite=True)
         self.layer = layer
-        self.values = np.maximum(squares / len(rows), 0)
+        self.values = np.maximum(to_host(squares) / len(rows), 0)
 
-    def along_axes(self, X: Array) -> Array:
+    def along_axes(self, X: Matrix) -> Array:
         """Return the coordinates of some standardised rows."""
-        return X if self.vectors is None else matmul(X, self.vectors)
+        return to_host(X if self.vectors is None else matmul(X, self.vectors))
+
+
+def is_wide(layer: Rows) -> bool:
+    """Tell whether a layer's axes are found from the products between its rows."""
+    return layer.shape[1] > layer.shape[0] and is_in_memory(layer)
 
 
 def _along_principal_axes(
     layer: Rows, mean: Array, scale: Array
-) -> tuple[Array, Array]:
+) -> tuple[Matrix, Matrix]:
     """Return a wide layer's standardised rows as a square array, and its squares."""
     gram = Standardised(layer, slice(None), mean, scale).lower_gram()
     squares, vectors = eigh(gram, overwrite=True)
-    vectors *= np.sqrt(np.maximum(squares, 0))
+    vectors *= squares.clip(min=0) ** 0.5
     return vectors, squares
 
 
@@ -239,20 +258,22 @@ def _block_sums(
     scale: Array,
 ) -> tuple[Array, Array]:
     """Return each block's sum of [1, y]ᵀ[1, x], and of the squares of y."""
-    sums = np.zeros((n_blocks, 1 + Y.shape[1], 1 + X.shape[1]))
+    of_targets = np.zeros((n_blocks, 1 + Y.shape[1], 1))
+    of_layer = zeros((n_blocks, 1 + Y.shape[1], X.shape[1]), device=device_of(X))
     squares = np.zeros((n_blocks, Y.shape[1]))
     rows = rows[np.argsort(of_row[rows], kind="stable")]
-    for some in row_blocks(X.shape[0], X.shape[1] + Y.shape[1], rows):
-        x = standardise(load(X[some]), mean, scale, float)
+    for some in blocks_of(X, rows, X.shape[1] + Y.shape[1]):
+        x = standardise(X[some], mean, scale, float)
         y = np.column_stack([np.ones(len(some)), np.asarray(Y[some], dtype=float)])
         present, starts = np.unique(of_row[some], return_index=True)
-        sums[present, :, 0] += np.add.reduceat(y, starts)
+        of_targets[present, :, 0] += np.add.reduceat(y, starts)
         squares[present] += np.add.reduceat(y[:, 1:] ** 2, starts)
+        y = beside(y, x)
         for block, of_block in zip(
             present, map(slice, starts, [*starts[1:], None]), strict=True
         ):
-            sums[block, :, 1:] += matmul(y[of_block].T, x[of_block])
-    return sums, squares
+            matmul(y[of_block].T, x[of_block], add_to=of_layer[block])
+    return np.concatenate([of_targets, to_host(of_layer)], axis=2), squares
 
 
 def add_up(parts: Sequence[tuple[Array, ...]]) -> tuple[Any, ...]:

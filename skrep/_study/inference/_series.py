@@ -15,10 +15,11 @@ from numpy.polynomial.legendre import legvander
 from scipy import fft, linalg, sparse
 from scipy.signal import fftconvolve
 
+from ..._core._device import to_host
 from ..._core._filters import filter_rows
 from ..._core._linalg import matmul, reciprocal
 from ..._core._moments import centred_copy, standardise
-from ..._core._rows import load, reduce_rows, row_blocks, take_rows
+from ..._core._rows import reduce_rows, row_blocks, take_rows
 from ..._core._types import Array, Rows
 from ..design._memory import (
     MIN_ROWS,
@@ -228,7 +229,7 @@ def _bin_sums(
     crossed = np.zeros((Y.shape[1], X.shape[1]))
     squares = np.zeros(Y.shape[1])
     for block in row_blocks(X.shape[0], X.shape[1] + Y.shape[1]):
-        x = np.asarray(standardise(load(X[block]), mean, scale, np.float32))
+        x = to_host(standardise(X[block], mean, scale, np.float32))
         y = np.asarray(Y[block], dtype=np.float32)
         in_bin = sparse.eye_array(n_bins, dtype=np.float32, format="csc")[
             :, bins[block]

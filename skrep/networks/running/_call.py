@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from inspect import signature
 from typing import Any
 
+from ..._core._device import is_tensor
 from ..._core._types import Array
-from ..._inputs._arrays import is_tensor
 from ..._inputs._torch import is_hugging_face
 from ._batch import MARKS_PADDING_BY_TRUE, Batch, input_axes
 from ._places import Runner, has_two_orders, main_tensor, map_tensors

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._core._device import is_tensor
 from ..._core._types import Array
-from ..._inputs._arrays import as_numbers, is_tensor
+from ..._inputs._arrays import as_numbers
 from ..._inputs._torch import as_input
 from ._batch import WHOLE_BATCHES, Batch
 from ._padding import PaddingIds

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core._device import is_tensor
 from ..._core._types import Array
-from ..._inputs._arrays import is_tensor, unwrap
+from ..._inputs._arrays import unwrap
 from ..._inputs._labels import as_array
 from ..._inputs._torch import outermost_hugging_face, shared_change
 from ._tokens import UNKNOWN_ID, Tokens

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core._device import is_tensor
 from ..._core._types import Array
-from ..._inputs._arrays import is_tensor, unwrap
+from ..._inputs._arrays import unwrap
 from ._batch import Batch
 from ._call import UNKNOWN_LENGTH, Call
 from ._generation import Generation, Pace, Prompts, Texts, present_generation

@@ -16,7 +16,7 @@ from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
 
-from ..._inputs._arrays import is_tensor
+from ..._core._device import is_tensor
 from ..._inputs._torch import outermost_hugging_face
 from ._batch import Batch
 from ._hooks import Hooks

@@ -5,7 +5,7 @@ from collections import Counter
 from inspect import signature
 from typing import Any, NamedTuple
 
-from ..._inputs._arrays import is_tensor
+from ..._core._device import is_tensor
 from ..._inputs._torch import is_module, outermost_hugging_face
 from ._batch import Batch, input_axes
 from ._places import Place, Runner, main_tensor, states_in

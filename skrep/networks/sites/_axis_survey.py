@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from ..._inputs._arrays import is_tensor
+from ..._core._device import is_tensor
 from ..._inputs._torch import count_virtual_tokens
 from ..running._batch import Batch, InputAxis, input_axes
 from ..running._places import COUPLING_SLACK, Place, Runner, are_close, unpack

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._inputs._arrays import is_tensor
+from ..._core._device import is_tensor
 from ..running._batch import Batch, InputAxis
 from ..running._hooks import Hooks, experimenting
 from ..running._places import Place, main_tensor, map_tensors, unpack

@@ -10,7 +10,7 @@ from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..._inputs._arrays import is_tensor
+from ..._core._device import is_tensor
 from ..._inputs._torch import is_hugging_face, outermost_hugging_face, uncompiled
 from ...exceptions import Caution, warn_of
 from ..running._feed import Feed

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from ..._core._columns import TargetColumns
 from ..._core._memory import float64_bytes, memory_limit
-from ..._core._types import Array, Rows, Split
+from ..._core._statistics import LayerStatistics
+from ..._core._types import Array, Split
 from ..._inputs._targets import Target, require_classes
 from ..._study.design._folds import inner_splits
 from ..._study.design._plan import Plan
@@ -38,27 +39,30 @@ class LogisticFitter(LinearFitter):
         return inner_splits(n_rows, groups, N_LOGISTIC_FOLDS)
 
     def solve_together(
-        self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
+        self,
+        layer: LayerStatistics,
+        Y: TargetColumns,
+        classes: Sequence[Any],
+        training: Training,
     ) -> list[LinearFit]:
         """Do what `solve` does, for targets that can share all the work."""
         (fits,) = fit_logistic(
-            X,
+            layer,
             Y,
             self.penalty,
             [training.rows],
             splits=self.inner_splits(Y, training),
-            weights=training.weights,
             class_factors=partial(self._factors, classes),
         )
         return fits
 
     def solve_folds(
-        self, plan: Plan, layer: Rows, trains: Sequence[Array]
+        self, plan: Plan, layer: LayerStatistics, trains: Sequence[Array]
     ) -> Iterator[list[LinearFit]]:
         """Yield each training set's fits; at one alpha, they step together."""
         Y = plan.columns
         n_outputs = len(trains) * _n_outputs(Y)
-        n_rows, width = layer.shape
+        n_rows, width = layer.X.shape
         needed = logistic_memory(n_rows, width, n_outputs, 0)
         needed += float64_bytes(len(trains) * n_rows, n_copies=2)  # the rows' weights
         is_small = len(trains) <= MAX_JOINT_FOLDS and needed < memory_limit()
@@ -68,6 +72,7 @@ class LogisticFitter(LinearFitter):
             task.metric._choose_output(self.offers, "the probe") == "probabilities"
             for task in plan.tasks
         )
+        layer.expect(trains, reserved=needed)
         try:
             all_fits = fit_logistic(
                 layer,

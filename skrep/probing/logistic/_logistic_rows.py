@@ -6,26 +6,27 @@ Large layers stay where they are, and each step of the solver reads them in bloc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core._columns import slices_of
 from ..._core._device import (
-    add_to,
     as_type,
     beside,
-    device_for,
+    device_of,
     dtype_of,
-    is_on_device,
+    is_accelerator,
+    is_tensor,
     namespace,
     to_device,
     to_host,
     zeros,
 )
 from ..._core._linalg import dot_rows, matmul
-from ..._core._rows import load, reduce_rows, row_blocks
-from ..._core._types import Array, Rows
+from ..._core._rows import blocks_of, is_in_memory, read, reduce_rows
+from ..._core._types import Array, Matrix, Rows
 
 # On the CPU, fits with this many classes in all are evaluated at a time, in the cache.
 CLASSES_AT_A_TIME = 64
@@ -51,14 +52,22 @@ class LossSums(NamedTuple):
     A fit's first class has no output. Its logit is 0, and the others' are relative.
     """
 
-    loss: Array  # (n_fits,)
-    by_feature: Array  # (n_outputs, n_features): the gradient by the weights
-    by_intercept: Array  # (n_outputs,)
-    curvature: Array  # (n_outputs + n_fits,): p(1 − p), for the first classes too
+    loss: Matrix  # (n_fits,)
+    gradient: Matrix  # (n_outputs, n_features + 1): by the weights and the intercept
+    curvature: Matrix  # (n_outputs + n_fits,): p(1 − p), for the first classes too
+
+    def in_host(self) -> "LossSums":
+        """Return the sums as arrays, which come from a device in one copy."""
+        if not is_tensor(self.loss):
+            return self
+        flat = to_host(namespace(self.loss).concat(self, axis=None))
+        places = slices_of(prod(sums.shape) for sums in self)
+        pairs = zip(places, self, strict=True)
+        return LossSums(*(flat[place].reshape(sums.shape) for place, sums in pairs))
 
 
-# Maps weights of shape (n_outputs, n_features), and intercepts, to their sums.
-Loss = Callable[[Array, Array], LossSums]
+# Maps each output's weights and intercept, as one row, to the sums.
+Loss = Callable[[Matrix], LossSums]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +82,9 @@ class TrainingRows:
     def select(self, positions: Array) -> "TrainingRows":
         """Return the rows at some positions among those that count."""
         rows = positions if self.rows is None else self.rows[positions]
-        if not _is_in_memory(self.features):
+        if not is_in_memory(self.features):
             return replace(self, rows=rows)
-        features = self.features[beside(rows, self.features)]
+        features = self.features[rows]
         return TrainingRows(features, self.codes[rows], self.weights[rows], None)
 
     def class_totals(self, column: int, training_set: int, n_classes: int) -> Array:
@@ -90,23 +99,20 @@ class TrainingRows:
 
         If the features are on the device, the labels move there once, for all calls.
         """
-        dtype = dtype_of(self.features)
+        dtype = self.features.dtype
+        device = device_of(self.features)
         views = [self.features, self.codes, self.weights]
-        by_size = _fits_by_size(labels, at_once=device_for(dtype) is not None)
-        if is_on_device(self.features):
-            views[1:] = map(to_device, [self.codes, self.weights.astype(dtype)])
-            by_size = [alike.on_device(dtype) for alike in by_size]
+        if self.rows is None:
+            views[1] = to_device(self.codes, device)
+            views[2] = to_device(self.weights.astype(dtype), device)
+        by_size = _fits_by_size(labels, at_once=is_accelerator(device))
+        by_size = [alike.moved(device, dtype) for alike in by_size]
 
-        def sums(coef: Array, intercept: Array) -> LossSums:
-            params = np.column_stack([coef, intercept]).astype(dtype)
-            job = partial(_loss_sums, by_size=by_size, params=params)
+        def sums(params: Matrix) -> LossSums:
+            job = partial(_loss_sums, by_size=by_size, params=as_type(params, dtype))
             return reduce_rows(views, [(job, self.rows)], _add_sums)[0]
 
         return sums
-
-
-def _is_in_memory(features: Rows) -> bool:
-    return isinstance(features, np.ndarray) or is_on_device(features)
 
 
 class _Alike(NamedTuple):
@@ -121,13 +127,10 @@ class _Alike(NamedTuple):
     places: Array
     factors: Array
 
-    def on_device(self, dtype: Any) -> "_Alike":
-        """Return the same with tensors, if there is a device for `dtype`."""
-        if is_on_device(self.fits) or device_for(dtype) is None:
-            return self
-        return _Alike(
-            *map(to_device, self._replace(factors=self.factors.astype(dtype)))
-        )
+    def moved(self, device: Any, dtype: Any) -> "_Alike":
+        """Return the same on a device, with its factors in `dtype`."""
+        arrays = self._replace(factors=self.factors.astype(dtype))
+        return _Alike(*(to_device(array, device) for array in arrays))
 
 
 def _fits_by_size(labels: Sequence[Labels], *, at_once: bool) -> list[_Alike]:
@@ -166,30 +169,17 @@ def _loss_sums(
     *,
     rows: Array | None,
     by_size: Sequence[_Alike],
-    params: Array,
+    params: Matrix,
 ) -> LossSums:
     """Return the sums for some rows. Each row of `params` ends in its intercept."""
-    dtype = params.dtype
+    dtype = dtype_of(params)
     n_outputs = len(params)
     n_fits = sum(len(alike.fits) for alike in by_size)
-    by_size = [alike.on_device(dtype) for alike in by_size]
-    moved = to_device(params)
-    coef, intercept = moved[:, :-1], moved[:, -1:]
-    if not is_on_device(moved):
-        coef = np.ascontiguousarray(coef)
-
-    # The sums are parts of one array, which comes back from a device in one copy.
-    edges = np.cumsum([n_fits, params[:, :-1].size, n_outputs, n_outputs + n_fits])
-
-    def as_sums(flat: Any) -> LossSums:
-        loss, by_feature, *others = (flat[a:b] for a, b in pairwise([0, *edges]))
-        return LossSums(loss, by_feature.reshape(coef.shape), *others)
-
-    flat = zeros(edges[-1]) if is_on_device(moved) else np.zeros(edges[-1])
-    total = as_sums(flat)
-    for block in row_blocks(len(codes), sum(coef.shape), rows):
-        Z = features[block]
-        Z = to_device(Z if is_on_device(Z) else load(Z))
+    coef, intercept = params[:, :-1], params[:, -1:]
+    shapes = [n_fits, params.shape, n_outputs + n_fits]
+    total = LossSums(*(zeros(shape, device=device_of(params)) for shape in shapes))
+    for block in blocks_of(features, rows, sum(coef.shape)):
+        Z = read(features[block])
         block_codes = beside(codes[block], Z).T
         block_weights = beside(as_type(weights[block], dtype), Z).T
         # A row for each output of each fit. They turn into the residuals in place.
@@ -201,20 +191,20 @@ def _loss_sums(
             loss, curvature, outputs[alike.outputs] = _residuals(
                 outputs[alike.outputs],
                 alike.places[classes],
-                as_type(row_weights, dtype),
+                row_weights,
             )
-            add_to(total.loss, loss, at=alike.fits)
-            add_to(total.curvature, curvature, at=alike.classes)
+            total.loss[alike.fits] += loss
+            total.curvature[alike.classes] += curvature
         if n_outputs:
-            add_to(total.by_feature, matmul(Z.T, outputs.T).T)
-            add_to(total.by_intercept, outputs.sum(1))
-    return as_sums(to_host(flat))
+            total.gradient[:, :-1] += matmul(Z.T, outputs.T).T
+            total.gradient[:, -1] += outputs.sum(1)
+    return total
 
 
 def _logits(coef: Any, Z: Any) -> Any:
     if not len(coef):  # every fit has a single class
         return Z.T[:0]
-    if len(coef) > FEW_OUTPUTS or is_on_device(Z):
+    if len(coef) > FEW_OUTPUTS or is_tensor(Z):
         return matmul(coef, Z.T)
     return np.ascontiguousarray(matmul(Z, coef.T).T)
 
@@ -228,14 +218,14 @@ def _residuals(outputs: Any, truth: Any, weights: Any) -> tuple[Any, Any, Any]:
     xp = namespace(outputs)
     if outputs.shape[1] == 1:
         return _binary_residuals(outputs[:, 0], truth, weights)
-    logits = xp.concatenate([xp.zeros_like(weights)[:, None], outputs], axis=1)
+    logits = xp.concat([xp.zeros_like(weights)[:, None], outputs], axis=1)
     n_fits, n_classes, n_rows = logits.shape
-    logits -= xp.amax(logits, axis=1, keepdims=True)
+    logits -= xp.max(logits, axis=1, keepdims=True)
     count = partial(xp.arange, device=truth.device)
     at_truth = (count(n_fits)[:, None] * n_classes + truth) * n_rows + count(n_rows)
     true_logits = logits.reshape(-1)[at_truth]
     # A lower logit would give a subnormal number, and those are slow to multiply.
-    probabilities = xp.exp(xp.clip(logits, -50, None, out=logits), out=logits)
+    probabilities = xp.exp(logits.clip(min=-50), out=logits)
     totals = probabilities.sum(1)
     loss = (weights * (xp.log(totals) - true_logits)).sum(1)
     probabilities /= totals[:, None]
@@ -250,8 +240,8 @@ def _binary_residuals(logits: Any, truth: Any, weights: Any) -> tuple[Any, Any, 
     xp = namespace(logits)
     signs = 1 - 2 * as_type(truth, dtype_of(logits))
     wrongness = logits * signs  # the logit of the wrong class
-    smaller = xp.exp(xp.clip(-xp.abs(logits), -50, None))
-    loss = dot_rows(weights, xp.log1p(smaller) + xp.clip(wrongness, 0, None))
+    smaller = xp.exp((-xp.abs(logits)).clip(min=-50))
+    loss = dot_rows(weights, xp.log1p(smaller) + wrongness.clip(min=0))
     larger = 1 / (1 + smaller)
     smaller *= larger
     curvature = dot_rows(weights, smaller * larger)
@@ -260,4 +250,4 @@ def _binary_residuals(logits: Any, truth: Any, weights: Any) -> tuple[Any, Any, 
 
 
 def _add_sums(parts: Sequence[LossSums]) -> LossSums:
-    return LossSums(*(np.sum(field, axis=0) for field in zip(*parts, strict=True)))
+    return LossSums(*map(sum, zip(*parts, strict=True)))

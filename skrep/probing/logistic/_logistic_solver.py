@@ -17,11 +17,11 @@ import numpy as np
 from scipy.special import expit, softmax, xlogy
 
 from ..._core._columns import TargetColumns, slices_of
-from ..._core._device import dtype_of
 from ..._core._linalg import reciprocal
 from ..._core._memory import float64_bytes
 from ..._core._rows import BLOCK_SIZE, is_worth_keeping
-from ..._core._types import Array, Rows, Split
+from ..._core._statistics import LayerStatistics
+from ..._core._types import Array, Split
 from .._linear_map import LinearFit, Penalty, is_improving_at_edge
 from ._lbfgs import HISTORY, Descent, Evaluation
 from ._logistic_basis import Basis
@@ -106,14 +106,13 @@ def logistic_memory(n_rows: int, width: int, n_columns: int, n_folds: int) -> fl
 
 
 def fit_logistic(
-    X: Rows,
+    layer: LayerStatistics,
     Y: TargetColumns,
     penalty: Penalty,
     sets: Sequence[Array],
     *,
     class_factors: ClassFactors,
     splits: Sequence[Split] = (),
-    weights: Array | None = None,
     is_rough: bool = False,
 ) -> list[list[LinearFit]]:
     """Fit each column of labels on each set of rows, or raise `SetsDiffer`.
@@ -121,7 +120,7 @@ def fit_logistic(
     With several alphas there is one set, and the best over `splits` is chosen. The
     splits hold positions within that set, and share its standardisation.
     """
-    basis = Basis(X, np.hstack(Y.parts), penalty, sets, weights)
+    basis = Basis(layer, np.hstack(Y.parts), penalty, sets)
     n_classes = np.repeat(Y.n_classes, [part.shape[1] for part in Y.parts])
     factors = {
         (column, number): class_factors(
@@ -181,17 +180,12 @@ def _pose(basis: Basis, training: TrainingRows, factors: Factors) -> list[_Probl
     return problems
 
 
-def _sum_over_rows(
-    basis: Basis, loss: Loss, labels: Sequence[Labels], params: list[Array]
-) -> list[_Sums]:
+def _sum_over_rows(loss: Loss, params: list[Array]) -> list[_Sums]:
     """Return each fit's sums at its entry of `params`."""
     # Only differences between classes matter, which saves one output in each fit.
     relative = [of_target[1:] - of_target[0] for of_target in params]
-    sets = np.repeat(
-        [of_fit.training_set for of_fit in labels], [len(of_fit) for of_fit in relative]
-    )
-    sums = loss(*basis.to_features(np.vstack(relative), sets))
-    gradients = basis.to_axes(sums.by_feature, sums.by_intercept, sets)
+    sums = loss(np.vstack(relative))
+    gradients = sums.gradient
     parts = zip(
         sums.loss,
         slices_of(map(len, relative)),
@@ -216,14 +210,14 @@ def _minimise(
     tolerances: Mapping[str, float],
 ) -> None:
     """Solve each problem at its alpha, starting from its latest solution."""
-    tolerance = tolerances[dtype_of(training.features).name]
+    tolerance = tolerances[training.features.dtype.name]
     descents = [Descent(problem.params, tolerance) for problem in problems]
     while going := [i for i, descent in enumerate(descents) if not descent.is_done]:
         labels = [problems[i].labels for i in going]
-        loss = training.loss_of(labels)
+        loss = basis.loss_of(training, labels)
         while not any(descents[i].is_done for i in going):
             trials = [descents[i].trial for i in going]
-            all_sums = _sum_over_rows(basis, loss, labels, trials)
+            all_sums = _sum_over_rows(loss, trials)
             for i, trial, sums in zip(going, trials, all_sums, strict=True):
                 found = problems[i].evaluate(trial, alphas[i], sums, basis.variances)
                 descents[i].report(found)
@@ -258,8 +252,8 @@ def _held_out_losses(
             _minimise(basis, training, problems, same_alpha, SEARCH_TOLERANCES)
             solutions = [problem.params for problem in problems]
             labels = [problem.labels for problem in problems]
-            held_out_loss = basis.training.select(test).loss_of(labels)
-            sums = _sum_over_rows(basis, held_out_loss, labels, solutions)
+            held_out_loss = basis.loss_of(basis.training.select(test), labels)
+            sums = _sum_over_rows(held_out_loss, solutions)
             total += [of_fit.loss for of_fit in sums]
         losses[i, going] = total * reciprocal(held_weights[going])
         least = losses[:, going].min(axis=0)

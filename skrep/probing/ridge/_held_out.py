@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core._columns import TargetColumns
+from ..._core._device import as_type, beside, dtype_of, to_host
 from ..._core._linalg import matmul
-from ..._core._rows import MAX_BLOCK_ROWS, read, row_blocks
+from ..._core._rows import MAX_BLOCK_ROWS, blocks_of, row_blocks
 from ..._core._solvers import Solver, solutions_along
-from ..._core._types import Array, Rows
+from ..._core._types import Array, Matrix, Rows
 
 # Generalised cross-validation gives all rows the mean leverage, and chooses an alpha
 # near 0 if some have far more. An embedding layer needs this many rows for each column,
@@ -50,17 +51,36 @@ def is_gcv_safe(width: int, rows: Array, weights: Array | None = None) -> bool:
     return bool(n_rows >= MIN_ROWS_FOR_GCV * width)
 
 
-def times_each(rows: Rows, x: Array) -> Array:
+def times_each(rows: Matrix, x: Matrix) -> Array:
     """Multiply rows by solutions of the shape (size, n_choices, n_columns)."""
-    return matmul(rows, x.reshape(len(x), -1)).reshape(len(rows), *x.shape[1:])
+    product = matmul(rows, x.reshape(len(x), -1))
+    return to_host(product).reshape(len(rows), *x.shape[1:])
 
 
 def outputs_of_rows(
-    X: Rows, *, rows: Array, standardiser: Callable[[Rows], Rows], x: Array
+    X: Rows, *, rows: Array, standardiser: Callable[[Rows], Matrix], x: Matrix
 ) -> Array:
     """Return `times_each` for some rows of X, once they are standardised."""
-    blocks = row_blocks(X.shape[0], X.shape[1], rows)
-    return np.vstack([times_each(standardiser(read(X[block])), x) for block in blocks])
+    return np.vstack([times_each(standardiser(X[b]), x) for b in blocks_of(X, rows)])
+
+
+def squared_errors(
+    rows: Matrix, truth: Matrix, weights: Array, solver: Solver, alphas: Array
+) -> Array:
+    """Return the weighted errors of some rows' fits, as (n_alphas, n_columns).
+
+    `weights` has a column for each alpha.
+    """
+    dtype = dtype_of(rows)
+    truth = beside(as_type(truth, dtype), rows)
+    by_alpha = beside(np.ascontiguousarray(weights.T[:, None], float), rows)
+    errors = []
+    for some, x in solutions_along(solver, alphas):
+        gaps = matmul(rows, as_type(x, dtype)).reshape(len(rows), -1, truth.shape[1])
+        gaps -= truth[:, None]
+        gaps *= gaps
+        errors.append(to_host(matmul(by_alpha[some], gaps.swapaxes(0, 1)))[:, 0])
+    return np.vstack(errors)
 
 
 def leave_one_out_errors(
@@ -69,7 +89,7 @@ def leave_one_out_errors(
     shares: Array,
     *,
     rows: Array,
-    standardiser: Callable[[Rows], Rows],
+    standardiser: Callable[[Rows], Matrix],
     target_means: Array,
     solver: Solver,
     alphas: Array,
@@ -82,17 +102,12 @@ def leave_one_out_errors(
     """
     parts = []
     for block in row_blocks(X.shape[0], X.shape[1], rows, at_least=MAX_BLOCK_ROWS):
-        Z = standardiser(read(X[block]))
-        truth = (np.asarray(Y[block]) - target_means).astype(Z.dtype)
+        Z = standardiser(X[block])
+        truth = np.asarray(Y[block]) - target_means
         with_intercept = 1 + solver.inverse_diagonal(alphas, Z).T
         freedom = 1 - shares[block, None] * with_intercept
         factors = shares[block, None] / np.square(freedom.clip(LEAST_FREEDOM))
-        errors = np.empty((len(alphas), truth.shape[1]))
-        for some, x in solutions_along(solver, alphas):
-            gaps = matmul(Z, x.astype(Z.dtype)).reshape(len(block), -1, truth.shape[1])
-            gaps -= truth[:, None]
-            squares = np.square(gaps, out=gaps)
-            errors[some] = np.einsum("na,nak->ak", factors[:, some], squares)
+        errors = squared_errors(Z, truth, factors, solver, alphas)
         errors[(freedom <= LEAST_FREEDOM).any(axis=0)] = np.inf
         parts.append((errors, freedom))
     return join_left_out(parts)

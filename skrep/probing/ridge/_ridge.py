@@ -9,8 +9,14 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from ..._core._moments import Moments, merge_moments, moments_of
+from ..._core._statistics import LayerStatistics
 from ..._core._types import Array
-from ..._inputs._arrays import check_features, check_n_rows, unchanged_on_error
+from ..._inputs._arrays import (
+    IN_BLOCKS,
+    check_features,
+    check_n_rows,
+    unchanged_on_error,
+)
 from ..._inputs._labels import as_array, check_quantities, check_weights, require_y
 from ..._inputs._targets import Target, as_columns
 from .._linear_map import LinearFit
@@ -40,7 +46,7 @@ class RidgeRegressor(RegressorMixin, BaseRidgeProbe):
         self.coef_ = one_or_each([fit.coef[:, 0] for fit in fits], flat)
         self.intercept_ = one_or_each([float(fit.intercept[0]) for fit in fits], flat)
         self.degrees_of_freedom_ = one_or_each([fit.dof for fit in fits], flat)
-        self._moments = fits[0].moments
+        self._moments = fits[0].moments and fits[0].moments.in_host()
 
     def predict(self, X: ArrayLike) -> Array:
         """Predict the targets.
@@ -198,7 +204,7 @@ class RidgeProbe(RidgeRegressor):
                 X,
                 reset=is_first,
                 cost=lambda n, d: ridge_memory(d, d, len(targets)),
-                streams=True,
+                keeps=IN_BLOCKS,
             )
             check_n_rows(Y.shape[0], rows.shape[0], "y")
             weights = check_weights(sample_weight, rows.shape[0])
@@ -212,7 +218,8 @@ class RidgeProbe(RidgeRegressor):
             if not is_first:
                 moments = merge_moments([self._earlier_moments(len(targets)), moments])
             flat = (as_array(y) if is_first else self.coef_).ndim == 1
-            system = Primal(rows, Y, np.arange(Y.shape[0]), weights, penalty, moments)
+            statistics = LayerStatistics(rows, weights)
+            system = Primal(statistics, Y, np.arange(Y.shape[0]), penalty, moments)
             self._store(targets, system.fit(), flat)
         return self
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._core._columns import TargetColumns
 from ..._core._memory import float64_bytes
-from ..._core._types import Array, Rows, Split
+from ..._core._statistics import LayerStatistics
+from ..._core._types import Array, Split
 from ..._study.design._folds import inner_splits
 from ..._study.design._plan import Plan
 from ..._study.metrics._outputs import METHODS
@@ -18,13 +19,7 @@ from .._linear_map import LinearFit, Penalty
 from .._linear_probe import DEFAULT_ALPHAS, LinearProbe
 from ._effective_rows import folds_for_alpha, folds_for_readouts, worths_of_a_row
 from ._readout import MAX_ROWS
-from ._ridge_search import (
-    N_RIDGE_FOLDS,
-    InnerFolds,
-    Search,
-    search_in_sets,
-    search_on_folds,
-)
+from ._ridge_search import N_RIDGE_FOLDS, InnerFolds, Searcher
 from ._ridge_solver import ridge_memory
 from ._with_readout import COLUMNS_AT_ONCE, STEPS_DOWN, fit_with_readouts
 
@@ -77,50 +72,68 @@ class RidgeFitter(LinearFitter):
             if self.has_readout:
                 n_used = np.maximum(n_used, folds_for_readouts(Y, splits))
             n_used = n_used.clip(max=len(splits))
-        return InnerFolds(splits[: n_used.max()], n_used)
+        used = splits[: n_used.max()]
+        trains = None if self.cv is None else [train for train, _ in used]
+        return InnerFolds([test for _, test in used], n_used, trains)
 
     def solve_together(
-        self, X: Rows, Y: TargetColumns, classes: Sequence[Any], training: Training
+        self,
+        layer: LayerStatistics,
+        Y: TargetColumns,
+        classes: Sequence[Any],
+        training: Training,
     ) -> list[LinearFit]:
         """Do what `solve` does, for targets that can share all the work."""
-        rows = training.rows
-        weights = training.weights
         if self.class_weight is not None:
             codes = Y.parts[0][:, 0]
-            weights = np.ones(len(codes)) if weights is None else weights
+            rows = training.rows
+            weights = training.weights_of(np.arange(len(codes)))
             totals = np.bincount(codes[rows], weights[rows], Y.n_classes[0])
-            weights = weights * self.class_factors(classes[0], totals)[codes]
-        inner = self.inner_folds(Y, training._replace(weights=weights))
-        solve = partial(self._solve_rows, X, Y, training, inner, weights)
-        return self._beyond_the_grid(solve(self.penalty), solve)
+            layer = layer.weighted(
+                weights * self.class_factors(classes[0], totals)[codes]
+            )
+        return next(self._solve_sets(layer, Y, [training]))
 
-    def _solve_rows(
+    def solve_folds(
+        self, plan: Plan, layer: LayerStatistics, trains: Sequence[Array]
+    ) -> Iterator[list[LinearFit]]:
+        """Yield the fits of each training set."""
+        if not self.can_share(plan.columns):
+            return super().solve_folds(plan, layer, trains)
+        trainings = [Training(rows, plan.groups) for rows in trains]
+        return self._solve_sets(layer, plan.columns, trainings)
+
+    def _solve_sets(
+        self, layer: LayerStatistics, Y: TargetColumns, trainings: Sequence[Training]
+    ) -> Iterator[list[LinearFit]]:
+        """Fit under the layer's weights: those of a training, times any of classes."""
+        all_inner = [
+            self.inner_folds(Y, training._replace(weights=layer.weights))
+            for training in trainings
+        ]
+        trains = [training.rows for training in trainings]
+        searcher = Searcher(
+            layer, Y, self.penalty, self.has_readout, min(trains, key=len)
+        )
+        inner_sets = (rows for inner in all_inner for rows in inner.sets)
+        dtype = searcher.product_dtype(all_inner[0])
+        self.expect(layer, Y, trains, inner_sets, dtype=dtype)
+        for training, inner in zip(trainings, all_inner, strict=True):
+            solve = partial(self._solve_set, searcher, training, inner)
+            yield self._beyond_the_grid(solve(self.penalty), solve)
+
+    def _solve_set(
         self,
-        X: Rows,
-        Y: TargetColumns,
+        searcher: Searcher,
         training: Training,
         inner: InnerFolds,
-        weights: Array | None,
         penalty: Penalty,
     ) -> list[LinearFit]:
-        """Fit with `weights`, which are those of `training` times any of classes."""
-        # All rows are read by slices, which is faster than by their numbers.
-        is_all = np.array_equal(training.rows, np.arange(X.shape[0]))
-        rows = None if is_all else training.rows
-        needs = {"needs_outputs": self.has_readout}
-        if self.cv is not None:
-            search = search_on_folds(X, Y, penalty, rows, inner, weights, **needs)
-        else:
-            folds = [inner] if inner.splits else None
-            (search,) = search_in_sets(X, Y, penalty, [rows], folds, weights, **needs)
-        return self._fit(search, training)
-
-    def _fit(self, search: Search, training: Training) -> list[LinearFit]:
         """Solve each target at its alpha, and add any readouts."""
-        Y = search.system.Y
-        if not (self.has_readout and any(Y.n_classes)):
+        search = searcher._replace(penalty=penalty).search(training.rows, inner)
+        if not (self.has_readout and any(searcher.Y.n_classes)):
             return search.system.fit(search.mean_errors())
-        worths = worths_of_a_row(Y, training) / self.penalty.inflation
+        worths = worths_of_a_row(searcher.Y, training) / penalty.inflation
         return fit_with_readouts(search, training.rows, worths)
 
     def _beyond_the_grid(
@@ -142,27 +155,3 @@ class RidgeFitter(LinearFitter):
                 for old, new in zip(fits, wider, strict=True)
             ]
         return fits
-
-    def solve_folds(
-        self, plan: Plan, layer: Rows, trains: Sequence[Array]
-    ) -> Iterator[list[LinearFit]]:
-        """Yield each training set's fits, if possible from one read of the layer."""
-        Y = plan.columns
-        if self.cv is not None or not self.can_share(Y):
-            yield from super().solve_folds(plan, layer, trains)
-            return
-
-        def solve(training: Training, penalty: Penalty) -> list[LinearFit]:
-            inner = self.inner_folds(Y, training)
-            return self._solve_rows(layer, Y, training, inner, None, penalty)
-
-        trainings = [Training(rows, plan.groups) for rows in trains]
-        all_inner = None
-        if self.is_search and plan.groups is not None:
-            all_inner = (self.inner_folds(Y, training) for training in trainings)
-        searches = search_in_sets(
-            layer, Y, self.penalty, trains, all_inner, needs_outputs=self.has_readout
-        )
-        for training in trainings:
-            fits = self._fit(next(searches), training)
-            yield self._beyond_the_grid(fits, partial(solve, training))

@@ -1,15 +1,14 @@
 """Choose each target's alpha on held-out rows: one at a time, or by folds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._core._columns import TargetColumns
-from ..._core._moments import Moments, moments_of, moments_of_sets
-from ..._core._types import Array, Rows, Split
+from ..._core._statistics import LayerStatistics
+from ..._core._types import Array
 from .._linear_map import Penalty, is_wide
 from ._held_out import Cells, HeldOut, is_gcv_safe
 from ._ridge_solver import PAIRS, Dual, Primal, System
@@ -20,8 +19,16 @@ N_RIDGE_FOLDS = 5
 class InnerFolds(NamedTuple):
     """The folds that choose alpha. A target uses as many of the first as it needs."""
 
-    splits: Sequence[Split]
+    tests: Sequence[Array]
     n_used: Array  # (n_targets,)
+    # The training rows of a user's folds, which are each standardised anew. The default
+    # folds train on all other rows, under the standardisation of the whole set.
+    trains: Sequence[Array] | None = None
+
+    @property
+    def sets(self) -> list[Array]:
+        """The sets of rows whose moments are needed."""
+        return [*self.tests, *(self.trains or ())]
 
 
 class Search(NamedTuple):
@@ -65,120 +72,71 @@ class Search(NamedTuple):
             yield outputs
 
 
-def search_on_folds(
-    X: Rows,
-    Y: TargetColumns,
-    penalty: Penalty,
-    rows: Array | None,
-    inner: InnerFolds,
-    weights: Array | None,
-    *,
-    needs_outputs: bool,
-) -> Search:
-    """Hold out folds of `rows` from fits that are each standardised anew."""
-    all_rows = np.arange(X.shape[0]) if rows is None else rows
-    system: System
-    if is_wide(X, rows):
-        origin = moments_of([X], [], rows, weights=weights).means[0]
+class Searcher(NamedTuple):
+    """What the training sets of one layer share."""
 
-        def hold_out(train: Array, test: Array) -> HeldOut:
-            return Dual(X, Y, train, weights, penalty).beside(test, origin)
+    layer: LayerStatistics
+    Y: TargetColumns
+    penalty: Penalty
+    needs_outputs: bool
+    smallest: Array  # of the training sets, which settles the precision for all
 
-        parts = _collect(hold_out, inner.splits, needs_outputs)
-        system = Dual(X, Y, all_rows, weights, penalty)
-        return Search(system, parts, inner.n_used)
+    def product_dtype(self, inner: InnerFolds) -> Any:
+        """Return the precision of XᵀX."""
+        X, weights = self.layer.X, self.layer.weights
+        leaves_out_rows = self._is_search and not inner.tests
+        # A leverage near 1 needs the small eigenvalues, which float32 products lose.
+        if leaves_out_rows and not is_gcv_safe(X.shape[1], self.smallest, weights):
+            return np.float64
+        return self.penalty.dtype(X, self.smallest)
 
-    dtype = penalty.dtype(X, rows)
-    read = partial(
-        moments_of_sets,
-        [X, Y],
-        PAIRS,
-        weights=weights,
-        dtype=dtype,
-        extremes=penalty.is_robust,
-    )
-    moments = read([rows, *(side for split in inner.splits for side in split)])
-    system = Primal(X, Y, all_rows, weights, penalty, next(moments), dtype)
+    @property
+    def _is_search(self) -> bool:
+        return self.needs_outputs or len(self.penalty.alphas) > 1
 
-    def hold_out_by(found: Iterator[Moments], train: Array, test: Array) -> HeldOut:
-        fold = Primal(X, Y, train, weights, penalty, next(found), dtype)
-        return fold.beside(test, next(found), system.moments.means[0])
+    def search(self, rows: Array, inner: InnerFolds) -> Search:
+        """Hold out a training set's inner folds, or without any each of its rows."""
+        factorise = partial(self._factorise, inner, is_wide(self.layer.X, rows))
+        system = factorise(rows)
 
-    def read_again(train: Array, test: Array) -> HeldOut:
-        return hold_out_by(read([train, test]), train, test)
+        def hold_out(fold: int) -> HeldOut:
+            if inner.trains is None:
+                return system.without(inner.tests[fold])
+            origin = system.moments.means[0]
+            return factorise(inner.trains[fold]).beside(inner.tests[fold], origin)
 
-    parts = _collect(
-        partial(hold_out_by, moments), inner.splits, needs_outputs, read_again
-    )
-    return Search(system, parts, inner.n_used)
-
-
-def search_in_sets(
-    X: Rows,
-    Y: TargetColumns,
-    penalty: Penalty,
-    sets: Sequence[Array | None],
-    inner_folds: Iterable[InnerFolds] | None,
-    weights: Array | None = None,
-    *,
-    needs_outputs: bool,
-) -> Iterator[Search]:
-    """Yield the search of each set of rows, whose moments come from one read of X.
-
-    None stands for all rows. Each of a set's `inner_folds` must cut it in two. Without
-    any, each row is left out by itself.
-    """
-    all_rows = [np.arange(X.shape[0]) if rows is None else rows for rows in sets]
-    smallest = min(all_rows, key=len)
-    is_search = needs_outputs or len(penalty.alphas) > 1
-    dtype = penalty.dtype(X, smallest)
-    # A leverage near 1 needs the small eigenvalues, which float32 products lose.
-    needs_leverages = (
-        is_search
-        and inner_folds is None
-        and not is_gcv_safe(X.shape[1], smallest, weights)
-    )
-    options: dict[str, Any] = {"weights": weights, "extremes": penalty.is_robust}
-    tall = [rows for rows in sets if not is_wide(X, rows)]
-    wide = [rows for rows in sets if is_wide(X, rows)]
-    of_tall = moments_of_sets(
-        [X, Y], PAIRS, tall, dtype=float if needs_leverages else dtype, **options
-    )
-    of_wide = moments_of_sets(
-        [X, Y], [], wide, dtype=penalty.kernel_dtype(X, smallest), **options
-    )
-
-    def search(rows: Array, inner: InnerFolds | None) -> Search:
-        system: System
-        if is_wide(X, rows):
-            system = Dual(X, Y, rows, weights, penalty, next(of_wide))
-        else:
-            system = Primal(X, Y, rows, weights, penalty, next(of_tall), dtype)
-        if inner is not None:
-            parts = _collect(system.without, inner.splits, needs_outputs)
+        if inner.tests:
+            parts = _each_fold(hold_out, len(inner.tests), self.needs_outputs)
             return Search(system, parts, inner.n_used)
-        if not is_search or len(system.rows) < 2:
+        if not self._is_search or len(system.rows) < 2:
             parts = []
-        elif isinstance(system, Primal) and is_gcv_safe(system.n_live, rows, weights):
+        elif isinstance(system, Primal) and is_gcv_safe(
+            system.n_live, rows, self.layer.weights
+        ):
             parts = [system.generalised()]
         else:
             parts = [system.leave_one_out()]
-        return Search(system, parts, np.ones(len(Y.widths), int))
+        return Search(system, parts, np.ones(len(self.Y.widths), int))
 
-    return map(search, all_rows, repeat(None) if inner_folds is None else inner_folds)
+    def _factorise(self, inner: InnerFolds, is_dual: bool, rows: Array) -> System:
+        layer, Y, penalty = self.layer, self.Y, self.penalty
+        moments = partial(layer.moments, rows, Y, extremes=penalty.is_robust)
+        if is_dual:
+            dtype = penalty.kernel_dtype(layer.X, rows)
+            return Dual(layer, Y, rows, penalty, moments(dtype=dtype), dtype)
+        products = moments(pairs=PAIRS, dtype=self.product_dtype(inner))
+        dtype = penalty.dtype(layer.X, self.smallest)
+        return Primal(layer, Y, rows, penalty, products, dtype)
 
 
-def _collect(
-    hold_out: Callable[[Array, Array], HeldOut],
-    splits: Sequence[Split],
-    needs_outputs: bool,
-    again: Callable[[Array, Array], HeldOut] | None = None,
+def _each_fold(
+    hold_out: Callable[[int], HeldOut], n_folds: int, needs_outputs: bool
 ) -> list[HeldOut]:
     """Hold out each fold. Only a few keep their factorisation for their outputs."""
-    if needs_outputs and len(splits) <= N_RIDGE_FOLDS:
-        return [hold_out(*split) for split in splits]
+    if needs_outputs and n_folds <= N_RIDGE_FOLDS:
+        return [hold_out(fold) for fold in range(n_folds)]
 
-    def refit(split: Split, choices: Array, cells: Sequence[Cells]) -> Iterator[Array]:
-        return iter(list((again or hold_out)(*split).outputs(choices, cells)))
+    def refit(fold: int, choices: Array, cells: Sequence[Cells]) -> Iterator[Array]:
+        return iter(list(hold_out(fold).outputs(choices, cells)))
 
-    return [hold_out(*s)._replace(outputs=partial(refit, s)) for s in splits]
+    return [hold_out(i)._replace(outputs=partial(refit, i)) for i in range(n_folds)]

@@ -12,21 +12,24 @@ from typing import Any
 import numpy as np
 
 from ..._core._columns import TargetColumns
-from ..._core._linalg import matmul, mirror
+from ..._core._device import as_type, beside, dtype_of, namespace, to_host
+from ..._core._linalg import add_outer, dot_rows, matmul, mirror, rescaled
 from ..._core._memory import float64_bytes
-from ..._core._moments import Moments, moments_of, remove_moments, standardise
+from ..._core._moments import Moments, remove_moments, standardise
 from ..._core._rows import ascending, reduce_rows
 from ..._core._solvers import (
     MAX_SEARCH_CONDITION,
     EigenSolver,
     NeedsDoublePrecision,
     Solver,
+    batches_of_alphas,
     make_solver,
     rank_tolerance,
     solutions_along,
     solutions_at,
 )
-from ..._core._types import Array, Rows
+from ..._core._statistics import CROSS, GRAM, LayerStatistics
+from ..._core._types import Array, Matrix
 from ..._core._wide import Standardised
 from .._linear_map import LinearFit, Penalty, is_improving_at_edge, predict
 from ._held_out import (
@@ -37,10 +40,11 @@ from ._held_out import (
     leave_one_out_errors,
     leave_one_out_outputs,
     outputs_of_rows,
+    squared_errors,
     times_each,
 )
 
-PAIRS = ((0, 0), (0, 1))  # XᵀX and XᵀY
+PAIRS = (GRAM, CROSS)
 
 # The gain in R² over the grid's last step that counts as "still improving".
 EDGE_GAIN = 1e-3
@@ -70,16 +74,16 @@ class System:
 
     def __init__(
         self,
-        X: Rows,
+        layer: LayerStatistics,
         Y: TargetColumns,
         rows: Array,
-        weights: Array | None,
         penalty: Penalty,
         moments: Moments,
     ) -> None:
-        self.X = X
+        self.layer = layer
+        self.X = layer.X
         self.Y = Y
-        self.weights = weights
+        self.weights = layer.weights
         self.rows = self._with_weight(rows)
         self.penalty = penalty
         self.alphas = penalty.alphas
@@ -106,8 +110,18 @@ class System:
         """Hold out each training row by itself, under this set's standardisation."""
         raise NotImplementedError
 
-    def without(self, train: Array, test: Array) -> HeldOut:
-        """Hold out `test` from fits to the other training rows, `train`.
+    def beside(self, test: Array, origin: Array) -> HeldOut:
+        """Hold out rows that are not among the training rows.
+
+        Their outputs are 0 at `origin`.
+        """
+        raise NotImplementedError
+
+    def _others_than(self, test: Array) -> Array:
+        return self.rows[np.isin(self.rows, test, invert=True, kind="table")]
+
+    def without(self, test: Array) -> HeldOut:
+        """Hold out some of the training rows from fits to the others.
 
         Those fits keep this training set's standardisation, so they reuse its products.
         """
@@ -160,27 +174,25 @@ class Primal(System):
 
     def __init__(
         self,
-        X: Rows,
+        layer: LayerStatistics,
         Y: TargetColumns,
         rows: Array,
-        weights: Array | None,
         penalty: Penalty,
         moments: Moments,
         dtype: Any = np.float64,
     ) -> None:
-        super().__init__(X, Y, rows, weights, penalty, moments)
+        super().__init__(layer, Y, rows, penalty, moments)
         self.dtype = dtype
         self.solver = make_solver(*self._equations(moments), self.alphas)
 
-    def _equations(self, moments: Moments) -> tuple[Array, Array]:
-        factor = self.scale[:, None] / moments.weight
-        matrix = moments.products[0, 0] * factor
-        matrix *= self.scale
-        return matrix, moments.products[0, 1] * factor
+    def _equations(self, moments: Moments) -> tuple[Matrix, Matrix]:
+        factor = self.scale / moments.weight
+        matrix = rescaled(moments.products[GRAM], factor, self.scale)
+        return matrix, rescaled(moments.products[CROSS], factor)
 
     def _coef_and_dof(self, alphas: Array) -> tuple[Array, Array]:
         x, dof = solutions_at(self.solver, alphas[None])
-        return x[:, 0] * self.scale[:, None], dof[0]
+        return to_host(x[:, 0]) * self.scale[:, None], dof[0]
 
     def _standardiser(self, mean: Array) -> Any:
         return partial(standardise, mean=mean, scale=self.scale, dtype=self.dtype)
@@ -194,15 +206,18 @@ class Primal(System):
         usual_share = inflation / self.moments.count
         if self.weights is not None:
             usual_share = inflation * np.square(self._shares_of(self.rows)).sum()
-        errors = np.full((len(self.alphas), len(self.variance)), np.inf)
+        explained = np.empty((len(self.alphas), len(self.variance)))
         n_parameters = np.empty(len(self.alphas))
-        for i, alpha in enumerate(self.alphas.tolist()):
-            x, dof = self.solver.solve(alpha)
-            n_parameters[i] = dof + 1
-            freedom = 1 - usual_share * n_parameters[i]
-            if freedom > LEAST_FREEDOM:
-                explained = np.einsum("ij,ij->j", x, self.solver.rhs + alpha * x)
-                errors[i] = np.maximum(self.variance - explained, 0) / freedom**2
+        for some in batches_of_alphas(self.solver, self.alphas):
+            alphas = self.alphas[some, None]
+            x, dof = self.solver.solve(alphas)
+            explained[some] = to_host(dot_rows(x, self.solver.rhs.T))
+            explained[some] += alphas * to_host(dot_rows(x, x))
+            n_parameters[some] = dof[:, 0] + 1
+        freedom = 1 - usual_share * n_parameters
+        errors = np.maximum(self.variance - explained, 0)
+        errors /= np.square(freedom.clip(LEAST_FREEDOM))[:, None]
+        errors[freedom <= LEAST_FREEDOM] = np.inf
 
         def freedom_of(rows: Array) -> Array:
             return 1 - np.outer(inflation * self._shares_of(rows), n_parameters)
@@ -246,16 +261,18 @@ class Primal(System):
         errors = self.moments.weight * self.Y.pool(mean_errors)
         return HeldOut(self.rows, self.rows, errors, outputs)
 
-    def beside(self, test: Array, held: Moments, origin: Array) -> HeldOut:
-        """Hold out other rows, given their moments. Outputs are 0 at `origin`."""
-        errors = self._error(self.solver, self.moments, held)
+    def _moments_of(self, test: Array) -> Moments:
+        return self.layer.moments(test, self.Y, pairs=PAIRS, dtype=self.dtype)
+
+    def beside(self, test: Array, origin: Array) -> HeldOut:
+        """Hold out rows that are not among the training rows."""
+        errors = self._error(self.solver, self.moments, self._moments_of(test))
         outputs = partial(self._outputs, self.solver, origin)
         return HeldOut(self._with_weight(test), self.rows, errors, outputs)
 
-    def without(self, train: Array, test: Array) -> HeldOut:
-        """Hold out `test` from fits to the other training rows, `train`."""
-        views = [self.X, self.Y]
-        held = moments_of(views, PAIRS, test, weights=self.weights, dtype=self.dtype)
+    def without(self, test: Array) -> HeldOut:
+        """Hold out some of the training rows from fits to the others."""
+        held = self._moments_of(test)
         rest = remove_moments(self.moments, held)
         solver = _search_solver(
             *self._equations(rest),
@@ -265,7 +282,7 @@ class Primal(System):
         )
         return HeldOut(
             self._with_weight(test),
-            self._with_weight(train),
+            self._others_than(test),
             self._error(solver, rest, held),
             partial(self._outputs, solver, self.moments.means[0]),
         )
@@ -273,7 +290,7 @@ class Primal(System):
     def _outputs(
         self, solver: Solver, origin: Array, choices: Array, all_cells: Sequence[Cells]
     ) -> Iterator[Array]:
-        x = solutions_at(solver, self.alphas[choices])[0].astype(self.dtype)
+        x = as_type(solutions_at(solver, self.alphas[choices])[0], self.dtype)
         for rows, columns in all_cells:
             job = partial(
                 outputs_of_rows,
@@ -292,29 +309,28 @@ class Primal(System):
         # The held-out products, about the fitted means and in the units of the solver.
         x_gap = (held.means[0] - fitted.means[0]) * self.scale
         y_gap = held.means[1] - fitted.means[1]
-        scatter = held.products[0, 0] * self.scale
-        scatter *= self.scale[:, None]
-        matmul(held.weight * x_gap[:, None], x_gap[None], add_to=scatter)
-        cross = held.products[0, 1] * self.scale[:, None]
-        cross += np.outer(held.weight * x_gap, y_gap)
+        scatter = rescaled(held.products[GRAM], self.scale, self.scale)
+        add_outer(scatter, held.weight * x_gap, x_gap)
+        cross = rescaled(held.products[CROSS], self.scale)
+        add_outer(cross, held.weight * x_gap, y_gap)
         of_the_mean = self.Y.pool(held.squares[1] + held.weight * y_gap**2)
         if isinstance(solver, EigenSolver) and self._has_many_classes:
             return of_the_mean + self._errors_by_target(solver, scatter, cross)
         return of_the_mean + self._errors_by_column(solver, scatter, cross)
 
-    def _errors_by_column(self, solver: Solver, scatter: Array, cross: Array) -> Array:
+    def _errors_by_column(
+        self, solver: Solver, scatter: Matrix, cross: Matrix
+    ) -> Array:
         """Return xᵀ·scatter·x − 2xᵀ·cross, for the solution x of each alpha."""
         errors = []
         for _, x in solutions_along(solver, self.alphas):
             coef = x.T.reshape(-1, *cross.T.shape)
-            scattered = matmul(x.T, scatter.astype(x.dtype, copy=False)).reshape(
-                coef.shape
-            )
-            errors.append(np.einsum("akd,akd->ak", scattered - 2 * cross.T, coef))
+            scattered = matmul(x.T, as_type(scatter, dtype_of(x))).reshape(coef.shape)
+            errors.append(to_host(dot_rows(scattered - 2 * cross.T, coef)))
         return self.Y.pool(np.vstack(errors))
 
     def _errors_by_target(
-        self, solver: EigenSolver, scatter: Array, cross: Array
+        self, solver: EigenSolver, scatter: Matrix, cross: Matrix
     ) -> Array:
         """Do the same with no solution formed.
 
@@ -322,14 +338,16 @@ class Primal(System):
         a target's columns can be summed once, before any alpha is tried.
         """
         vectors = solver.vectors
-        scatter = matmul(vectors.T, matmul(scatter.astype(vectors.dtype), vectors))
-        factors = 1 / (solver.values + self.alphas[:, None])  # (n_alphas, d)
-        overlaps = self.Y.pool(solver.rhs * matmul(vectors.T, cross))
-        errors = -2 * matmul(factors, overlaps)
+        scatter = matmul(
+            vectors.T, matmul(as_type(scatter, dtype_of(vectors)), vectors)
+        )
+        factors = beside(1 / (solver.values + self.alphas[:, None]), scatter)
+        overlaps = matmul(factors, solver.rhs * matmul(vectors.T, cross))
+        errors = -2 * self.Y.pool(to_host(overlaps))
         for i, columns in enumerate(self.Y.slices):
             products = matmul(solver.rhs[:, columns], solver.rhs[:, columns].T)
             products *= scatter
-            errors[:, i] += (matmul(factors, products) * factors).sum(axis=1)
+            errors[:, i] += to_host(dot_rows(matmul(factors, products), factors))
         return errors
 
 
@@ -339,15 +357,15 @@ def _fits_float32(sizes: Array) -> bool:
 
 
 def _search_solver(
-    matrix: Array, rhs: Array, alphas: Array, dtype: Any, **options: bool
+    matrix: Matrix, rhs: Matrix, alphas: Array, dtype: Any, **options: bool
 ) -> Solver:
     """Return a solver that is good enough to choose alpha, in `dtype` if it may be."""
-    is_in_range = _fits_float32(np.abs(rhs).max(axis=0))
+    is_in_range = _fits_float32(to_host(namespace(rhs).max(abs(rhs), axis=0)))
     if dtype == np.float32 and len(matrix) > 2 and is_in_range:
         with suppress(NeedsDoublePrecision):
-            single = matrix.astype(dtype, copy=False)
+            single = as_type(matrix, dtype)
             return make_solver(single, rhs, alphas, MAX_SEARCH_CONDITION, **options)
-    return make_solver(matrix.astype(float, copy=False), rhs, alphas, **options)
+    return make_solver(as_type(matrix, float), rhs, alphas, **options)
 
 
 class Dual(System):
@@ -355,21 +373,15 @@ class Dual(System):
 
     def __init__(
         self,
-        X: Rows,
+        layer: LayerStatistics,
         Y: TargetColumns,
         rows: Array,
-        weights: Array | None,
         penalty: Penalty,
-        moments: Moments | None = None,
+        moments: Moments,
+        dtype: Any,
     ) -> None:
-        self.dtype = penalty.kernel_dtype(X, rows)
-        if moments is None:
-            options: dict[str, Any] = {
-                "dtype": self.dtype,
-                "extremes": penalty.is_robust,
-            }
-            moments = moments_of([X, Y], [], rows, weights=weights, **options)
-        super().__init__(X, Y, rows, weights, penalty, moments)
+        self.dtype = dtype
+        super().__init__(layer, Y, rows, penalty, moments)
         self.roots = np.sqrt(self._shares_of(self.rows))[:, None]
         if not _fits_float32(np.concatenate([self.scale, np.sqrt(self.variance)])):
             self.dtype = np.float64
@@ -384,18 +396,19 @@ class Dual(System):
         matrix, rhs, self.lift = self._equations(self.kernel, self.rows)
         self.solver = make_solver(matrix, rhs, self.alphas)
 
-    def _equations(self, kernel: Array, rows: Array) -> tuple[Array, Array, float]:
+    def _equations(self, kernel: Matrix, rows: Array) -> tuple[Matrix, Array, float]:
         """Return a centred kernel's equations, and what a 0 eigenvalue is lifted to.
 
         Centring makes the kernel singular along a direction that the targets lack. A
         mean eigenvalue there changes no solution, and lets float32 be used.
         """
         shares = self._shares_among(rows)
-        lift = float(shares @ kernel.diagonal() / len(rows))
+        lift = float(shares @ to_host(kernel.diagonal()) / len(rows))
         roots = np.sqrt(shares)
-        matrix = kernel + kernel.dtype.type(lift)
-        matrix *= roots.astype(kernel.dtype)
-        matrix *= roots.astype(kernel.dtype)[:, None]
+        factors = beside(roots.astype(dtype_of(kernel)), kernel)
+        matrix = kernel + lift
+        matrix *= factors
+        matrix *= factors[:, None]
         targets = self._centred_targets(rows)
         targets -= np.einsum("n,nk->k", shares, targets)
         return matrix, roots[:, None] * targets, lift
@@ -410,7 +423,7 @@ class Dual(System):
 
     def _coef_and_dof(self, alphas: Array) -> tuple[Array, Array]:
         x, dof = solutions_at(self.solver, alphas[None])
-        mixed = self._standardised(self.rows).mixed(self.roots * x[:, 0])
+        mixed = self._standardised(self.rows).mixed(rescaled(x[:, 0], self.roots[:, 0]))
         dof_of_lift = self.lift / (self.lift + alphas) if self.lift else 0
         return mixed * self.scale[:, None], dof[0] - dof_of_lift
 
@@ -429,11 +442,12 @@ class Dual(System):
         diagonal = diagonal.clip(np.finfo(float).eps * of_lift)
         errors = np.empty((len(alphas), self.Y.shape[1]))
         for some, x in solutions_along(self.solver, alphas):
-            gaps = x.reshape(len(x), -1, errors.shape[1]) / diagonal[:, some, None]
-            errors[some] = self.moments.weight * np.einsum("nak,nak->ak", gaps, gaps)
+            gaps = x.T.reshape(-1, errors.shape[1], len(x))
+            gaps = gaps / beside(diagonal.T[some, None], x)
+            errors[some] = self.moments.weight * to_host(dot_rows(gaps, gaps))
 
         def outputs(choices: Array, all_cells: Sequence[Cells]) -> Iterator[Array]:
-            x = solutions_at(self.solver, alphas[choices])[0]
+            x = to_host(solutions_at(self.solver, alphas[choices])[0])
             for rows, columns in all_cells:
                 places = self.rows.searchsorted(rows)
                 truth = self._centred_targets(rows)[:, None, columns]
@@ -444,18 +458,18 @@ class Dual(System):
         return HeldOut(self.rows, self.rows, self.Y.pool(errors), outputs)
 
     def beside(self, test: Array, origin: Array) -> HeldOut:
-        """Hold out rows that are not among the training rows, as `Primal` does."""
+        """Hold out rows that are not among the training rows."""
         test = self._with_weight(test)
         cross = self._standardised(test).products_with(self._standardised(self.rows))
         direction = (self.moments.means[0] - origin) * self.scale**2
         of_mean = predict(self.X[self.rows], direction[:, None], np.zeros(1)).T
         return self._held_out(self.solver, cross, of_mean, self.rows, test)
 
-    def without(self, train: Array, test: Array) -> HeldOut:
-        """Hold out `test` from fits to the other training rows, `train`."""
-        train, test = self._with_weight(train), self._with_weight(test)
-        places = self.rows.searchsorted(np.concatenate([train, test]))
-        both = self.kernel[places].take(places[: len(train)], axis=1)
+    def without(self, test: Array) -> HeldOut:
+        """Hold out some of the training rows from fits to the others."""
+        train, test = self._others_than(test), self._with_weight(test)
+        places = beside(self.rows.searchsorted(np.append(train, test)), self.kernel)
+        both = namespace(places).take(self.kernel[places], places[: len(train)], axis=1)
         # The kernel is centred again, on the mean of `train`.
         shares = self._shares_among(train).astype(self.dtype)
         of_mean = matmul(shares[None], both[: len(train)])
@@ -463,32 +477,27 @@ class Dual(System):
         both -= matmul(both, shares[:, None])
         matrix, rhs, _ = self._equations(both[: len(train)], train)
         solver = _search_solver(matrix, rhs, self.alphas, self.dtype)
-        return self._held_out(solver, both[len(train) :], of_mean, train, test)
+        return self._held_out(solver, both[len(train) :], to_host(of_mean), train, test)
 
     def _held_out(
-        self, solver: Solver, cross: Array, of_mean: Array, train: Array, test: Array
+        self, solver: Solver, cross: Matrix, of_mean: Array, train: Array, test: Array
     ) -> HeldOut:
         """Hold out `test`, given its products with `train`, about the mean of `train`.
 
         `of_mean` holds the products of that mean, taken about the outputs' origin.
         """
         shares = self._shares_among(train)
-        cross = cross * np.sqrt(shares)
+        cross = cross * beside(np.sqrt(shares), cross)
         of_mean = (of_mean - np.average(of_mean[0], weights=shares)) * np.sqrt(shares)
         mean = np.einsum("n,nk->k", shares, self._centred_targets(train))
         truth = self._centred_targets(test) - mean
-        weights = self.weights_of(test)
-        errors = np.empty((len(self.alphas), truth.shape[1]))
-        for some, x in solutions_along(solver, self.alphas):
-            fitted = matmul(cross, x).reshape(len(test), -1, truth.shape[1])
-            gaps = fitted - truth[:, None]
-            errors[some] = np.einsum("n,nak,nak->ak", weights, gaps, gaps)
+        weights = np.tile(self.weights_of(test)[:, None], len(self.alphas))
+        errors = squared_errors(cross, truth, weights, solver, self.alphas)
 
         def outputs(choices: Array, all_cells: Sequence[Cells]) -> Iterator[Array]:
             x = solutions_at(solver, self.alphas[choices])[0]
             for rows, columns in all_cells:
-                yield times_each(
-                    cross[test.searchsorted(rows)] + of_mean, x[:, :, columns]
-                )
+                products = cross[test.searchsorted(rows)] + beside(of_mean, cross)
+                yield times_each(products, x[:, :, columns])
 
         return HeldOut(test, train, self.Y.pool(errors), outputs)

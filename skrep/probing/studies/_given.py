@@ -17,10 +17,11 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 
+from ..._core._device import to_host
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._rows import derive, map_rows, row_blocks, side_by_side, subsample
 from ..._core._types import Array, Rows
-from ..._inputs._arrays import check_matrix, holds_sequences
+from ..._inputs._arrays import IN_BLOCKS, Kinds, check_matrix, holds_sequences
 from ..._inputs._labels import as_array, check_labels, holds_labels
 from ..._inputs._targets import named_columns
 
@@ -61,15 +62,15 @@ class Given(NamedTuple):
     n_columns: int  # as the user gave them
 
 
-def read_given(given: Any, n_rows: int, *, streams: bool = True) -> Given:
+def read_given(given: Any, n_rows: int, *, keeps: Kinds = IN_BLOCKS) -> Given:
     """Validate ``given``. Strings and categoricals are categories, also in a frame."""
-    categories, plain, n_numbers, n_columns = _encoded(given, n_rows, streams)
+    categories, plain, n_numbers, n_columns = _encoded(given, n_rows, keeps)
     width = plain.shape[1]
     expansion = Expansion(categories, None, width)
     as_they_are = Given(plain, plain, expansion, n_numbers, n_columns)
     if n_columns > MAX_CURVED_COLUMNS:
         return as_they_are
-    values = map_rows(np.asarray, plain, width)
+    values = map_rows(to_host, plain, width)
     sample = values[subsample(n_rows, MAX_FITTED_ROWS, np.random.default_rng(0))]
     steps = splines(values[:, :n_numbers]) + products(
         sample, n_numbers, n_columns, n_rows
@@ -89,11 +90,11 @@ def glance_at_given(given: Any, n_rows: int) -> Rows | None:
     `read_given` refuses those later, where the error can say more.
     """
     with suppress(ValueError):
-        return None if given is None else _encoded(given, n_rows, streams=True)[1]
+        return None if given is None else _encoded(given, n_rows, IN_BLOCKS)[1]
     return None
 
 
-def _encoded(given: Any, n_rows: int, streams: bool) -> tuple[Any, Rows, int, int]:
+def _encoded(given: Any, n_rows: int, keeps: Kinds) -> tuple[Any, Rows, int, int]:
     """Return the encoder, the columns, and how many are numbers and how many in all."""
     is_table = hasattr(given, "columns") or isinstance(given, Mapping)
     columns = named_columns(given) if is_table or holds_labels(given) else {}
@@ -101,7 +102,7 @@ def _encoded(given: Any, n_rows: int, streams: bool) -> tuple[Any, Rows, int, in
     if not is_category.any():
         if isinstance(given, Mapping):
             given = np.column_stack([as_array(column) for column in columns.values()])
-        plain = check_matrix(given, "given", n_rows=n_rows, streams=streams)
+        plain = check_matrix(given, "given", n_rows=n_rows, keeps=keeps)
         return None, plain, plain.shape[1], plain.shape[1]
 
     table = np.empty((n_rows, len(columns)), dtype=object)

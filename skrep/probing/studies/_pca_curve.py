@@ -17,8 +17,9 @@ from ..._core._pca import (
 )
 from ..._core._progress import progress
 from ..._core._rows import derive
+from ..._core._statistics import LayerStatistics
 from ..._core._types import Array, Rows, Seed
-from ..._inputs._arrays import check_matrix, check_row_order
+from ..._inputs._arrays import as_rows, check_matrix, check_row_order
 from ..._inputs._options import check_int
 from ..._results._plots import MAX_PANELS
 from ..._results._readings import conclude
@@ -264,7 +265,7 @@ def pca_probe_curve(
     questions = read_targets(
         y, probe=probe, scoring=scoring, task=task, missing=missing
     )
-    layer = check_matrix(X, "X", n_rows=questions.n_rows, streams=True, is_glance=True)
+    layer = as_rows(X, "X", questions.n_rows)
     study = study_of_layers(
         [layer], questions, standard, random_state, groups=groups, order=order
     )
@@ -359,7 +360,7 @@ def _judge(
 def _memory(prober: Prober, n_rows: int, width: int) -> float:
     """Estimate the bytes that a curve takes."""
     rank = min(n_rows, width)
-    is_streamed = all(job.fitter.streams for job in prober.jobs)
+    is_streamed = bool(prober.keeps)
     projections = 0 if is_streamed else float64_bytes(n_rows * rank, n_copies=4)
     outputs = max(job.predictions().memory() for job in prober.jobs)
     n_points = rank.bit_length() + 1
@@ -398,9 +399,11 @@ def _probe_folds(
         projected = derive(axes.project, [X], ks[-1], float)
         for k in ks:
             if isinstance(projected, np.ndarray):
-                components = projected[:, :k]
+                components: Rows = projected[:, :k]
             else:  # they are too large to keep, and are computed as they are read
                 components = derive(axes.leading(k).project, [X], k, float)
             study = job.study.with_tasks(_at_components(t, k) for t in job.plan.tasks)
-            study.fit_and_predict(job.fitter, components, [predictions], [fold])
+            study.fit_and_predict(
+                job.fitter, LayerStatistics(components), [predictions], [fold]
+            )
         yield axes

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._moments import moments_of
+from ..._core._statistics import LayerStatistics
 from ..._core._types import Array, Rows, Seed
 from ..._inputs._arrays import RowOrder
 from ..._inputs._layers import Layers, name_layers
@@ -408,7 +409,7 @@ def _score_episodes(
                 variance * np.array(DEFAULT_ALPHAS), standardize=False
             )
         prober = Prober(study, episode_probe)
-        scores = prober.score(layer, by_fold=True)
+        scores = prober.score(LayerStatistics(layer), by_fold=True)
         found.evidence.update(
             {(size, name): folds for name, folds in scores.folds.items()}
         )

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from ..._core._memory import check_memory, memory_limit
 from ..._core._rows import derive, is_worth_keeping, side_by_side, work_dtype
-from ..._core._sequences import Sequences, as_matrix
+from ..._core._sequences import Sequences
+from ..._core._statistics import LayerStatistics
 from ..._core._types import Rows
 from ..._inputs._arrays import check_matrix
 from ..._inputs._targets import Target
@@ -119,7 +120,7 @@ class Prober:
             for (kind, _), tasks in together.items()
         ]
         self.is_linear = all(map(is_built_in, self.probes.values()))
-        self.streams = all(job.fitter.streams for job in self.jobs)
+        self.keeps = min((job.fitter.keeps for job in self.jobs), key=len)
 
     def without_controls(self) -> "Prober":
         """Return the prober of the real targets alone, for baselines."""
@@ -161,7 +162,7 @@ class Prober:
             name,
             n_rows=self.plan.n_rows,
             cost=self._cost,
-            streams=self.streams,
+            keeps=self.keeps,
         )
         return layer if isinstance(layer, Sequences) else rows
 
@@ -205,7 +206,7 @@ class Prober:
 
     def score(
         self,
-        layer: Rows,
+        layer: LayerStatistics,
         *,
         count_classes: bool = False,
         keep_probes: bool = False,
@@ -215,9 +216,9 @@ class Prober:
         """Cross-validate every task on one layer, whose last columns may be given."""
         scores = LayerScores()
         for job in self.jobs:
-            job = job.for_width(layer.shape[1])
+            job = job.for_width(layer.X.shape[1])
             plan = job.plan
-            fitter = job.fitter.with_given(n_given, layer.shape[1])
+            fitter = job.fitter.with_given(n_given, layer.X.shape[1])
             predictions = job.predictions(with_labels=count_classes)
             scores.cautions |= job.study.fit_and_predict(fitter, layer, [predictions])
             for task in plan.tasks:
@@ -260,11 +261,12 @@ class Prober:
             return COPIED_ROWS
         return None
 
-    def test(self, layer: Rows, scores: LayerScores, given: Rows | None = None) -> None:
+    def test(
+        self, layer: LayerStatistics, scores: LayerScores, given: Rows | None = None
+    ) -> None:
         """Add to a layer's scores what their verdicts need: the linear test."""
-        layer = as_matrix(layer)
         scores.test = LinearTest(self.study.standard, self.plan.seed)
-        scores.obstacle = self.obstacle_in(layer)
+        scores.obstacle = self.obstacle_in(layer.X)
         if scores.obstacle:
             scores.cautions.add(scores.obstacle)
             return

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +9,9 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from ..._core._relu_network import stand_in_layers
-from ..._core._rows import derive
-from ..._core._sequences import Sequences, as_matrix
+from ..._core._rows import some_columns
+from ..._core._sequences import Sequences
+from ..._core._statistics import LayerStatistics
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import RowOrder, holds_sequences
 from ..._inputs._labels import check_labels, holds_labels
@@ -74,9 +74,7 @@ class ProbeSources:
         try:
             if given is not None:
                 row_order.check(given, "given")
-                self.given = read_given(
-                    given, prober.plan.n_rows, streams=prober.streams
-                )
+                self.given = read_given(given, prober.plan.n_rows, keeps=prober.keeps)
             # The baselines that enter the gain of every layer.
             self.shared: dict[Source, Any] = {
                 source: self._check(data, source) for source, data in arrays.items()
@@ -137,7 +135,8 @@ class ProbeSources:
     def _prober_for(self, source: Source) -> Prober:
         return self.prober if source.kind == "layer" else self.without_controls
 
-    def _check(self, data: Any, source: Source) -> Rows | Keys:
+    def _check(self, data: Any, source: Source) -> Any:
+        """Return rows, or for a baseline of texts or labels its `Words` or `Keys`."""
         self.row_order.check(data, source.label)
         n_rows = self.prober.plan.n_rows
         if source.kind in ("baseline", "inputs"):
@@ -178,34 +177,27 @@ class SourceScorer:
                 {t.name: score_lookup(plan, t, rows.codes) for t in plan.tasks}
             )
         if isinstance(rows, Words):
-            return self.prober.for_words(rows).score(rows.row_numbers)
+            return self.prober.for_words(rows).score(LayerStatistics(rows.row_numbers))
+        layer = LayerStatistics(rows)
         n_given = self.n_given
         if source.kind == "twin":
             return self.without_controls.score(
-                rows, count_classes=self.keep, n_given=n_given
+                layer, count_classes=self.keep, n_given=n_given
             )
         if source.kind != "layer":
-            return self.without_controls.score(rows)
-
+            return self.without_controls.score(layer)
         scores = self.prober.score(
-            rows, count_classes=self.keep, keep_probes=self.keep, n_given=n_given
+            layer, count_classes=self.keep, keep_probes=self.keep, n_given=n_given
         )
-        rows = as_matrix(rows)
+        layer = layer.of_means()
         given = None
         if n_given:
-            given = self.functions.joined_to(_some_columns(rows, slice(-n_given, None)))
-            rows = _some_columns(rows, slice(-n_given))
-        self.prober.test(rows, scores, given)
+            given = self.functions.joined_to(
+                some_columns(layer.X, slice(-n_given, None))
+            )
+            layer = layer.of_columns(slice(-n_given))
+        self.prober.test(layer, scores, given)
         return scores
-
-
-def _some_columns(rows: Rows, columns: slice) -> Rows:
-    width = len(range(rows.shape[1])[columns])
-    return derive(partial(_columns_of_block, columns), [rows], width, rows.dtype)
-
-
-def _columns_of_block(columns: slice, block: Array) -> Array:
-    return block[:, columns]
 
 
 class LookupTable:

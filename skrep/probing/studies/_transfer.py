@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.ndimage import maximum_filter1d
 
 from ..._core._memory import check_memory
-from ..._core._sequences import as_matrix
+from ..._core._statistics import LayerStatistics
 from ..._core._types import Array, Rows, Split
 from ..._inputs._labels import check_labels, groups_of, is_categorical, refuse_spellings
 from ..._inputs._options import draw_seed
@@ -171,6 +171,7 @@ class Transfer:
                 pair: prober.for_words(layer) for pair, prober in probers.items()
             }
             layer = layer.row_numbers
+        statistics = LayerStatistics(layer)
         routes = []
         refitted = []
         for (train, test), prober in probers.items():
@@ -192,7 +193,7 @@ class Transfer:
             all_predictions = [trial.predictions for trial in trials]
             study, fitter = trials[0].job
             scores.cautions.update(
-                study.fit_and_predict(fitter, layer, all_predictions)
+                study.fit_and_predict(fitter, statistics, all_predictions)
             )
 
         for trial in routes:
@@ -203,15 +204,15 @@ class Transfer:
                 scores.refits[route] = trial.predictions.fold_scores(task)
         if source.kind != "layer":
             return scores
-        layer = as_matrix(layer)
+        statistics = statistics.of_means()
         for name in self.names:
-            if obstacle := self.probers[name, name].obstacle_in(layer):
+            if obstacle := self.probers[name, name].obstacle_in(statistics.X):
                 scores.cautions.add(obstacle)
                 return scores._replace(obstacle=obstacle)
-        self._test(layer, scores)
+        self._test(statistics, scores)
         return scores
 
-    def _test(self, layer: Rows, scores: TransferScores) -> None:
+    def _test(self, layer: LayerStatistics, scores: TransferScores) -> None:
         """Run the linear test for the routes whose scores leave doubt."""
         for (train, test), prober in self.probers.items():
             in_doubt = {}

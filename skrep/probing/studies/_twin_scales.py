@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._core._device import as_type
 from ..._core._rows import derive, spread_columns, take_rows, work_dtype
-from ..._core._types import Array, Rows
+from ..._core._types import Array, Matrix, Rows
 from ..._study._sweep import Source
 from .._linear_probe import is_built_in
 from ..sequences._sequence_probe import takes_sequences
@@ -37,8 +38,12 @@ class TwinScales:
         wanted = self._scales.setdefault(source.name, scale)
         if not (scale and wanted) or 1 / SAME_SCALE < wanted / scale < SAME_SCALE:
             return layer
-        rescale = partial(np.multiply, wanted / scale, dtype=float)
+        rescale = partial(_rescaled, wanted / scale)
         return derive(rescale, [layer], layer.shape[1], work_dtype(layer))
+
+
+def _rescaled(factor: float, block: Matrix) -> Matrix:
+    return factor * as_type(block, float)
 
 
 def _usual_deviation(layer: Rows) -> float:

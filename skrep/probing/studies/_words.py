@@ -11,7 +11,8 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 from sklearn.preprocessing import StandardScaler
 
 from ..._core._sparse import SparseRows
-from ..._core._types import Array, Rows
+from ..._core._statistics import LayerStatistics
+from ..._core._types import Array
 from ..._inputs._arrays import check_n_rows
 from ..._inputs._labels import holds_labels, is_categorical
 from ..._inputs._targets import named_columns
@@ -142,10 +143,12 @@ class WordsFitter:
         return self
 
     def fit(
-        self, plan: Plan, layer: Rows, trains: Mapping[int, Array]
+        self, plan: Plan, layer: LayerStatistics, trains: Mapping[int, Array]
     ) -> Iterator[Mapping[int, WordsModel]]:
         """Yield the model of one fold after another."""
         for fold, train in trains.items():
             features = self.words.features(train)
-            for models in self.fitter.fit(plan, features, {fold: train}):
+            for models in self.fitter.fit(
+                plan, LayerStatistics(features), {fold: train}
+            ):
                 yield {fold: WordsModel(models[fold], features)}

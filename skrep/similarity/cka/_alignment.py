@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..._core._device import (
-    add_to,
     as_type,
     beside,
-    is_on_device,
-    to_device,
+    device_of,
+    is_tensor,
     to_host,
     zeros,
 )
@@ -28,15 +27,17 @@ from ..._core._linalg import (
 from ..._core._memory import check_memory, float64_bytes, memory_limit
 from ..._core._moments import Pair, moments_of, standardise
 from ..._core._rows import (
+    block_size,
     cached_blocks,
     find_remote,
-    load,
+    is_in_memory,
+    read,
     reduce_rows,
     row_blocks,
     work_dtype,
 )
 from ..._core._sparse import SparseRows
-from ..._core._types import Array, Rows
+from ..._core._types import Array, Matrix, Rows
 from ..._core._wide import Standardised
 from ._hsic import GramSums
 
@@ -97,10 +98,10 @@ def is_faster_in_features(views: Sequence[Rows], pairs: Sequence[Pair]) -> bool:
 
 
 def products_by_row(
-    views: Sequence[Array], pairs: Sequence[Pair], dtype: type[np.floating]
+    views: Sequence[Rows], pairs: Sequence[Pair], dtype: type[np.floating]
 ) -> Array:
     """Return each row's part of `GramSums.products`, of shape (n_pairs, n_rows)."""
-    n = len(views[0])
+    n = views[0].shape[0]
     layers = [UnitLayer.of(view, dtype) for view in views]
     found = np.zeros((len(pairs), n))
     if is_faster_in_features(views, [(i, j) for i, j in pairs if i != j]):
@@ -116,7 +117,7 @@ def products_by_row(
             for tile in tiles:
                 mirror(tile)
         else:
-            turned = tiles.mT if is_on_device(tiles) else np.ascontiguousarray(tiles.mT)
+            turned = tiles.mT if is_tensor(tiles) else np.ascontiguousarray(tiles.mT)
             found[:, right] += _row_products(turned)[:, first, second].T
         found[:, left] += _row_products(tiles)[:, first, second].T
     return found
@@ -128,13 +129,14 @@ def _row_products(tiles: Any) -> Array:
 
 
 def _row_products_in_features(a: "UnitLayer", b: "UnitLayer") -> Array:
-    blocks = list(row_blocks(len(a.values), len(a.mean) + len(b.mean), at_least=2048))
-    cross = zeros((len(a.mean), len(b.mean)))
+    width = len(a.mean) + len(b.mean)
+    blocks = list(row_blocks(a.values.shape[0], width, at_least=2048))
+    cross = zeros((len(a.mean), len(b.mean)), device=device_of(a.values, b.values))
     for block in blocks:
-        add_to(cross, matmul(to_device(a.read(block)).T, b.read(block)))
-    cross = to_device(as_type(cross, a.dtype))
+        cross += matmul(a.read(block).T, b.read(block))
+    cross = as_type(cross, a.dtype)
     by_block = (
-        dot_rows(matmul(a.read(block), cross), to_device(b.read(block)))
+        dot_rows(matmul(a.read(block), cross), beside(b.read(block), cross))
         for block in blocks
     )
     return np.concatenate([to_host(products) for products in by_block])
@@ -182,8 +184,8 @@ def _in_feature_space(
     sums = np.zeros((2, n_views, n_views))
     for (i, j), (a, b) in zip(pairs, local, strict=True):
         product = moments.products[a, b]
-        product *= np.sqrt(scale[a]) * np.sqrt(scale[b])
-        whole = np.einsum("ij,ij->", product, product)
+        product *= float(np.sqrt(scale[a]) * np.sqrt(scale[b]))
+        whole = float(sums_of_squares(product, axis=1).sum())
         sums[:, i, j] = sums[:, j, i] = whole, norms[a, b]
     return sums
 
@@ -199,10 +201,8 @@ def _norm_products(
     norms = np.empty((views[0].shape[0], len(views)))
     for i, view in enumerate(views):
         for block in cached_blocks(view):
-            part = standardise(
-                load(view[block]), means[i], np.sqrt(scale[i]), dtype, unit=0
-            )
-            norms[block, i] = sums_of_squares(part, axis=1)
+            part = standardise(view[block], means[i], np.sqrt(scale[i]), dtype, unit=0)
+            norms[block, i] = to_host(sums_of_squares(part, axis=1))
     return matmul(norms.T, norms)
 
 
@@ -221,9 +221,10 @@ class UnitLayer(NamedTuple):
         spread = moments.spread(0)
         return cls(values, moments.means[0], 1 / spread if spread else 0.0, dtype)
 
-    def read(self, rows: Any = slice(None), columns: Any = slice(None)) -> Rows:
+    def read(self, rows: Any = slice(None), columns: Any = slice(None)) -> Matrix:
         """Return a copy of some rows and columns."""
-        block = load(self.values[rows])[:, columns]
+        block = self.values[rows]
+        block = (block if is_in_memory(block) else read(block))[:, columns]
         unit = (self.values.shape[0] * len(self.mean)) ** -0.5
         return standardise(
             block, self.mean[columns], np.sqrt(self.scale), self.dtype, unit
@@ -253,10 +254,12 @@ def _tile_tasks(views: Sequence[Rows], dtype: type[np.floating]) -> list[Task]:
     return [partial(_on_tile, layers, left, right) for left, right in edges]
 
 
-def _gram_tiles(layers: Sequence[UnitLayer], left: slice, right: slice) -> Array:
+def _gram_tiles(layers: Sequence[UnitLayer], left: slice, right: slice) -> Matrix:
     """Return one tile of each layer's Gram matrix; on the diagonal, its lower half."""
     shape = (len(layers), left.stop - left.start, right.stop - right.start)
-    tiles = zeros(shape, layers[0].dtype)
+    tiles = zeros(
+        shape, layers[0].dtype, device_of(*(layer.values for layer in layers))
+    )
     for layer, tile in zip(layers, tiles, strict=True):
         if isinstance(layer.values, SparseRows):
             tile += beside(layer.sparse_tile(left, right), tile)
@@ -270,7 +273,7 @@ def _gram_tiles(layers: Sequence[UnitLayer], left: slice, right: slice) -> Array
     return tiles
 
 
-def _take_diagonals(tiles: Array) -> Array:
+def _take_diagonals(tiles: Matrix) -> Array:
     """Remove the diagonals, which dwarf the rest in a wide layer, and return them."""
     rows = np.arange(tiles.shape[1])
     diagonals = to_host(tiles[:, rows, rows]).astype(float)
@@ -285,10 +288,15 @@ def _on_tile(layers: Sequence[UnitLayer], left: slice, right: slice) -> Array:
     if left == right:
         norms = _take_diagonals(tiles)
         sums += matmul(norms, norms.T)
-    # A few rows keep the sums short and in the cache. A device cuts them up by itself.
-    step = tiles.shape[1] if is_on_device(tiles) else 4
+    # In float32, a few rows keep the sums short and in the cache.
+    step, dtype = 4, layers[0].dtype
+    if is_tensor(tiles):
+        step = max(block_size(tiles) // (len(tiles) * tiles.shape[2]), 1)
+        dtype = np.float64
     for start in range(0, tiles.shape[1], step):
         stop = start + step if left == right else None
-        flat = tiles[:, start : start + step, :stop].reshape(len(layers), -1)
+        flat = as_type(tiles[:, start : start + step, :stop], dtype).reshape(
+            len(layers), -1
+        )
         sums[0] += 2 * to_host(matmul(flat, flat.T))
     return sums

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..._core._pca import axes_memory, drop_leading, regress_out, total_squares
-from ..._core._rows import find_remote, load
+from ..._core._rows import read, rows_of_matrix
 from ..._core._types import Array, Rows
-from ..._inputs._arrays import check_matrix, check_pair, check_row_order
+from ..._inputs._arrays import IN_BLOCKS, check_matrix, check_pair, check_row_order
 from ..._inputs._labels import check_groups
 from ..._inputs._options import check_flag, check_int
 from ..._study._carriers import carrier_cautions
@@ -82,7 +82,7 @@ def linear_cka(
     drop_top = check_int(drop_top, "drop_top", 0)
     cost = axes_memory if drop_top else None
     check_row_order(A=A, B=B, groups=groups, confounds=confounds)
-    check = partial(check_matrix, cost=cost, streams=True)
+    check = partial(check_matrix, cost=cost, keeps=IN_BLOCKS)
     views = check_pair(A, B, check, min_rows(debiased))
     codes = check_groups(groups, views[0].shape[0])
     sums, left = sums_of_pair(views, debiased, drop_top, confounds)
@@ -95,7 +95,7 @@ def linear_cka(
 
 def debiased_cka_of_groups(views: Sequence[Rows], groups: Array) -> float:
     """Return debiased CKA without the pairs of rows that share a group."""
-    layers = [view.gather() if find_remote(view) else load(view) for view in views]
+    layers = [rows_of_matrix(read(view)) for view in views]
     by_group, whole = Debiaser(groups, 2).products_by_group(
         layers, [(0, 0), (1, 1), (0, 1)]
     )

@@ -22,6 +22,7 @@ from ..._core._memory import check_memory, float64_bytes
 from ..._core._moments import Moments, centre, find_origin, merge_moments, moments_of
 from ..._core._pca import axes_memory, leading_eigen, principal_axes
 from ..._core._rows import map_rows, work_dtype
+from ..._core._sparse import SparseRows
 from ..._core._types import Array, Rows
 from ..._inputs._arrays import (
     check_enough_rows,
@@ -204,7 +205,7 @@ class LinearCKA(Versioned, BaseEstimator):
             return axes_memory(n, d if self.drop_top else min(n, d))
 
         X = check_features(self, X, reset=reset, cost=cost)
-        return X, check_matrix(y, "y", n_rows=X.shape[0], cost=cost, sparse_cost=cost)
+        return X, check_matrix(y, "y", n_rows=X.shape[0], cost=cost, keeps=[SparseRows])
 
     def _extend(
         self,

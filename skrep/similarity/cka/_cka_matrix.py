@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._core._types import Array
+from ..._inputs._arrays import IN_BLOCKS
 from ..._inputs._options import check_option
 from ..._results._plots import Scale, plot_map
 from ..._results._report import Report
@@ -153,7 +154,7 @@ def cka_matrix(
     measure = LinearMeasure(debiased)._for_job()
     sides = name_sides(layers_a, layers_b)
     names = [list(layers) for layers in sides.values()]
-    grid = read_grid(sides, measure, streams=True)
+    grid = read_grid(sides, measure, keeps=IN_BLOCKS)
     panel = LinearPanel(measure, grid, None, Workers(n_jobs, verbose))
     values = panel.values()
     measure._check_layers(grid.layers, grid.labels)

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core._device import to_host, values_of
+from ..._core._device import to_host
 from ..._core._linalg import matmul
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._moments import Pair
 from ..._core._rows import work_dtype
-from ..._core._types import Array
+from ..._core._types import Array, Matrix, Rows
 from ._alignment import UnitLayer, cancels, products_by_row
 
 # Fitting the offsets uses up all that fewer rows or groups have.
@@ -63,9 +63,9 @@ class Debiaser:
         self.starts = np.empty_like(in_order)
         self.starts[in_order] = group_sizes[in_order].cumsum() - group_sizes[in_order]
 
-    def debias(self, centred: Array) -> Debiased:
+    def debias(self, centred: Matrix) -> Debiased:
         """Return the corrections for a centred layer."""
-        blocks = (values_of(centred)[members] for members in self.members)
+        blocks = (centred[members] for members in self.members)
         within = np.concatenate([to_host(block @ block.mT).ravel() for block in blocks])
         # Whole rows of a centred Gram matrix add up to 0.
         offsets = self._fit_offsets(-np.bincount(self.rows, within))
@@ -85,7 +85,7 @@ class Debiaser:
         return gaps / (n - sizes)[self.groups] + group_offsets[self.groups]
 
     def products_by_group(
-        self, layers: Sequence[Array], pairs: Sequence[Pair]
+        self, layers: Sequence[Rows], pairs: Sequence[Pair]
     ) -> tuple[Array, Array]:
         """Return each group's part of the products of pairs of debiased Gram matrices.
 
@@ -99,7 +99,7 @@ class Debiaser:
         first, second = np.transpose(pairs)
         for i, unit in enumerate(units):
             centred = unit.read()
-            cross_terms = matmul(matmul(offsets, centred), centred.T)
+            cross_terms = to_host(matmul(matmul(offsets, centred), centred.T))
             corrections[first == i] -= cross_terms[second[first == i]]
             corrections[second == i] -= cross_terms[first[second == i]]
         for correction, (i, j) in zip(corrections, pairs, strict=True):

@@ -1,10 +1,12 @@
 """Linear CKA on many pairs of layers, whose products are best made all together."""
 
 from collections.abc import Sequence
+from math import prod
 from operator import call
 
 import numpy as np
 
+from ..._core._device import TensorRows
 from ..._core._memory import check_memory, float64_bytes
 from ..._core._rows import find_remote
 from ..._core._types import Array, Rows
@@ -23,7 +25,7 @@ from ._hsic import gram_norms, min_rows
 class LinearMeasure(BuiltInMeasure):
     """Linear CKA. Its layers are prepared and compared by a `LinearPanel`."""
 
-    _takes_device_rows = True
+    _keeps = (TensorRows,)
 
     def __init__(self, debiased: bool = False) -> None:
         self.debiased = check_flag(debiased, "debiased")
@@ -125,7 +127,7 @@ class LinearPanel(Panel):
         """Return the matrix as a function of the order of the columns' rows."""
         grid = self.grid
         check_memory(
-            float64_bytes(sum(layer.size for layer in grid.layers)),
+            float64_bytes(sum(prod(layer.shape) for layer in grid.layers)),
             f"Permuting {len(grid.layers)} layers of {grid.n_samples:,} rows",
             "Pass n_permutations=0, use fewer rows",
         )
