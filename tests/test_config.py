@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -7,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import skrep
 from skrep import config_context, get_config, probe_layers, set_config
-from skrep._core import _device, _linalg, _memory
+from skrep._core import _device, _memory
 from skrep._study._sweep import run_jobs
 
 
@@ -62,7 +64,7 @@ def test_a_missing_device_is_an_error_at_once(torch, name):
 def test_a_job_too_large_for_the_device_is_refused(torch, rng):
     X = rng.normal(size=(600, 500))
     with (
-        patch.object(_memory, "free_device_memory", return_value=1e6),
+        patch.object(_memory, "free_memory", lambda device: 1e6 if device else np.inf),
         config_context(device="cpu"),
         pytest.raises(MemoryError, match="the device 'cpu' has"),
     ):
@@ -99,38 +101,51 @@ def test_a_device_gives_what_numpy_does(torch, rng, shape, dtype, has_float64):
     with (
         config_context(device=torch.device("cpu")),
         patch.object(_device, "has_float64", return_value=has_float64),
-        patch.object(_device, "_tensor", wraps=_device._tensor) as moved,
+        patch.object(_device, "_new_tensor", wraps=_device._new_tensor) as moved,
         torch.autocast("cpu"),
     ):
         found = study(X, y)
     for on_device, other in zip(found, expected, strict=True):
         assert isinstance(on_device, np.ndarray)
         assert_allclose(on_device, other, atol=1e-7 if dtype == "f8" else 1e-4)
-    kinds = {call.args[0].dtype.name for call in moved.call_args_list}
-    assert "float32" in kinds
-    assert ("float64" in kinds) == has_float64
+    assert moved.called == has_float64  # a device without it is not used
 
 
-def test_products_keep_full_precision_and_the_users_setting(torch, rng):
-    A = rng.normal(size=(64, 64)).astype("f4")
-    seen = []
-    multiply = torch.Tensor.__matmul__
-
-    def spy(a, b):
-        seen.append(torch.get_float32_matmul_precision())
-        return multiply(a, b)
-
-    torch.set_float32_matmul_precision("medium")
-    try:
-        with (
-            config_context(device="cpu"),
-            patch.object(torch.Tensor, "__matmul__", spy),
-        ):
-            assert_allclose(_linalg.matmul(A, A[::-1]), A @ A[::-1], atol=1e-4)
-        assert torch.get_float32_matmul_precision() == "medium"
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert seen == ["highest"]
+@pytest.mark.slow
+@pytest.mark.parametrize("switches", ["common", "common and old", "per backend"])
+def test_products_keep_full_precision_and_the_users_settings(torch, switches):
+    if switches == "per backend" and not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("torch < 2.9")
+    common = "torch.set_float32_matmul_precision('medium')"
+    setting, check = {
+        "common": (common, "torch.get_float32_matmul_precision() == 'medium'"),
+        "common and old": (
+            f"{common}; torch.backends.cuda.matmul.allow_tf32 = True",
+            "torch.backends.cuda.matmul.allow_tf32",
+        ),
+        "per backend": (
+            "torch.backends.fp32_precision = 'tf32'",
+            "torch.backends.cuda.matmul.fp32_precision == 'tf32'",
+        ),
+    }[switches]
+    code = f"""
+import torch, skrep
+from unittest.mock import patch
+{setting}
+A, B = torch.randn(2, 300, 100)
+seen = set()
+multiply = torch.Tensor.__matmul__
+def spy(a, b):
+    seen.add(a.dtype)
+    return multiply(a, b)
+with patch.object(torch.Tensor, "__matmul__", spy):
+    found = skrep.linear_cka(A, B)
+assert abs(found - skrep.linear_cka(A.double().numpy(), B.double().numpy())) < 1e-6
+assert seen == {{torch.float64}}, seen
+assert {check}
+"""
+    # The switches cannot be put back, so they are thrown in another process.
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_threads_leave_the_users_precision_as_it_was(rng):

@@ -31,12 +31,21 @@ REFLECTORS_AT_ONCE = 160
 N_STRIPS = 4
 MIN_STRIPPED_WIDTH = 512
 
+# For a product of up to this many rows and columns, torch adds the terms one by one,
+# which loses digits in float32.
+MAX_SMALL_PRODUCT = 64
+
 
 def _tensor_factors(*factors: Matrix) -> tuple[list[Matrix], np.dtype]:
-    """Return factors whose product keeps all its digits, and the type that it has."""
+    """Return factors whose product keeps all its digits, and the type that it has.
+
+    One factor stands for the product of its transpose with itself.
+    """
     moved = together(*factors)
     dtype = np.result_type(np.float32, *map(dtype_of, moved))
-    is_rounded = dtype == np.float32 and rounds_float32(moved[0].device)
+    height = moved[0].shape[-2 if len(moved) > 1 else -1]
+    is_small = max(height, moved[-1].shape[-1]) <= MAX_SMALL_PRODUCT
+    is_rounded = dtype == np.float32 and (is_small or rounds_float32(moved[0].device))
     return [as_type(each, float if is_rounded else dtype) for each in moved], dtype
 
 

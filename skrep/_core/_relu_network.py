@@ -7,11 +7,12 @@ from typing import Self
 
 import numpy as np
 
+from ._device import as_type
 from ._linalg import matmul
 from ._memory import check_memory, float64_bytes
 from ._rows import derive, work_dtype
 from ._sparse import SparseRows, check_dense_form
-from ._types import Array, Rows
+from ._types import Array, Matrix, Rows
 
 
 class Network:
@@ -68,5 +69,5 @@ def stand_in_layers(inputs: Rows, widths: Sequence[int], seed: int) -> Iterator[
     return relu_layers(inputs, weights)
 
 
-def _relu_layer(block: Array, weights: Array) -> Array:
-    return np.maximum(matmul(block.astype(weights.dtype, copy=False), weights), 0)
+def _relu_layer(block: Matrix, weights: Array) -> Matrix:
+    return matmul(as_type(block, weights.dtype), weights).clip(min=0)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .._core._device import beside, device_of, is_accelerator, to_host, together
 from .._core._linalg import lower_gram, matmul, mirror
 from .._core._memory import float64_bytes, memory_limit
-from .._core._types import Array
+from .._core._types import Array, Matrix
 from ._kernels import condense
 
 # Moving one entry of a Gram matrix costs about as much as this many multiplications.
@@ -42,25 +43,30 @@ def condensed_products(
     return products
 
 
-def gram_products(left: Sequence[Array], right: Sequence[Array]) -> ByOrder:
+def gram_products(left: Sequence[Matrix], right: Sequence[Matrix]) -> ByOrder:
     """Return ``‖AᵀB[order]‖²`` for centred layers, by the cheaper of two routes."""
     n = len(left[0])
     left_width, right_width = (sum(X.shape[1] for X in side) for side in (left, right))
     on_pairs = n * MOVE_COST * (len(left) + len(right)) / 4
     fits = float64_bytes(n**2, n_copies=len(left) + len(right) + 2) < memory_limit()
-    if fits and on_pairs < left_width * right_width:
-        grams = [[condense(mirror(lower_gram(X.T))) for X in s] for s in (left, right)]
-        return condensed_products(grams[0], grams[1], n)
+    is_in_host = not is_accelerator(device_of(*left, *right))
+    if is_in_host and fits and on_pairs < left_width * right_width:
+        return condensed_products(_condensed_grams(left), _condensed_grams(right), n)
 
     def products(order: Array) -> Array:
-        moved = (B[order] for B in right)
+        moved = (B[beside(order, B)] for B in right)
         return np.array([[squared_product(A, B) for A in left] for B in moved]).T
 
     return products
 
 
-def squared_product(A: Array, B: Array) -> float:
+def _condensed_grams(layers: Sequence[Matrix]) -> list[Array]:
+    return [condense(to_host(mirror(lower_gram(X.T)))) for X in layers]
+
+
+def squared_product(A: Matrix, B: Matrix) -> float:
     """Return ``‖AᵀB‖²``, from the smaller of the two kinds of product."""
     if len(A) ** 2 * (A.shape[1] + B.shape[1]) < len(A) * A.shape[1] * B.shape[1]:
-        return float((matmul(A, A.T) * matmul(B, B.T)).sum())
-    return float(np.square(matmul(A.T, B)).sum())
+        left, right = together(matmul(A, A.T), matmul(B, B.T))
+        return float((left * right).sum())
+    return float((matmul(A.T, B) ** 2).sum())

@@ -1,7 +1,5 @@
 """How much a device is asked to do, counted on the CPU, and what it is left with."""
 
-import subprocess
-import sys
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
@@ -41,24 +39,24 @@ def test_wide_cka_takes_few_operations_and_copies(rng):
 
 
 @contextmanager
-def copies():
-    """Yield the size of each copy to the host, and of each copy to the device."""
+def copies(device="cpu"):
+    """Yield the shape of each copy to the host, and of each copy to the device."""
     to_host, to_device = [], []
-    as_numpy, as_tensor = torch.Tensor.numpy, _device._tensor
+    as_numpy, as_tensor = torch.Tensor.numpy, _device._new_tensor
 
     def numpy(tensor, **options):
         assert options["force"]  # a GPU's tensors become arrays in no other way
-        to_host.append(tensor.numel())
+        to_host.append(tuple(tensor.shape))
         return as_numpy(tensor, **options)
 
     def tensor(array, device):
-        to_device.append(array.size)
+        to_device.append(array.shape)
         return as_tensor(array, device)
 
     with (
-        skrep.config_context(device="cpu"),
+        skrep.config_context(device=device),
         patch.object(torch.Tensor, "numpy", numpy),
-        patch.object(_device, "_tensor", tensor),
+        patch.object(_device, "_new_tensor", tensor),
     ):
         yield to_host, to_device
 
@@ -73,13 +71,13 @@ def test_a_logistic_fit_waits_twice_in_each_step(rng, n_classes):
             patch.object(
                 Descent, "report", autospec=True, side_effect=Descent.report
             ) as step,
-            copies() as (to_host, to_device),
+            copies() as (to_host, _),
             Counting() as mode,
         ):
             skrep.LogisticProbe(alpha).fit(X, y)
-        # A NumPy array that indexes a tensor is copied too, and makes a fresh one.
-        assert mode.counts["lift_fresh"] == len(to_device)
-        n_waits = len(to_host) + len(to_device) + mode.counts["_local_scalar_dense"]
+        # Each copy to the device makes a fresh tensor, that of a NumPy index too.
+        n_waits = len(to_host) + mode.counts["lift_fresh"]
+        n_waits += mode.counts["_local_scalar_dense"]
         return np.array([step.call_count, n_waits])
 
     more_steps, more_waits = count(1e-3) - count(1e3)
@@ -110,11 +108,15 @@ JOBS = {
     "linear_cka": lambda X, y: skrep.linear_cka(X, X[:, :9], debiased=True),
     "cka_matrix": lambda X, y: skrep.cka_matrix([X, X[:, :9]]).values,
     "similarity": lambda X, y: compared(X),
+    "neighbours": lambda X, y: skrep.nn_error(X, y).error,
+    "transfer": lambda X, y: skrep.probe_transfer(
+        X, y, np.arange(len(y)) % 3, random_state=0
+    ).table["score"],
 }
 
 
 @pytest.mark.filterwarnings("ignore::skrep.SkrepWarning")
-@pytest.mark.parametrize("shape", [(12_000, 128), (200, 6000)], ids=["tall", "wide"])
+@pytest.mark.parametrize("shape", [(12_000, 160), (300, 6000)], ids=["tall", "wide"])
 @pytest.mark.parametrize("name", JOBS)
 def test_layers_on_the_device_stay_there(rng, name, shape):
     latent = rng.normal(size=(shape[0], 12))
@@ -123,21 +125,33 @@ def test_layers_on_the_device_stay_there(rng, name, shape):
     with skrep.config_context(device="numpy"):
         expected = JOBS[name](X, y)
     tensor = torch.tensor(X, requires_grad=True)
-    spy = patch.object(
-        _device.DeviceRows,
-        "__array__",
-        autospec=True,
-        side_effect=_device.DeviceRows.__array__,
-    )
-    with copies() as (to_host, to_device), spy as fetched:
+    with copies("auto") as (to_host, to_device):
         found = JOBS[name](tensor, y)
     assert_allclose(found, expected, atol=2e-4)
     assert_array_equal(tensor.detach(), X)
-    # Only samples of rows come to the host, however many rows there are.
-    assert max(len(call.args[0]) for call in fetched.call_args_list) <= 128
-    if shape[0] > shape[1]:
-        assert max(to_host + to_device) < X.size / 10
-        assert sum(call.args[0].size for call in fetched.call_args_list) < X.size / 4
+    assert to_host  # so torch did the work
+    assert not large_matrices(to_host + to_device, shape)
+
+
+def large_matrices(copied, shape):
+    """Return the copies that are as large as a layer's smaller Gram matrix, both ways."""
+    return [each for each in copied if sum(side >= min(shape) for side in each) > 1]
+
+
+def test_a_gram_matrix_that_came_to_the_host_would_be_seen(rng):
+    X = torch.randn(2000, 160)
+    y = rng.normal(size=2000)
+    factorise = torch.linalg.eigh
+
+    def in_the_host(matrix):
+        return factorise(torch.tensor(_device.to_host(matrix)))
+
+    with (
+        copies("auto") as (to_host, _),
+        patch("array_api_compat.torch.linalg.eigh", in_the_host),
+    ):
+        probed(X, y)
+    assert (160, 160) in large_matrices(to_host, X.shape)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8"])
@@ -206,29 +220,10 @@ def test_an_audit_probes_the_layers_of_a_model_where_they_are(rng):
         expected = skrep.audit_model(net, X, X[:, 0] > 0, **options).probes.table
     with copies() as (to_host, _):
         found = skrep.audit_model(net, X, X[:, 0] > 0, **options).probes.table
-    assert to_host.count(32 * 200) < 20  # of the 3 × 187 batches
-    assert max(to_host) < 6000 * 200 / 10
+    assert to_host.count((32, 200)) < 20  # of the 3 × 187 batches
+    assert max(map(np.prod, to_host)) < 6000 * 200 / 10
     for column in ("score", "random_score"):
         assert_allclose(found[column], expected[column], atol=1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch < 2.9")
-def test_inherited_precisions_are_still_inherited_after_a_call():
-    code = """
-import numpy as np, torch, skrep
-backends = torch.backends
-def after_a_call():
-    with skrep.config_context(device="cpu"):
-        skrep.linear_cka(*np.random.default_rng(0).normal(size=(2, 30, 3)))
-    backends.fp32_precision = "ieee"
-    return backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
-backends.fp32_precision = "tf32"
-assert after_a_call() == ("ieee", "ieee")
-backends.fp32_precision = backends.cuda.matmul.fp32_precision = "tf32"
-assert after_a_call() == ("tf32", "ieee")
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_folds_may_be_tensors_and_a_full_device_leaves_the_host_alone(rng, monkeypatch):
@@ -241,7 +236,9 @@ def test_folds_may_be_tensors_and_a_full_device_leaves_the_host_alone(rng, monke
     monkeypatch.setattr(torch.Tensor, "__array__", refuse)
     assert_array_equal(probed(X, y, cv=[(rows[:40], rows[40:])]), expected)
 
-    monkeypatch.setattr("skrep._core._memory.free_device_memory", lambda: 0)
+    monkeypatch.setattr(
+        "skrep._core._memory.free_memory", lambda device: 0 if device else np.inf
+    )
     model = torch.nn.Sequential(torch.nn.Tanh())
     assert_allclose(skrep.extract_layers(model, X)["0"], np.tanh(X))
     with pytest.raises(MemoryError, match="the device"):

@@ -182,3 +182,28 @@ def test_the_twin_of_a_quantised_model_has_plain_weights(packed):
             )
             module.scales = nn.Parameter(torch.ones(2000))
     assert_is_base_twin(model, torch.bfloat16)
+
+
+def test_a_half_precision_twin_is_never_whole_in_float32(monkeypatch):
+    model = language_model().bfloat16()
+    shares = []
+    finish = type(model).post_init
+
+    def share_in_float32(twin):
+        sizes = [(p.numel(), p.dtype == torch.float32) for p in twin.parameters()]
+        shares.append(np.average([s[1] for s in sizes], weights=[s[0] for s in sizes]))
+
+    def post_init(twin):
+        share_in_float32(twin)
+        finish(twin)
+        share_in_float32(twin)
+
+    monkeypatch.setattr(type(model), "post_init", post_init)
+    twin = skrep.random_twin(model, random_state=0)
+    assert shares == [0, 0]
+    assert not any("_init_weights" in vars(module) for module in twin.modules())
+
+    # The weights are those of a float32 twin, rounded.
+    wide = skrep.random_twin(model.float(), random_state=0)
+    for narrow, drawn in zip(twin.parameters(), wide.parameters(), strict=True):
+        assert torch.equal(narrow, drawn.bfloat16())

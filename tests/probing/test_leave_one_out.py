@@ -12,9 +12,10 @@ from sklearn.preprocessing import StandardScaler
 
 import skrep
 from skrep._core._columns import TargetColumns
+from skrep._core._statistics import LayerStatistics
 from skrep.probing._linear_map import Penalty
 from skrep.probing.ridge._held_out import Cells
-from skrep.probing.ridge._ridge_search import search_in_sets
+from skrep.probing.ridge._ridge_search import InnerFolds, Searcher
 
 ALPHAS = np.logspace(-3, 2, 6)
 
@@ -52,15 +53,12 @@ def test_errors_and_outputs_are_those_of_refits(n, d, is_weighted, has_copy, n_a
     X[1] = X[0] if has_copy else X[1]
     weights = rng.uniform(0.1, 3, n) if is_weighted else np.ones(n)
     alphas = ALPHAS[::2][:n_alphas]
-    (search,) = search_in_sets(
-        X,
-        TargetColumns((Y,), (0,)),
-        Penalty(alphas, True),
-        [None],
-        None,
-        weights if is_weighted else None,
-        needs_outputs=True,
+    layer = LayerStatistics(X, weights if is_weighted else None)
+    rows = np.arange(n)
+    searcher = Searcher(
+        layer, TargetColumns((Y,), (0,)), Penalty(alphas, True), True, rows
     )
+    search = searcher.search(rows, InnerFolds([], np.zeros(1, int)))
     predictions, means = refitted(X, Y, weights, alphas)
     assert_allclose(search.mean_errors(), errors_of(predictions, Y, weights), rtol=1e-6)
     choices = np.array([[0, 1], [1, 0]])

@@ -3,7 +3,8 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -16,6 +17,7 @@ from ...exceptions import Caution, warn_of
 from ..running._feed import Feed
 from ..running._hooks import Hooks, experimenting
 from ..running._places import Runner
+from ._precision import build_in
 
 # Marks a twin's batch norms until they have seen inputs.
 UNCALIBRATED = "_skrep_uncalibrated"
@@ -28,7 +30,7 @@ N_POWER_ITERATIONS = 15
 # What adapters and the compiler put into the name of a parameter that they wrap.
 WRAPPERS = ("base_layer.", "original_module.", "_orig_mod.")
 
-# New weights are drawn from torch's one global generator.
+# New weights are drawn from torch's global generators.
 _drawing = threading.Lock()
 
 
@@ -37,14 +39,9 @@ def untrained_module(model: Any, seed: int) -> Any:
     import torch
 
     model = uncompiled(model)
-    with (
-        _drawing,
-        torch.inference_mode(False),
-        torch.random.fork_rng(devices=[]),
-        torch.no_grad(),
-    ):
-        torch.default_generator.manual_seed(seed)
-        with torch.device("cpu"):
+    device = _device_to_build_on(model)
+    with _drawing, torch.inference_mode(False), _seeded(device, seed), torch.no_grad():
+        with device:
             twin = (
                 _from_config(model) if is_hugging_face(model) else _reinitialised(model)
             )
@@ -54,18 +51,52 @@ def untrained_module(model: Any, seed: int) -> Any:
         return _placed_like(twin, model).eval()
 
 
+def _is_spread(model: Any) -> bool:
+    """Tell whether Accelerate has put a model on several devices, or on the disk."""
+    places = getattr(model, "hf_device_map", {})
+    is_offloaded = any(p.is_meta for p in model.parameters())
+    return len(set(places.values())) > 1 or bool(places and is_offloaded)
+
+
+def _device_to_build_on(model: Any) -> Any:
+    """Return the model's device, or the host for a model that is not all on one."""
+    import torch
+
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) != 1 or _is_spread(model) or torch.device("meta") in devices:
+        return torch.device("cpu")
+    return devices.pop()
+
+
+@contextmanager
+def _seeded(device: Any, seed: int) -> Iterator[None]:
+    """Seed the generators of the host and of one device, and put them back after."""
+    import torch
+
+    is_host = device.type == "cpu"
+    forked = (
+        {"devices": []}
+        if is_host
+        else {"devices": [device], "device_type": device.type}
+    )
+    with torch.random.fork_rng(**forked):
+        torch.default_generator.manual_seed(seed)
+        if not is_host:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            getattr(torch, device.type).set_rng_state(state, device)
+        yield
+
+
 def _placed_like(twin: Any, model: Any) -> Any:
     """Put a twin on the model's device, or spread it over its devices."""
     first = next((p for p in model.parameters() if not p.is_meta), None)
-    places = getattr(model, "hf_device_map", {})
-    is_offloaded = any(p.is_meta for p in model.parameters())
-    if len(set(places.values())) > 1 or (places and is_offloaded):
+    if _is_spread(model):
         from accelerate import dispatch_model
 
         for inner in outermost_hugging_face(twin):
             folder = TemporaryDirectory(prefix="skrep-", ignore_cleanup_errors=True)
             weakref.finalize(inner, folder.cleanup)
-            dispatch_model(inner, places, offload_dir=folder.name)
+            dispatch_model(inner, model.hf_device_map, offload_dir=folder.name)
         return twin
     return twin if first is None else twin.to(first.device)
 
@@ -76,10 +107,6 @@ def _from_config(model: Any) -> Any:
 
     config = deepcopy(model.config)
     is_quantised = vars(config).pop("quantization_config", None) is not None
-    # init_weights() would skip every parameter that was loaded from a checkpoint.
-    twin = type(model)(config)
-    new = dict(twin.named_parameters(remove_duplicate=False))
-
     # A model in half precision may keep some tensors, such as frequencies, in float32.
     originals = _base_tensors(model, model.named_parameters(remove_duplicate=False))
     buffers = _base_tensors(model, model.named_buffers())
@@ -89,13 +116,19 @@ def _from_config(model: Any) -> Any:
         if _is_plain(tensor)
     }
     sizes: Counter[Any] = Counter({torch.float32: 0})
-    for name in plain.keys() & new.keys():
+    for name in plain.keys() & originals.keys():
         sizes[plain[name].dtype] += plain[name].numel()
+    usual = sizes.most_common(1)[0][0]
+    wider = {t.shape for t in plain.values() if t.dtype.itemsize > usual.itemsize}
+
+    # init_weights() would skip every parameter that was loaded from a checkpoint.
+    twin = build_in(usual, partial(type(model), config), wider)
+    new = dict(twin.named_parameters(remove_duplicate=False))
     for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
         if name in plain:
             tensor.data = tensor.data.to(plain[name].dtype)
         elif name in new and tensor.is_floating_point():
-            tensor.data = tensor.data.to(sizes.most_common(1)[0][0])
+            tensor.data = tensor.data.to(usual)
 
     for name, old in originals.items():
         if is_quantised or name not in plain:  # its weights are packed, beside scales
@@ -109,7 +142,7 @@ def _from_config(model: Any) -> Any:
         if old.is_meta:  # offloaded
             continue
         varies = new[name].requires_grad and old.numel() and old.min() < old.max()
-        if varies and new[name].equal(old.to("cpu", new[name].dtype)):
+        if varies and new[name].equal(old.to(new[name])):
             raise ValueError(
                 f"Building the model from its config did not redraw {name!r}."
             )
@@ -152,7 +185,7 @@ def _reinitialised(model: Any) -> Any:
         for value in vars(module).values():
             if is_tensor(value) and not value.is_leaf:
                 built[id(value)] = value.detach().clone()
-    twin = deepcopy(model, built).cpu()
+    twin = deepcopy(model, built).to(_device_to_build_on(model))
     modules = [module for module in twin.modules() if id(module) not in fresh]
     for module in modules:
         for name, value in vars(module).items():

@@ -18,6 +18,9 @@ def random_twin(model: Any, *, random_state: Seed = None) -> Any:
     `extract_layers` gives the twin. The steps before the network in a Pipeline are
     copied as fitted, so that the twin sees the inputs that the model saw.
 
+    A torch twin is built on the model's device and in its precision. So one seed gives
+    other weights on a GPU than on the CPU.
+
     Parameters
     ----------
     model : estimator or torch module

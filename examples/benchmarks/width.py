@@ -1,0 +1,42 @@
+"""Time every public study and estimator beside the plain script for its job.
+
+Run: python examples/benchmarks/width.py [job ...]
+
+Each job runs at a usual size, and at ten times its rows, groups, targets or domains.
+The table gives skrep's speed over the script's, so a figure under 1 is a loss. A script
+gives values alone. A job that is marked "+" also gives intervals, tests or controls.
+The jobs are in width_values.py and width_studies.py.
+"""
+
+import sys
+import warnings
+
+import width_studies
+import width_values
+from speed import best_times, describe_machine
+
+
+def speeds(job):
+    """Yield skrep's seconds and its speed over the script's, at each size."""
+    for factor in (1, 10):
+        (ours, theirs), _ = best_times(*job.make(factor), budget=3)
+        yield f"{ours:.2g} s, {theirs / ours:.2g}×"
+
+
+def main(*names):
+    warnings.simplefilter("ignore")
+    describe_machine()
+    print("| Job | Script | Usual size | Usual | Ten times the | Larger |")
+    print("|---|---|---|---|---|---|")
+    for mark, jobs in (("", width_values.JOBS), (" +", width_studies.JOBS)):
+        for job in jobs:
+            if not names or job.name in names:
+                usual, larger = speeds(job)
+                cells = [f"`{job.name}`{mark}", job.script, job.size]
+                print(
+                    "|", " | ".join([*cells, usual, job.grows, larger]), "|", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
