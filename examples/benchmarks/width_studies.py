@@ -4,6 +4,7 @@ Where skrep fits controls or shuffles by default, so does the script.
 """
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -135,7 +136,7 @@ def control_task(X, y):
 
 def online_code(X, y):
     ends = (len(X) * np.array(skrep.MDLProbe().fractions)).astype(int)
-    for start, stop in zip(ends[2:-1], ends[3:], strict=True):
+    for start, stop in pairwise(ends[2:]):
         model = scaled(LogisticRegression(C=100 / start)).fit(X[:start], y[:start])
         log_loss(y[start:stop], model.predict_proba(X[start:stop]), labels=[0, 1])
 
@@ -163,7 +164,7 @@ def sequences(factor):
 
 
 def shuffled_ckas(left, right, n_shuffles=199):
-    """Return the CKAs of two lists of layers, under the real order and shuffled ones."""
+    """Find the CKAs of two lists of layers, in the real order and in shuffled ones."""
 
     def unit_grams(layers):
         grams = (plain.centred(X) @ plain.centred(X).T for X in layers)

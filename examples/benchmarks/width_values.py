@@ -50,7 +50,7 @@ def scaled(estimator):
 
 
 def estimator(ours, theirs_for, has_classes=True):
-    """Fit and predict. The script's penalty is that of skrep, for its number of rows."""
+    """Fit and predict. The script gets skrep's penalty, for its number of rows."""
 
     def make(factor):
         X, quantity, classes = data(N * factor)

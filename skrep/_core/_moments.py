@@ -241,11 +241,17 @@ def standardise(
 
 def centred_copy(X: Rows, *, standardize: bool = False) -> Array:
     """Return X in float64, centred, and without its dead columns."""
-    moments = moments_of([X], [], dtype=float)
-    scale = moments.inverse_scale(0, standardize=standardize)
-    centred = to_host(centre(X, moments.means[0], float))
+    centred = np.array(X, dtype=float)
+    mean = centred.mean(axis=0)
+    centred -= mean
     centred -= centred.mean(axis=0)  # what the mean lost to rounding under an offset
-    centred *= scale
+    squares = sums_of_squares(centred, axis=0)
+    if not np.isfinite(squares).all():
+        raise ValueError(TOO_LARGE)
+    moments = Moments(len(centred), len(centred), (mean,), (squares,), {})
+    scale = moments.inverse_scale(0, standardize=standardize)
+    if standardize:
+        centred *= scale
     return centred if scale.all() else centred[:, scale > 0]
 
 

@@ -8,10 +8,10 @@ from scipy import linalg
 
 from ._columns import TargetColumns
 from ._device import beside, to_host
-from ._linalg import eigh, matmul, rescaled
+from ._linalg import eigh, lower_gram, matmul, rescaled
 from ._memory import float64_bytes
 from ._moments import Moments, centre, moments_of
-from ._rows import derive, is_in_memory
+from ._rows import blocks_of, derive, is_in_memory
 from ._solvers import DirectSolver, rank_tolerance
 from ._sparse import SparseRows
 from ._types import Array, Matrix, Rows
@@ -50,6 +50,17 @@ def leading_eigen(lower: Matrix, k: int) -> tuple[Array, Array]:
     kept = values > rank_tolerance(size) * values[0]
     spare = (0, k - len(values))
     return np.pad(values * kept, spare), np.pad(vectors * kept, [(0, 0), spare])
+
+
+def smaller_gram(X: Rows, rows: Array | None = None) -> Array:
+    """Return the lower half of XᵀX, or of XXᵀ if that is smaller; X is not centred."""
+    n_rows, width = X.shape[0] if rows is None else len(rows), X.shape[1]
+    if n_rows < width:
+        return lower_gram(np.asarray(X if rows is None else X[rows], float).T)
+    gram = np.zeros((width, width))
+    for block in blocks_of(X, rows):
+        lower_gram(np.asarray(X[block], float), add_to=gram)
+    return gram
 
 
 def _is_graded(squares: Array) -> bool:
@@ -100,6 +111,14 @@ def principal_axes(X: Rows, k: int, rows: Array | None = None) -> Axes:
     squares, left = leading_eigen(centred.lower_gram(), k)
     left /= np.sqrt(np.where(squares > 0, squares, 1))
     return Axes(mean, centred.mixed(left), squares, column_squares.sum())
+
+
+def gram_factor(Z: Rows, rows: Array | None = None) -> Array:
+    """Return F with FᵀF = ZᵀZ. Its last row is √n times the mean, the rest centred."""
+    n = Z.shape[0] if rows is None else len(rows)
+    axes = principal_axes(Z, min(n, Z.shape[1]), rows)
+    spread = axes.directions * np.sqrt(axes.squares)
+    return np.vstack([spread.T, np.sqrt(n) * axes.mean])
 
 
 def regress_out(X: Rows, confounds: TargetColumns) -> Rows:

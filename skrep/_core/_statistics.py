@@ -1,10 +1,10 @@
 """The owner of a layer's statistics, from which every stage of a study draws."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from ._moments import Moments, Pair, merge_moments, remove_moments, rough_moment
 from ._rows import some_columns, work_dtype
 from ._sequences import Sequences
 from ._types import Array, Rows
+
+T = TypeVar("T")
 
 GRAM = (0, 0)  # XᵀX
 CROSS = (0, 1)  # XᵀY
@@ -60,6 +62,7 @@ class LayerStatistics:
         self._cell_of_row = np.full(X.shape[0], -1, np.int8)  # -1 is in none
         self._reading: Reading | None = None
         self._by_cell: list[Moments] = []
+        self._axes: tuple[Array, Any] | None = None
 
     def weighted(self, weights: Array | None) -> "LayerStatistics":
         """Return the statistics of the same layer under some weights of its rows."""
@@ -73,7 +76,7 @@ class LayerStatistics:
         """Return those of a range of the columns, with any XᵀX that is known."""
         part = copy(self)
         part.X = some_columns(self.X, columns)
-        part._reading, part._by_cell = None, []
+        part._reading, part._by_cell, part._axes = None, [], None
         if self._reading is not None and GRAM in self._reading.pairs:
             part._reading = Reading((), [GRAM], self._reading.dtype)
             part._by_cell = [_in_columns(cell, columns) for cell in self._by_cell]
@@ -150,6 +153,13 @@ class LayerStatistics:
         if len(surplus):
             whole = remove_moments(whole, self._read(surplus, only_gram))
         return replace(own, products=own.products | whole.products)
+
+    def axes_of(self, rows: Array, find: Callable[[], T]) -> T:
+        """Return ``find()``, the axes of some rows. Those of the last rows are kept."""
+        if self._axes is None or not np.array_equal(self._axes[0], rows):
+            self._axes = None  # or two sets of axes are alive
+            self._axes = rows, find()
+        return self._axes[1]
 
     def _has(self, asked: Reading) -> bool:
         return self._reading is not None and self._reading.serves(asked)

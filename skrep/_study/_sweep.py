@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from joblib import effective_n_jobs
 from sklearn.utils.parallel import Parallel, delayed
 
 from .._config import call_with_config, get_config
-from .._core._progress import progress
+from .._core._progress import progress, watched
 from .._core._rows import find_remote
 from .._core._sequences import as_matrix
 from .._core._types import Rows
@@ -89,7 +90,9 @@ class Sweep(Generic[T]):
         jobs = map(partial(_as_job, measure), progress(sources, verbose, label, total))
         self.results: dict[Source, T] = {}
         checksums = defaultdict(list)
-        for source, result, checksum in run_jobs(_measure_source, jobs, n_jobs):
+        with watched(verbose):
+            measured = run_jobs(_measure_source, jobs, n_jobs)
+        for source, result, checksum in measured:
             self.results[source] = result
             if source.kind in ("layer", "twin"):
                 checksums[source.twin].append(checksum)
@@ -169,6 +172,9 @@ def run_jobs(
     n_jobs = 1 if first and find_remote(*first[0]) is not None else n_jobs
     arguments = chain(iter(first), arguments)
     del first
+    if effective_n_jobs(n_jobs) == 1:
+        # scikit-learn's Parallel would swap the warning filters of all threads.
+        return list(starmap(function, arguments))
     config = get_config()
 
     def with_config() -> Iterator[Any]:

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from .._compat import Versioned
 from .._core._linalg import reciprocal
 from .._core._memory import float64_bytes
-from .._core._pca import axes_memory
+from .._core._pca import axes_memory, gram_factor
 from .._core._rows import map_rows, read, subsample
 from .._core._types import Array, Seed
 from .._inputs._arrays import check_enough_rows, check_features, unchanged_on_error
@@ -26,7 +26,6 @@ from .._inputs._options import (
     check_rng,
 )
 from ..exceptions import Caution, warn_of
-from ._coding import gram_factor
 from ._segmentation import (
     MAX_SEARCHED_AXES,
     MAX_SEARCHED_ROWS,

@@ -7,10 +7,13 @@ from scipy import linalg
 from scipy.optimize import minimize_scalar
 
 from .._core._linalg import lower_gram
-from .._core._pca import principal_axes
+from .._core._pca import principal_axes, smaller_gram
 from .._core._types import Array, Rows
 
 BITS = 1 / (2 * np.log(2))  # from a natural log-determinant to a rate
+
+# A matrix with a trace in this range and the identity do not drown each other.
+MODERATE = (1e-2, 1e7)
 
 
 class Rates(NamedTuple):
@@ -25,21 +28,16 @@ def class_rows(codes: Array) -> list[Array]:
     return np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
 
 
-def gram_factor(Z: Rows, rows: Array | None = None) -> Array:
-    """Return F with FᵀF = ZᵀZ. Its last row is √n times the mean, the rest centred."""
-    n = Z.shape[0] if rows is None else len(rows)
-    axes = principal_axes(Z, min(n, Z.shape[1]), rows)
-    return np.vstack(
-        [(axes.directions * np.sqrt(axes.squares)).T, np.sqrt(n) * axes.mean]
-    )
-
-
 def rate(
     Z: Rows, eps: float, rows: Array | None = None, weight: float | None = None
 ) -> float:
     """Return ½·log₂det(I + d/(n·eps²)·ZᵀZ), with `weight` in place of n if given."""
     n = Z.shape[0] if rows is None else len(rows)
     a = Z.shape[1] / (weight or n) / eps**2
+    gram = smaller_gram(Z, rows)
+    if MODERATE[0] < a * float(gram.trace()) < MODERATE[1]:
+        return _rate_of_gram(gram, a)
+
     axes = principal_axes(Z, min(n, Z.shape[1]), rows)
     # The mean enters by the determinant lemma, so that it cannot drown the spread.
     along = np.einsum("i,ij->j", axes.mean, axes.directions)
@@ -93,7 +91,14 @@ def reduction_bound(sizes: Array, d: int, eps: float) -> float:
 def rate_of_unit_rows(Z: Array, eps: float) -> float:
     """Return what `rate` does, faster, for rows that are no longer than 1."""
     n_rows, width = Z.shape
-    matrix = lower_gram(Z if n_rows > width else Z.T) * (width / n_rows / eps**2)
+    return _rate_of_gram(
+        lower_gram(Z if n_rows > width else Z.T), width / n_rows / eps**2
+    )
+
+
+def _rate_of_gram(matrix: Array, scale: float) -> float:
+    """Return ½·log₂det(I + scale·G), and overwrite the lower half of G."""
+    matrix *= scale
     matrix[np.diag_indices_from(matrix)] += 1
     factor = linalg.cholesky(matrix, lower=True, overwrite_a=True, check_finite=False)
     return float(2 * BITS * np.log(factor.diagonal()).sum())

@@ -16,7 +16,7 @@ from .._inputs._targets import require_classes
 from .._results._report import Report, single_values
 from .._results._tables import Table
 from .._study.design._controls import shuffled_targets
-from ._coding import class_rows, gram_factor
+from ._coding import class_rows
 from ._rates import check_labelled
 
 
@@ -234,6 +234,4 @@ def neural_collapse(
 
 
 def _dimensions(Z: Rows, codes: Array) -> Array:
-    return np.array(
-        [len(class_basis(gram_factor(Z, rows))) for rows in class_rows(codes)]
-    )
+    return np.array([len(class_basis(Z, rows)) for rows in class_rows(codes)])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from .._core._memory import float64_bytes
+from .._core._memory import check_memory, float64_bytes
 from .._core._rows import row_blocks, unit_rows
 from .._inputs._arrays import check_matrix, check_pair
 from .._inputs._options import check_int, check_real
@@ -101,6 +101,12 @@ def plot_cosines(Z: Any, y: Any, *, max_samples: int = 1000, ax: Any = None) -> 
     """
     Z, classes, codes = check_labelled(Z, y)
     count = min(check_int(max_samples, "max_samples"), len(Z))
+    n_copies = 6  # the cosines, and those that Matplotlib makes to draw them
+    check_memory(
+        float64_bytes(count * (count + Z.shape[1]), n_copies),
+        f"Drawing the cosines of {count:,} rows",
+        "Lower max_samples",
+    )
     rows = np.concatenate(class_rows(codes))[np.arange(count) * len(Z) // count]
     shown, sizes = np.unique(codes[rows], return_counts=True)
     unit = unit_rows(Z[rows], "Z, sorted by class,")

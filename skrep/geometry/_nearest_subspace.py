@@ -8,6 +8,8 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
+from .._core._columns import slices_of
+from .._core._linalg import matmul
 from .._core._memory import check_memory, float64_bytes
 from .._core._pca import axes_memory
 from .._core._rows import map_rows
@@ -18,13 +20,13 @@ from .._inputs._labels import require_y
 from .._inputs._options import check_int
 from .._inputs._targets import check_classes
 from .._study.metrics._outputs import AccuracyMixin
-from ._coding import class_rows, gram_factor
+from ._coding import class_rows
 from ._rates import check_labelled
 
 
 def _bases(Z: Rows, codes: Array, n_components: int | None) -> list[Array]:
     k = None if n_components is None else check_int(n_components, "n_components")
-    return [class_basis(gram_factor(Z, rows), k) for rows in class_rows(codes)]
+    return [class_basis(Z, rows, k) for rows in class_rows(codes)]
 
 
 def subspace_angles(Z: Any, y: Any, *, n_components: int | None = None) -> Array:
@@ -140,7 +142,8 @@ class NearestSubspaceClassifier(AccuracyMixin, Versioned, BaseEstimator):
                     "the whole space."
                 )
             # Classes that each fill all the space that the rows span would all tie.
-            rank = len(class_basis(gram_factor(X), d))
+            longest = max(map(len, bases))
+            rank = len(class_basis(X, np.arange(len(X)), longest + 1))
             self.components_ = [basis[: max(rank - 1, 1)] for basis in bases]
         return self
 
@@ -159,11 +162,12 @@ class NearestSubspaceClassifier(AccuracyMixin, Versioned, BaseEstimator):
         """
         check_is_fitted(self)
 
+        all_axes = np.vstack(self.components_)
+        of_classes = slices_of(map(len, self.components_))
+
         def nearest(block: Array) -> Array:
-            block = block.astype(float)
-            held = [
-                np.square(block @ basis.T).sum(axis=1) for basis in self.components_
-            ]
+            squares = np.square(matmul(block.astype(float), all_axes.T))
+            held = [squares[:, columns].sum(axis=1) for columns in of_classes]
             return np.argmax(held, axis=0)[:, None]
 
         codes = map_rows(nearest, check_features(self, X, reset=False), 1)

@@ -1,6 +1,8 @@
 """What a 2-D picture of a layer kept, lost and invented."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +19,9 @@ from .._core.search._index import NeighborIndex, index_memory
 from .._core.search._neighbor_scores import Neighborhoods, shared_neighbors
 from .._inputs._arrays import check_enough_rows, check_matrix
 from .._inputs._doubts import refuse_doubtful_labels
-from .._inputs._labels import check_groups
+from .._inputs._labels import check_groups, groups_of
 from .._inputs._options import check_int, check_rng, draw_seed
-from .._inputs._targets import check_targets
+from .._inputs._targets import Target, check_targets
 from .._results._report import ChanceByRow
 from .._results._tables import Table
 from ._error import build_index, leave_one_out
@@ -196,22 +198,9 @@ def check_projection(
         refuse_doubtful_labels(y, targets)
     targets = [target.take(rows) for target in targets]
     X, picture = spaces = X[rows], picture[rows]
-    indexes = build_index(X, "euclidean", False), NeighborIndex(picture)
-    for name, index in zip(["X", "X_2d"], indexes, strict=True):
-        if not index.distance_shares.any():
-            raise ValueError(f"{name} has no variance; expected rows that differ.")
+    indexes = index_spaces(X, picture)
+    errors = picture_errors(indexes, spaces, targets, groups_of(groups, rows))
 
-    full = shown = chance = np.zeros(0)
-    if targets:
-        groups = None if groups is None else groups[rows]
-        a, b = (
-            leave_one_out(index, Z, targets, 1, groups)
-            for index, Z in zip(indexes, spaces, strict=True)
-        )
-        full = a.error
-        shown = b.error
-        chance = a.chance_error
-    is_hidden = (full < 0.75 * chance) & (shown > (full + chance) / 2)
     few = subsample(len(X), DISTANCE_ROWS, rng)
     distances = [pdist(centred_copy(Z[few])) for Z in spaces]
     count, leak, chance_leak = judge_clusters(X, picture, k, rng)
@@ -225,12 +214,51 @@ def check_projection(
         cluster_leak_chance=chance_leak,
         clusters_exist=leak < 0.3 * chance_leak if count > 1 else None,
         targets=[target.name for target in targets],
-        full_error=full,
-        picture_error=shown,
-        chance_error=chance,
-        hidden=[t.name for t, hides in zip(targets, is_hidden, strict=True) if hides],
+        full_error=errors.full,
+        picture_error=errors.shown,
+        chance_error=errors.chance,
+        hidden=[target.name for target in compress(targets, errors.is_hidden)],
         n_samples=len(X),
     )
+
+
+def index_spaces(X: Array, picture: Array) -> tuple[Any, Any]:
+    """Return the indexes of a layer and of its picture."""
+    indexes = build_index(X, "euclidean", False), NeighborIndex(picture)
+    for name, index in zip(["X", "X_2d"], indexes, strict=True):
+        if not index.distance_shares.any():
+            raise ValueError(f"{name} has no variance; expected rows that differ.")
+    return indexes
+
+
+class PictureErrors(NamedTuple):
+    """Each target's neighbour error in a layer, in its picture and by chance."""
+
+    full: Array
+    shown: Array
+    chance: Array
+
+    @property
+    def is_hidden(self) -> Array:
+        """Whether neighbours share a target in the layer, and not in the picture."""
+        is_shared = self.full < 0.75 * self.chance
+        return is_shared & (self.shown > (self.full + self.chance) / 2)
+
+
+def picture_errors(
+    indexes: Sequence[Any],
+    spaces: Sequence[Array],
+    targets: list[Target],
+    groups: Array | None,
+) -> PictureErrors:
+    """Search a layer and its picture once each, for all targets."""
+    if not targets:
+        return PictureErrors(*np.zeros((3, 0)))
+    full, shown = (
+        leave_one_out(index, Z, targets, 1, groups)
+        for index, Z in zip(indexes, spaces, strict=True)
+    )
+    return PictureErrors(full.error, shown.error, full.chance_error)
 
 
 class Clusters(NamedTuple):

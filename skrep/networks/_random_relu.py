@@ -14,7 +14,9 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from .._compat import Versioned
+from .._core._memory import check_memory
 from .._core._relu_network import Network, draw_relu_weights, relu_layers
+from .._core._rows import work_dtype
 from .._core._types import Array, Rows, Seed
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._options import check_int, check_real, check_rng
@@ -133,7 +135,14 @@ class RandomReLUFeatures(
             The activations: float32 for float32 or float16 inputs, else float64.
         """
         check_is_fitted(self)
-        layers = relu_layers(check_features(self, X, reset=False), self.weights_)
+        rows = check_features(self, X, reset=False)
+        shape = rows.shape[0], self._n_features_out
+        check_memory(
+            shape[0] * shape[1] * np.dtype(work_dtype(rows)).itemsize,
+            f"Making {shape[0]:,} rows of {shape[1]:,} features",
+            "Transform fewer rows at a time",
+        )
+        layers = relu_layers(rows, self.weights_)
         return np.asarray(deque(layers, maxlen=1)[0])
 
     def __sklearn_tags__(self) -> Tags:

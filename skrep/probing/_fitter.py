@@ -12,6 +12,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._core._memory import float64_bytes
+from .._core._progress import inner_progress
 from .._core._sequences import Sequences
 from .._core._statistics import LayerStatistics
 from .._core._types import Array
@@ -103,12 +104,16 @@ class EstimatorFitter:
         self, plan: Plan, layer: LayerStatistics, trains: Mapping[int, Array]
     ) -> Iterator[Mapping[int, FoldModel]]:
         """Yield one model at a time, since each may keep a copy of its rows."""
-        for fold, train in trains.items():
-            for task in plan.tasks:
-                for column, values in enumerate(task.answers.swapaxes(0, 1)):
-                    target = replace(task.target, values=values)
-                    probe = self.fit_rows(self.probe, layer, target, train, plan.groups)
-                    yield {fold: EstimatorModel(probe, target, column)}
+        fits = [
+            (fold, task, column)
+            for fold in trains
+            for task in plan.tasks
+            for column in range(task.answers.shape[1])
+        ]
+        for fold, task, column in inner_progress(fits, "Fits"):
+            target = replace(task.target, values=task.answers[:, column])
+            probe = self.fit_rows(self.probe, layer, target, trains[fold], plan.groups)
+            yield {fold: EstimatorModel(probe, target, column)}
 
     def fit_clones(
         self, X: ArrayLike, ys: list[Array], weights: Array | None, groups: Array | None

@@ -20,6 +20,7 @@ from sklearn.utils.validation import validate_data
 from .._core._columns import TargetColumns, pick_class, slices_of
 from .._core._linalg import reciprocal
 from .._core._memory import float64_bytes
+from .._core._progress import inner_progress
 from .._core._statistics import LayerStatistics
 from .._core._types import Array, Split
 from .._inputs._arrays import (
@@ -142,10 +143,10 @@ def _by_column(fit: LinearFit) -> list[LinearFit]:
     ]
 
 
-def _least_errors(by_rival: Sequence[Sequence[LinearFit]]) -> list[LinearFit]:
+def _least_errors(by_penalty: Sequence[Sequence[LinearFit]]) -> list[LinearFit]:
     """Return the best of several fits for each target."""
     return [
-        min(fits, key=lambda fit: fit.error) for fits in zip(*by_rival, strict=True)
+        min(fits, key=lambda fit: fit.error) for fits in zip(*by_penalty, strict=True)
     ]
 
 
@@ -159,7 +160,7 @@ class LinearFitter:
         self.probe = probe
         self.penalty = penalty
         # The penalties that a study tries. Each fit keeps the one with the least error.
-        self.rivals = [self]
+        self.candidates = [self]
         self.is_search = isinstance(probe, AlphaSearch)
         self.cv = probe.cv if self.is_search else None
         self.class_weight = getattr(probe, "class_weight", None)
@@ -177,9 +178,9 @@ class LinearFitter:
         if not (self.is_search and 0 < n_given < width):
             return self
         fitter = copy(self)
-        fitter.rivals = [copy(self) for _ in GIVEN_BOOSTS]
-        for rival, boost in zip(fitter.rivals, GIVEN_BOOSTS, strict=True):
-            rival.penalty = replace(self.penalty, n_given=n_given, boost=boost)
+        fitter.candidates = [copy(self) for _ in GIVEN_BOOSTS]
+        for candidate, boost in zip(fitter.candidates, GIVEN_BOOSTS, strict=True):
+            candidate.penalty = replace(self.penalty, n_given=n_given, boost=boost)
         return fitter
 
     def solve_memory(self, n_rows: int, width: int, Y: TargetColumns) -> float:
@@ -284,11 +285,12 @@ class LinearFitter:
     ) -> Iterator[Mapping[int, FoldModel]]:
         """Yield the models of all folds at once, since they are small."""
         sets = list(trains.values())
-        by_rival = [
-            [_without_moments(fits) for fits in rival.solve_folds(plan, layer, sets)]
-            for rival in self.rivals
-        ]
-        all_fits = map(_least_errors, zip(*by_rival, strict=True))
+        by_penalty = []
+        for fitter in self.candidates:
+            solved = fitter.solve_folds(plan, layer, sets)
+            solved = iter(inner_progress(solved, "Folds", len(sets)))
+            by_penalty.append([_without_moments(fits) for fits in solved])
+        all_fits = map(_least_errors, zip(*by_penalty, strict=True))
         yield {
             fold: LinearModel(plan, fits)
             for fold, fits in zip(trains, all_fits, strict=True)
@@ -308,7 +310,10 @@ class LinearFitter:
         Y = TargetColumns((part,), (target.n_classes,))
         classes = [target.classes] * len(Y.widths)
         fits = _least_errors(
-            [rival.solve(layer, Y, classes, training) for rival in self.rivals]
+            [
+                candidate.solve(layer, Y, classes, training)
+                for candidate in self.candidates
+            ]
         )
         fitted = clone(probe)
         fitted.n_features_in_ = layer.X.shape[1]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._config import config_context
+from .._core._progress import watched
 from .._core._relu_network import stand_in_layers
 from .._core._rows import subsample
 from .._core._types import Array, Seed
@@ -276,9 +277,9 @@ def audit(
             made = stand_in_layers(inputs, widths, draw_seed(rng))
             sample.add_twin(zip(sampled, made, strict=True))
         survey = Survey(sampled, sample, questions.targets, design, cv, seed)
-        with config_context(silence="all"):
-            similarities = survey.compare_layers()
-            neighbors = survey.neighbor_table(inputs, questions.names)
+        with config_context(silence="all"), watched(verbose):
+            similarities = survey.compare_layers(verbose)
+            neighbors = survey.neighbor_table(inputs, questions.names, verbose)
             geometry = survey.geometry_table(verbose)
             pca = survey.pca_curves(probes.table, questions.metrics)
     warn_of(caution for caution in survey.cautions if caution.code == "undefined_cka")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain, compress, product
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,24 +14,30 @@ from numpy.typing import ArrayLike
 
 from .._core._memory import check_memory
 from .._core._pca import principal_axes
+from .._core._progress import inner_progress
 from .._core._rows import subsample
 from .._core._types import Array, Rows, Split
 from .._inputs._arrays import IN_BLOCKS, check_matrix
 from .._inputs._labels import groups_of
 from .._inputs._layers import Layers, name_layers, read_twins
 from .._inputs._targets import Target
+from .._results._readings import conclude
 from .._results._tables import columns_of, has_values, split_by
 from .._study._sweep import Source, Sweep, network_then_twins
 from .._study.design._design import Design, declared_design
 from .._study.design._folds import is_default, main_factor, make_folds, strata_of
 from .._study.design._plan import make_plan
+from .._study.inference._corrections import Standard
 from .._study.metrics._metric import Metric, mean_of_defined
 from ..exceptions import Caution
 from ..geometry import describe_layers
 from ..geometry._rates import rate_reduction_bound
-from ..neighbors import check_projection, nn_error
+from ..neighbors import nn_error
 from ..neighbors._error import compared_values
-from ..probing import PCACurve, pca_probe_curve
+from ..neighbors._projection import index_spaces, picture_errors
+from ..probing import PCACurve
+from ..probing.studies._pca_curve import measure_curves
+from ..probing.studies._questions import Questions
 from ..similarity import CKAMatrix, SimilarityMatrix, cka_matrix, similarity_matrix
 
 MAX_COMPONENTS = 256
@@ -178,14 +184,20 @@ class Survey:
         return [t for t in self.targets if t.varies and np.ptp(units[t.known_rows])]
 
     def neighbor_table(
-        self, inputs: Array | None, names: Sequence[str]
+        self, inputs: Array | None, names: Sequence[str], verbose: bool
     ) -> dict[str, Array]:
         """Return the neighbour error of each layer and target, beside its baselines."""
         sources = network_then_twins(
             name_layers(self.layers), self.twins, lambda X, _: X
         )
         shared = [] if inputs is None else [(Source("inputs"), inputs)]
-        sweep = Sweep(chain(sources, shared), self._neighbor_errors, n_jobs=1)
+        sweep = Sweep(
+            chain(sources, shared),
+            self._neighbor_errors,
+            n_jobs=1,
+            verbose=verbose,
+            label="Neighbours",
+        )
         self.cautions += [
             caution
             for caution in sweep.cautions()
@@ -214,9 +226,7 @@ class Survey:
         """Search once for all the targets that have the same rows."""
         together = defaultdict(list)
         for target in self._usable_targets():
-            together[
-                None if target.is_known is None else target.is_known.tobytes()
-            ].append(target)
+            together[_known_key(target)].append(target)
         found = NeighborErrors({}, {}, set())
         for targets in together.values():
             known = targets[0].known_rows
@@ -277,66 +287,81 @@ class Survey:
         self, probe_table: dict[str, Array], metrics: Sequence[Metric]
     ) -> dict[tuple[str, str], PCACurve]:
         """Return each target's PCA curve in the layer where its probe scored best."""
-        curves = {}
         tables = split_by(probe_table, "target")
+        together = defaultdict(list)
         for target, metric in zip(self.targets, metrics, strict=True):
             table = tables[target.name]
-            if not has_values(table, "score"):
-                continue
-            best = str(table["layer"][table["score"].argmax()])
-            try:
-                curves[target.name, best] = self._pca_curve(
-                    self.layers[best], target, metric
-                )
-                if target.values.ndim == 1:  # a picture shows it as one colour
-                    self._check_picture(best, target)
-            except ValueError as error:
-                text = f"No PCA curve for {target.name} in layer “{best}”: {error}"
+            if has_values(table, "score"):
+                best = str(table["layer"][table["score"].argmax()])
+                kind = target.n_classes > 0
+                together[best, kind, _known_key(target)].append((target, metric))
+        curves: dict[tuple[str, str], PCACurve] = {}
+        for (layer, *_), scored in inner_progress(together.items(), "PCA"):
+            curves |= self._curves_and_pictures(layer, scored)
+        order = [target.name for target in self.targets]
+        return dict(sorted(curves.items(), key=lambda item: order.index(item[0][0])))
+
+    def _curves_and_pictures(
+        self, layer: str, scored: Sequence[tuple[Target, Metric]]
+    ) -> dict[tuple[str, str], PCACurve]:
+        """Find a layer's axes once for some targets, unless one of them spoils that."""
+        targets, metrics = zip(*scored, strict=True)
+        curves: dict[tuple[str, str], PCACurve] = {}
+        try:
+            for name, curve in self._pca_curves(self.layers[layer], targets, metrics):
+                curves[name, layer] = curve
+            self._check_picture(layer, targets)
+        except ValueError as error:
+            if len(scored) == 1:
+                text = f"No PCA curve for {targets[0].name} in layer “{layer}”: {error}"
                 self._note("no_pca_curve", text)
+            for alone in scored if len(scored) > 1 else ():
+                curves |= self._curves_and_pictures(layer, [alone])
         return curves
 
-    def _pca_curve(self, X: Array, target: Target, metric: Metric) -> PCACurve:
+    def _pca_curves(
+        self, X: Array, targets: Sequence[Target], metrics: Sequence[Metric]
+    ) -> Iterator[tuple[str, PCACurve]]:
         rng = np.random.default_rng(self.seed)
         design = declared_design(len(X), self.groups, False)
-        plan = make_plan(design, [target], [metric], cv=self.cv, rng=rng)
-        fewest = min(len(train) for train, _ in plan.tasks[0].splits)
-        y = np.ma.array(target.as_given, copy=True)
-        if target.is_known is not None:
-            y[~target.is_known] = np.ma.masked
-        return pca_probe_curve(
+        plan = make_plan(design, targets, metrics, cv=self.cv, rng=rng)
+        fewest = min(len(train) for task in plan.tasks for train, _ in task.splits)
+        if not all(target.varies for target in targets):
+            raise ValueError("It has the same value in every row of the subsample.")
+        names = [target.name for target in targets]
+        study, measured = measure_curves(
             X,
-            {target.name: y},
+            Questions(names, list(targets), list(metrics), set(), []),
+            Standard(0.95),
             n_components=min(MAX_COMPONENTS, X.shape[1], max(fewest // 2, 1)),
             cv=plan.splits,
             groups=self.groups,
             order=False,
-            scoring=metric,
-            task=target.task,
-            missing="drop",
         )
+        for name in names:
+            yield name, conclude(study, [each.curve_of([name]) for each in measured])
 
-    def _check_picture(self, name: str, target: Target) -> None:
-        """Keep some rows of a layer's 2-D picture, if it hides the target."""
+    def _check_picture(self, name: str, targets: Sequence[Target]) -> None:
+        """Keep some rows of a layer's 2-D picture, for each target that it hides."""
         X = self.layers[name]
-        known = target.known_rows
-        values = target.values[known]
-        picture = principal_axes(X, 2).project(X[known])
+        known = np.arange(len(X))[targets[0].known_rows]
+        # A picture shows a target as one colour.
+        targets = [target.take(known) for target in targets if target.values.ndim == 1]
+        if not targets:
+            return
+        spaces = X[known], principal_axes(X, 2).project(X[known])
         groups = groups_of(self.groups, known)
-        check = check_projection(
-            X[known], picture, values, groups=groups, random_state=self.seed
-        )
-        if check.hidden:
-            drawn = subsample(
-                len(picture), MAX_DRAWN_ROWS, np.random.default_rng(self.seed)
-            )
-            self.pictures[target.name, name] = (picture[drawn], values[drawn])
+        errors = picture_errors(index_spaces(*spaces), spaces, targets, groups)
+        drawn = subsample(len(known), MAX_DRAWN_ROWS, np.random.default_rng(self.seed))
+        for target in compress(targets, errors.is_hidden):
+            self.pictures[target.name, name] = (spaces[1][drawn], target.values[drawn])
             self._note(
                 "picture_hides_target",
                 f"A 2-D PCA picture of layer “{name}” hides {target.name}: neighbours "
                 "share it in the full layer, and not in the picture.",
             )
 
-    def compare_layers(self) -> Similarities:
+    def compare_layers(self, verbose: bool) -> Similarities:
         """Return CKA among the layers and with the twins', and note what limits it."""
         groups = self.groups
         if groups is not None and groups.max() + 1 < MIN_GROUPS:
@@ -349,7 +374,7 @@ class Survey:
         debiased = partial(
             similarity_matrix, self.layers, groups=groups, order=False, n_permutations=0
         )
-        within = debiased()
+        within = debiased(verbose=verbose)
         self.cautions += within.cautions
         if len(near := np.argwhere(np.triu(within.low <= 0, 1))):
             i, j = near[0]
@@ -362,12 +387,18 @@ class Survey:
                 f"{within.values[i, j]:z.2f}, near its chance level of 0{others}.",
             )
         twins = self.twins or []
+        of_twins = partial(inner_progress, twins, "CKA of twins")
         return Similarities(
             within,
-            _mean_matrix([debiased(twin, confidence=None) for twin in twins]),
+            _mean_matrix([debiased(twin, confidence=None) for twin in of_twins()]),
             cka_matrix(self.layers),
-            _mean_matrix([cka_matrix(self.layers, twin) for twin in twins]),
+            _mean_matrix([cka_matrix(self.layers, twin) for twin in of_twins()]),
         )
+
+
+def _known_key(target: Target) -> bytes:
+    """Return what is equal for targets that are known in the same rows."""
+    return b"" if target.is_known is None else target.is_known.tobytes()
 
 
 def _mean_matrix(matrices: Sequence[Any]) -> Any:

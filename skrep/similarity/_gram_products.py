@@ -3,17 +3,19 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.spatial.distance import squareform
 
 from .._core._device import beside, device_of, is_accelerator, to_host, together
 from .._core._linalg import lower_gram, matmul, mirror
-from .._core._memory import float64_bytes, memory_limit
+from .._core._memory import check_memory, float64_bytes, memory_limit
 from .._core._types import Array, Matrix
 from ._kernels import condense
 
 # Moving one entry of a Gram matrix costs about as much as this many multiplications.
 MOVE_COST = 100
 
-PAIRS_AT_A_TIME = 2**13
+PAIRS_AT_A_TIME = 2**15
+MIN_STRIP_ROWS = 2
 
 # Maps an order of the right side's rows to a matrix of shape (n_left, n_right).
 ByOrder = Callable[[Array], Array]
@@ -23,24 +25,45 @@ def condensed_products(
     left: Sequence[Array], right: Sequence[Array], n: int
 ) -> ByOrder:
     """Return the dot products of vectors that `condense` made of n × n matrices."""
-    # With layers last, one move fetches an entry of every layer.
-    lefts = np.stack(left, axis=1)
-    rights = np.stack(right, axis=1)
-    rows, columns = (index.astype(np.int32) for index in np.triu_indices(n, 1))
-    before_row = np.arange(n) * (2 * n - 3 - np.arange(n)) // 2 - 1
+    check_memory(
+        _memory_of_pairs(n, len(left), len(right)),
+        f"Permuting {len(right)} layers of {n:,} rows",
+        "Pass n_permutations=0, use fewer layers or rows",
+    )
+    step = max(PAIRS_AT_A_TIME // (n * len(right)), MIN_STRIP_ROWS)
+    starts = range(0, n, step)
+    # The left side is kept in strips of its upper triangle. With layers last, one move
+    # fetches an entry of every layer on the right.
+    strips = [np.empty((len(left), min(step, n - at) * (n - at))) for at in starts]
+    for number, vector in enumerate(left):
+        square = _as_square(vector, n)
+        for start, strip in zip(starts, strips, strict=True):
+            strip[number] = np.triu(square[start : start + step, start:]).ravel()
+    rights = np.empty((n, n, len(right)))
+    for number, vector in enumerate(right):
+        rights[:, :, number] = _as_square(vector, n)
 
     def products(order: Array) -> Array:
         total = np.zeros((len(left), len(right)))
-        for start in range(0, len(rows), PAIRS_AT_A_TIME):
-            block = slice(start, min(start + PAIRS_AT_A_TIME, len(rows)))
-            i, j = order[rows[block]], order[columns[block]]
-            moved = before_row[np.minimum(i, j)] + np.maximum(i, j)
-            total += lefts[block].T @ rights.take(moved, axis=0)
-        if len(lefts) > len(rows):  # the diagonal follows
-            total += lefts[len(rows) :].T @ rights[len(rows) + order]
+        for start, strip in zip(starts, strips, strict=True):
+            rows = rights.take(order[start : start + step], axis=0)
+            moved = rows.take(order[start:], axis=1, mode="clip")
+            total += np.dot(strip, moved.reshape(-1, len(right)))
         return total
 
     return products
+
+
+def _memory_of_pairs(n: int, n_left: int, n_right: int) -> float:
+    return float64_bytes(n**2, n_copies=n_left / 2 + n_right + 1)
+
+
+def _as_square(condensed: Array, n: int) -> Array:
+    """Return the symmetric matrix of a vector's entries, and of any diagonal."""
+    n_pairs = n * (n - 1) // 2
+    square = squareform(condensed[:n_pairs], checks=False)
+    np.fill_diagonal(square, condensed[n_pairs:] if len(condensed) > n_pairs else 0)
+    return square
 
 
 def gram_products(left: Sequence[Matrix], right: Sequence[Matrix]) -> ByOrder:
@@ -48,7 +71,7 @@ def gram_products(left: Sequence[Matrix], right: Sequence[Matrix]) -> ByOrder:
     n = len(left[0])
     left_width, right_width = (sum(X.shape[1] for X in side) for side in (left, right))
     on_pairs = n * MOVE_COST * (len(left) + len(right)) / 4
-    fits = float64_bytes(n**2, n_copies=len(left) + len(right) + 2) < memory_limit()
+    fits = 2 * _memory_of_pairs(n, len(left), len(right)) < memory_limit()
     is_in_host = not is_accelerator(device_of(*left, *right))
     if is_in_host and fits and on_pairs < left_width * right_width:
         return condensed_products(_condensed_grams(left), _condensed_grams(right), n)

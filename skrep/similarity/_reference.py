@@ -22,7 +22,7 @@ from .._study.design._design import Design
 from .._study.inference._corrections import corrected_pvalues
 from .._study.inference._effects import ties_with_best
 from .._study.inference._evidence import Evidence, over_draws, tail_for
-from .._study.inference._likeness import pvalues_over_subjects
+from .._study.inference._likeness import is_clear_by_chebyshev, pvalues_over_subjects
 from ..exceptions import Caution
 from ._measure import Measure
 from ._pairwise import RSA, PairMeasure, centred_ranks
@@ -230,7 +230,9 @@ def _report(
     table["low"], table["high"], is_best = _intervals(
         evidence_of_cells(panel, design, values, rng), values.shape, confidence, sign
     )
-    table["chance"], pvalues = _against_chance(panel, design, n_permutations, sign, rng)
+    table["chance"], pvalues = _against_chance(
+        panel, design, values, n_permutations, rng
+    )
     table["untrained"] = np.mean(
         sweep.of_twins("") or [np.full(len(layers), np.nan)], axis=0
     )
@@ -303,12 +305,20 @@ def _intervals(
 def _against_chance(
     panel: Panel,
     design: Design,
+    values: Array,
     n_permutations: int,
-    sign: int,
     rng: np.random.Generator,
 ) -> tuple[Array, Array]:
     """Return each layer's chance level and p-value. Subjects are shuffled alike."""
-    chance = exact_chance(panel, design)
+    sign = 1 if panel.measure.greater_is_alike else -1
+    chance, deviation = exact_chance(panel, design), panel.exact_spread()
+    if n_permutations and chance is not None and deviation is not None:
+        # A mean over subjects varies no more than one of them does.
+        excess = values - chance
+        if is_clear_by_chebyshev(excess.mean(axis=1), deviation, n_permutations):
+            least = 1 / (1 + n_permutations)
+            return chance.mean(axis=1), pvalues_over_subjects(excess).clip(min=least)
+
     null, drawn_chance = draw_null(panel, design, n_permutations, rng)
     if drawn_chance is None:
         unknown = np.full(len(panel.grid.rows), np.nan)

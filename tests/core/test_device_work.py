@@ -134,7 +134,7 @@ def test_layers_on_the_device_stay_there(rng, name, shape):
 
 
 def large_matrices(copied, shape):
-    """Return the copies that are as large as a layer's smaller Gram matrix, both ways."""
+    """Return the copies that could hold a layer's smaller Gram matrix."""
     return [each for each in copied if sum(side >= min(shape) for side in each) > 1]
 
 

@@ -199,11 +199,11 @@ def test_a_half_precision_twin_is_never_whole_in_float32(monkeypatch):
         share_in_float32(twin)
 
     monkeypatch.setattr(type(model), "post_init", post_init)
-    twin = skrep.random_twin(model, random_state=0)
+    twin = random_twin(model, random_state=0)
     assert shares == [0, 0]
     assert not any("_init_weights" in vars(module) for module in twin.modules())
 
     # The weights are those of a float32 twin, rounded.
-    wide = skrep.random_twin(model.float(), random_state=0)
+    wide = random_twin(model.float(), random_state=0)
     for narrow, drawn in zip(twin.parameters(), wide.parameters(), strict=True):
         assert torch.equal(narrow, drawn.bfloat16())

@@ -63,6 +63,10 @@ CROWD = 4096  # this many close calls around one point are settled together
 # Squared distances that differ by less than this share are tied.
 TIE = 1e-10
 
+# Measuring one pair costs what float64 adds to the tiles of this many points: for
+# distances, and for cosines.
+POINTS_PER_MEASURING = {False: 200, True: 1000}
+
 
 class Neighbors(NamedTuple):
     """The nearest points to a block of queries, sorted by query and distance."""
@@ -306,6 +310,10 @@ class NeighborIndex:
             [Tiles(self.single.__getitem__, len(self.points), np.float32)],
             Tiles(self._double_operand, len(self.points), np.float64),
         )
+        # Each neighbour from float32 tiles is measured again, which few points do not
+        # repay.
+        if len(self.points) < k * POINTS_PER_MEASURING[self.cosine]:
+            strategies.fast.clear()
         has_tree = not is_tensor(queries) and suits_a_tree(
             self.points.shape, len(queries), k
         )

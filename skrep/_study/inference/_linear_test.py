@@ -30,7 +30,7 @@ from ._products import (
     RidgeGeometry,
     block_means,
     block_products,
-    is_wide,
+    need_gram,
     targets_at_a_time,
 )
 from ._rare_groups import classes_of_groups, cosines_of_groups, permuted_groups
@@ -265,8 +265,13 @@ class LinearTest:
 
 def _geometry_of(statistics: LayerStatistics, rows: Array) -> RidgeGeometry:
     """Return the axes of a probe on some rows, from the products that probes made."""
-    pairs = [] if is_wide(statistics.X) else [GRAM]
-    return RidgeGeometry(statistics.X, rows, statistics.moments(rows, pairs=pairs))
+
+    def find() -> RidgeGeometry:
+        pairs = [GRAM] if need_gram(statistics.X, rows) else []
+        moments = statistics.moments(rows, pairs=pairs)
+        return RidgeGeometry(statistics.X, rows, moments)
+
+    return statistics.axes_of(rows, find)
 
 
 def _geometry_of_residuals(
@@ -275,7 +280,8 @@ def _geometry_of_residuals(
     """Do the same for what some regressors leave of the layer."""
     regression = regressors.regress(statistics.X)
     residuals = regression.residuals(statistics.X, regressors.columns)
-    if is_wide(residuals) or not np.array_equal(rows, np.asarray(regressors.rows)):
+    are_regressed = np.array_equal(rows, np.asarray(regressors.rows))
+    if not (are_regressed and need_gram(residuals, rows)):
         return RidgeGeometry(residuals, rows)
     # What is left may be a millionth of the whole, which float32 would lose.
     whole = statistics.moments(rows, pairs=[GRAM], dtype=float)

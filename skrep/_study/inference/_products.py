@@ -17,6 +17,7 @@ from scipy import linalg, sparse
 from ..._core._device import beside, device_of, to_host, zeros
 from ..._core._linalg import eigh, lower_gram, matmul, reciprocal, rescaled
 from ..._core._moments import Moments, moments_of, standardise
+from ..._core._pca import leading_eigen
 from ..._core._rows import (
     Derived,
     blocks_of,
@@ -37,6 +38,9 @@ ALPHAS = (1.0, 1e-3)
 
 # One pass over a layer sums at most this many values.
 MAX_SUMS = 2**23
+
+# With up to this many rows in each block, one product for all is the faster.
+FEW_ROWS_A_BLOCK = 3
 
 # A standardised layer and target that covary by less than this in every block do so by
 # rounding. Templates can be balanced that exactly, and a test would magnify it.
@@ -86,20 +90,29 @@ class Products(NamedTuple):
 class RidgeGeometry:
     """A layer, with the axes of a ridge probe on some of its rows, standardised.
 
-    `moments` are those of the rows, with XᵀX unless the layer `is_wide`.
+    `moments` are those of the rows, with XᵀX if they `need_gram`.
     """
 
     def __init__(
         self, layer: Rows, rows: Array, moments: Moments | None = None
     ) -> None:
         if moments is None:
-            moments = moments_of([layer], [] if is_wide(layer) else [GRAM], rows)
+            moments = moments_of(
+                [layer], [GRAM] if need_gram(layer, rows) else [], rows
+            )
         self.mean = moments.means[0]
         self.scale = moments.inverse_scale(0)
         self.vectors: Matrix | None = None  # None if the columns are the axes
-        if not is_wide(layer):
+        self.is_thin = False  # whether `vectors` span only the rows, and leave a rest
+        if need_gram(layer, rows):
             matrix = rescaled(moments.products[GRAM], self.scale, self.scale)
             squares, self.vectors = eigh(matrix, overwrite=True)
+        elif not is_wide(layer):
+            few = Standardised(layer, rows, self.mean, self.scale)
+            squares, left = leading_eigen(few.lower_gram(), len(rows))
+            self.vectors = few.mixed(left * reciprocal(np.sqrt(squares)))
+            squares = np.append(squares, np.zeros(layer.shape[1]))
+            self.is_thin = True
         else:
             square, squares = _along_principal_axes(layer, self.mean, self.scale)
             layer = rows_of_matrix(square)
@@ -111,7 +124,19 @@ class RidgeGeometry:
 
     def along_axes(self, X: Matrix) -> Array:
         """Return the coordinates of some standardised rows."""
-        return to_host(X if self.vectors is None else matmul(X, self.vectors))
+        if self.vectors is None:
+            return to_host(X)
+        along = to_host(matmul(X, self.vectors))
+        if not self.is_thin:
+            return along
+        # The rows do not vary across these axes, so any basis of the rest will do.
+        return np.hstack([along, to_host(X) - matmul(along, self.vectors.T)])
+
+
+def need_gram(layer: Rows, rows: Array) -> bool:
+    """Tell whether the axes of some rows are found from XᵀX."""
+    are_few = 2 * len(rows) < layer.shape[1] and is_in_memory(layer)
+    return not (are_few or is_wide(layer))
 
 
 def is_wide(layer: Rows) -> bool:
@@ -175,7 +200,9 @@ def block_products(
 
 def _robust_weights(means: Array) -> Array:
     """Return weights for the blocks' means, which are low for those far out."""
-    squares = np.square(means - np.median(means, axis=0)).sum(axis=1)
+    ordered = np.sort(np.ascontiguousarray(means.T))  # far faster than np.median
+    median = (ordered[:, len(means) // 2] + ordered[:, (len(means) - 1) // 2]) / 2
+    squares = np.square(means - median).sum(axis=1)
     weights = 1 / np.maximum(squares, np.median(squares) or 1)
     return weights / weights.sum()
 
@@ -268,6 +295,12 @@ def _block_sums(
         present, starts = np.unique(of_row[some], return_index=True)
         of_targets[present, :, 0] += np.add.reduceat(y, starts)
         squares[present] += np.add.reduceat(y[:, 1:] ** 2, starts)
+        if len(some) <= FEW_ROWS_A_BLOCK * len(present):
+            spread = np.zeros((len(some), n_blocks, y.shape[1]))
+            spread[np.arange(len(some)), of_row[some]] = y
+            flat = of_layer.reshape(-1, X.shape[1])
+            matmul(spread.reshape(len(some), -1).T, x, add_to=flat)
+            continue
         y = beside(y, x)
         for block, of_block in zip(
             present, map(slice, starts, [*starts[1:], None]), strict=True

@@ -129,6 +129,29 @@ class MacroF1(MacroAverage):
         return float(f1.sum() / n_present), influence / n_present
 
 
+class Matthews(Metric):
+    """The correlation of the predicted classes with the true ones."""
+
+    name = "matthews_corrcoef"
+    highest = 1.0
+
+    def score(self, truth: Array, outputs: Array, weights: Array) -> float:
+        size = self.n_classes + 1  # a network may predict a class that no row has
+        true = np.bincount(truth, weights, size)
+        predicted = np.bincount(outputs, weights, size)
+        total = true.sum()
+        covariance = weights[outputs == truth].sum() * total - true @ predicted
+        variances = (total**2 - true @ true) * (total**2 - predicted @ predicted)
+        return float(covariance / np.sqrt(variances)) if variances > 0 else 0.0
+
+    def _study_values(self, truth: Array) -> None:
+        if self.n_classes == 2:
+            self.lowest = -1.0
+
+    def _is_defined(self, truth: Array) -> bool:
+        return bool(np.ptp(truth))
+
+
 class RankingMetric(ClassMetric):
     """How well a class's rows are ranked above the rest, averaged over classes."""
 

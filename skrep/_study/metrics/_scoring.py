@@ -1,7 +1,6 @@
 """Turn a ``scoring`` argument into a metric: a name, a scorer or a `Metric`."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection
 from functools import partial
 from itertools import product
@@ -11,6 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer, get_scorer_names
 
+from ..._core._quiet import quietly
 from ..._core._types import Array
 from ..._inputs._targets import Target
 from ..inference._evidence import RESOLUTION
@@ -19,6 +19,7 @@ from ._class_metrics import (
     AveragePrecision,
     BalancedAccuracy,
     MacroF1,
+    Matthews,
     NegLogLoss,
     RocAuc,
 )
@@ -32,6 +33,7 @@ METRICS = {
         Accuracy(),
         BalancedAccuracy(),
         MacroF1(),
+        Matthews(),
         RocAuc(),
         AveragePrecision(),
         NegLogLoss(),
@@ -133,7 +135,7 @@ class ScorerMetric(Metric):
         if weights is not None and np.ptp(weights):
             options["sample_weight"] = weights
         # Guesses and parts of folds lack classes, of which scikit-learn would warn.
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             return float(self.scorer(model, None, y, **options))
 
     def _takes(self, values: Array) -> bool:

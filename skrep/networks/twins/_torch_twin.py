@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -115,20 +116,22 @@ def _from_config(model: Any) -> Any:
         for name, tensor in (originals | buffers).items()
         if _is_plain(tensor)
     }
-    sizes: Counter[Any] = Counter({torch.float32: 0})
-    for name in plain.keys() & originals.keys():
-        sizes[plain[name].dtype] += plain[name].numel()
-    usual = sizes.most_common(1)[0][0]
-    wider = {t.shape for t in plain.values() if t.dtype.itemsize > usual.itemsize}
+    weights = [plain[name] for name in originals if name in plain]
+    dtypes = [torch.float32, *(weight.dtype for weight in weights)]
+    narrowest = min(dtypes, key=attrgetter("itemsize"))
+    wider_shapes = {weight.shape for weight in weights if weight.dtype != narrowest}
 
     # init_weights() would skip every parameter that was loaded from a checkpoint.
-    twin = build_in(usual, partial(type(model), config), wider)
+    twin = build_in(narrowest, lambda: type(model)(config), wider_shapes)
     new = dict(twin.named_parameters(remove_duplicate=False))
+    sizes: Counter[Any] = Counter({torch.float32: 0})
+    for name in plain.keys() & new.keys():
+        sizes[plain[name].dtype] += plain[name].numel()
     for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
         if name in plain:
             tensor.data = tensor.data.to(plain[name].dtype)
         elif name in new and tensor.is_floating_point():
-            tensor.data = tensor.data.to(usual)
+            tensor.data = tensor.data.to(sizes.most_common(1)[0][0])
 
     for name, old in originals.items():
         if is_quantised or name not in plain:  # its weights are packed, beside scales

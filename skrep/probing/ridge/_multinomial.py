@@ -10,14 +10,15 @@ intercept. So outputs that are too small to be judged keep their order.
 from collections.abc import Callable
 from copy import copy
 from functools import cache, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import block_diag, cho_factor, cho_solve
 
-from ..._core._linalg import blas_lower_gram, blas_matmul
+from ..._core._device import as_type, beside, dtype_of, namespace, to_device, to_host
+from ..._core._linalg import lower_gram, matmul
 from ..._core._rows import row_blocks
-from ..._core._types import Array
+from ..._core._types import Array, Matrix
 from ..logistic._lbfgs import Descent, Evaluation
 
 SLOPE_PENALTY = 1e-3
@@ -39,83 +40,99 @@ TOLERANCE = 1e-4
 MAX_QUICK_STEPS = 45
 MAX_NEWTON_SIZE = 1024
 
+# With fewer outputs, the host has finished a step before a device has been asked.
+MIN_MOVED_OUTPUTS = 2**16
+
 
 class LogLoss:
-    """The summed log-loss of some rows. Its arrays have a column for each row."""
+    """The summed log-loss of some rows. Its arrays have a column for each row.
+
+    They lie on `device`. Parameters and all results are NumPy's.
+    """
 
     def __init__(
-        self, outputs: Array, along_axes: Array, codes: Array, weights: Array
+        self,
+        outputs: Array,
+        along_axes: Array,
+        codes: Array,
+        weights: Array,
+        device: Any = None,
     ) -> None:
-        self.outputs = np.ascontiguousarray(outputs.T)
-        self.inputs = np.vstack([along_axes.T, np.ones(len(codes), outputs.dtype)])
-        self.weights = weights.astype(outputs.dtype)
-        self.own = codes, np.arange(len(codes))  # where each row's class is
+        place = partial(to_device, device=device)
+        ones = np.ones(len(codes), outputs.dtype)
+        self.outputs = place(np.ascontiguousarray(outputs.T))
+        self.inputs = place(np.vstack([along_axes.T, ones]))
+        self.weights = place(weights.astype(outputs.dtype))
+        self.own = place(codes), place(np.arange(len(codes)))  # each row's class
 
     def in_double_precision(self) -> Self:
         """Return the same loss, for logits that are too large for float32."""
         wide = copy(self)
-        wide.outputs = self.outputs.astype(float)
-        wide.inputs = self.inputs.astype(float)
-        wide.weights = self.weights.astype(float)
+        wide.outputs = as_type(self.outputs, float)
+        wide.inputs = as_type(self.inputs, float)
+        wide.weights = as_type(self.weights, float)
         return wide
 
-    def _sums(self, factors: Array) -> Array:
+    def _sums(self, factors: Matrix) -> Array:
         """Return the sum of each parameter's input, with a factor by class and row."""
-        of_slope = np.einsum("kn,kn->", factors, self.outputs)
-        return np.append(of_slope, blas_matmul(factors, self.inputs.T))
+        of_slope = float((factors * self.outputs).sum())
+        return np.append(of_slope, to_host(matmul(factors, self.inputs.T)))
 
-    def _evaluate(self, params: Array) -> tuple[Array, Array]:
+    def _evaluate(self, params: Array) -> tuple[Matrix, Matrix]:
         """Return the probabilities, and each row's loss."""
-        params = params.astype(self.outputs.dtype)
-        logits = (1 + params[0]) * self.outputs
-        blas_matmul(params[1:].reshape(len(logits), -1), self.inputs, add_to=logits)
-        logits -= logits.max(axis=0)
+        xp = namespace(self.outputs)
+        placed = beside(params.astype(dtype_of(self.outputs)), self.outputs)
+        logits = (1 + placed[0]) * self.outputs
+        matmul(placed[1:].reshape(len(logits), -1), self.inputs, add_to=logits)
+        logits -= xp.max(logits, axis=0)
         of_own_class = logits[self.own]
-        probabilities = np.exp(logits, out=logits)
-        totals = probabilities.sum(axis=0)
+        probabilities = xp.exp(logits, out=logits)
+        totals = probabilities.sum(0)
         probabilities /= totals
-        return probabilities, np.log(totals) - of_own_class
+        return probabilities, xp.log(totals) - of_own_class
 
     def value_and_gradient(self, params: Array) -> tuple[float, Array]:
         """Return the loss and its gradient."""
         errors, losses = self._evaluate(params)
         errors[self.own] -= 1
         errors *= self.weights
-        return float((self.weights * losses).sum(dtype=float)), self._sums(errors)
+        return float(as_type(self.weights * losses, float).sum()), self._sums(errors)
 
-    def _hessian_of_slope(self, probabilities: Array) -> Array:
+    def _hessian_of_slope(self, probabilities: Matrix) -> Array:
         """Return the Hessian's first column."""
-        gaps = self.outputs - np.einsum("kn,kn->n", probabilities, self.outputs)
+        gaps = self.outputs - (probabilities * self.outputs).sum(0)
         return self._sums(self.weights * probabilities * gaps)
 
     def curvature(self, params: Array) -> Array:
         """Return the diagonal of the Hessian."""
         probabilities = self._evaluate(params)[0]
         variances = self.weights * probabilities * (1 - probabilities)
-        by_class = blas_matmul(variances, np.square(self.inputs.T))
+        by_class = to_host(matmul(variances, self.inputs.T**2))
         return np.append(max(self._hessian_of_slope(probabilities)[0], 0), by_class)
 
     def hessian(self, params: Array) -> Array:
         """Return the Hessian, of which only the lower triangle is right."""
         probabilities = self._evaluate(params)[0]
-        roots = np.sqrt(self.weights)
+        weighted = self.inputs * self.weights**0.5
         within = [
-            blas_lower_gram((self.inputs * np.sqrt(of_class) * roots).T)
-            for of_class in probabilities
+            lower_gram((weighted * of_class**0.5).T) for of_class in probabilities
         ]
-        hessian = block_diag(0.0, *within)
+        hessian = block_diag(0.0, *map(to_host, within))
         hessian[:, 0] = self._hessian_of_slope(probabilities)
-        for rows in row_blocks(len(roots), len(params)):
-            means = probabilities[:, None, rows] * (self.inputs[:, rows] * roots[rows])
-            hessian[1:, 1:] -= blas_lower_gram(means.reshape(len(params) - 1, -1).T)
+        for rows in row_blocks(len(self.weights), len(params)):
+            means = probabilities[:, None, rows] * weighted[:, rows]
+            hessian[1:, 1:] -= to_host(lower_gram(means.reshape(len(params) - 1, -1).T))
         return hessian
 
 
 def fit_multinomial(
-    outputs: Array, along_axes: Array, codes: Array, weights: Array
+    outputs: Array, along_axes: Array, codes: Array, weights: Array, device: Any = None
 ) -> tuple[float, Array]:
     """Return the slope, and each class's mixture and intercept as a row."""
-    loss = LogLoss(outputs, along_axes, codes, weights)
+    is_worth_moving = outputs.size >= MIN_MOVED_OUTPUTS
+    loss = LogLoss(
+        outputs, along_axes, codes, weights, device if is_worth_moving else None
+    )
     shape = outputs.shape[1], along_axes.shape[1] + 1
     is_intercept = np.tile(np.arange(shape[1]) == shape[1] - 1, shape[0])
     is_mixture = np.append(False, ~is_intercept)

@@ -8,7 +8,7 @@ ridge (Dempster, Webb and Schmidt, 2024), plus a penalised mixture of them.
 Outputs here estimate each class's probability, less its share.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -70,7 +70,12 @@ def sample_of_classes(codes: Array) -> Array:
 
 
 def fit_readout(
-    outputs: Array, codes: Array, weights: Array, shares: Array, width: int
+    outputs: Array,
+    codes: Array,
+    weights: Array,
+    shares: Array,
+    width: int,
+    device: Any = None,
 ) -> tuple[int, Readout]:
     """Choose among the held-out outputs of some alphas, and fit a readout to them.
 
@@ -78,7 +83,8 @@ def fit_readout(
     ridge's own choice. A weight of 1 stands for one independent row. `shares` are those
     of the classes among all training rows, and are positive. A class that is not among
     these rows keeps its share as its intercept. `width` is the number of the layer's
-    live columns, and so the most axes that one fit's outputs can have.
+    live columns, and so the most axes that one fit's outputs can have. `device` is
+    where the layer lies.
     """
     matrix = LEAST_SLOPE * np.eye(len(shares))
     intercept = np.log(shares)
@@ -96,7 +102,9 @@ def fit_readout(
     if len(seen) == 2 or lead < CLEAR_LEAD:
         best = 0
         no_axes = np.empty((len(codes), 0), outputs.dtype)
-        slope, by_class = fit_multinomial(outputs[:, 0, seen], no_axes, places, weights)
+        slope, by_class = fit_multinomial(
+            outputs[:, 0, seen], no_axes, places, weights, device
+        )
         np.fill_diagonal(matrix, max(slope, LEAST_SLOPE))
     else:
         best = _best_alpha(outputs, codes, weights)
@@ -104,7 +112,7 @@ def fit_readout(
         along_axes = blas_matmul(outputs[:, best], axes)
         projected = blas_matmul(along_axes, axes[seen].T)
         mixed = along_axes[:, :MAX_MIXED_AXES]
-        slope, by_class = fit_multinomial(projected, mixed, places, weights)
+        slope, by_class = fit_multinomial(projected, mixed, places, weights, device)
         from_axes = slope * axes.T.astype(float)
         from_axes[:MAX_MIXED_AXES, seen] += by_class[:, :-1].T
         matrix += blas_matmul(axes.astype(float), from_axes)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core._device import device_of
 from ..._core._linalg import blas_matmul
 from ..._core._types import Array
 from .._linear_map import LinearFit
@@ -58,7 +59,12 @@ def fit_with_readouts(search: Search, rows: Array, worths: Array) -> list[Linear
     readouts = {}
     for sample, outputs in _held_out_outputs(search, choices, samples):
         best, readouts[sample.target] = fit_readout(
-            outputs, sample.codes, sample.weights, sample.shares, system.n_live
+            outputs,
+            sample.codes,
+            sample.weights,
+            sample.shares,
+            system.n_live,
+            device_of(system.X),
         )
         chosen[sample.target] = choices[best, sample.target]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from ..._core._memory import float64_bytes
 from ..._core._pca import (
     Axes,
     axes_memory,
+    axes_of_moments,
     principal_axes,
 )
 from ..._core._progress import progress
 from ..._core._rows import derive
-from ..._core._statistics import LayerStatistics
+from ..._core._statistics import GRAM, LayerStatistics
 from ..._core._types import Array, Rows, Seed
 from ..._inputs._arrays import as_rows, check_matrix, check_row_order
 from ..._inputs._options import check_int
@@ -30,13 +31,13 @@ from ..._study._predictions import Predictions
 from ..._study._study import Study
 from ..._study.design._plan import ordered_rows
 from ..._study.design._task import Task
-from ..._study.inference._corrections import check_standard
+from ..._study.inference._corrections import Standard, check_standard
 from ..._study.inference._effects import are_positive
 from ..._study.inference._evidence import Evidence, tail_for
 from ..._study.metrics._scoring import metric_title
 from ...exceptions import Caution
-from ._prober import Job, Prober
-from ._questions import plan_probes, read_targets, study_of_layers
+from ._prober import Prober, TaskBatch
+from ._questions import Questions, plan_probes, read_targets, study_of_layers
 
 # The arrays that have a value for each score.
 JUDGED = ("score_low", "score_high", "readable", "undecided")
@@ -265,6 +266,71 @@ def pca_probe_curve(
     questions = read_targets(
         y, probe=probe, scoring=scoring, task=task, missing=missing
     )
+    study, measured = measure_curves(
+        X,
+        questions,
+        standard,
+        n_components=n_components,
+        probe=probe,
+        cv=cv,
+        groups=groups,
+        order=order,
+        random_state=random_state,
+        verbose=verbose,
+    )
+    return conclude(study, [each.curve_of(questions.names) for each in measured])
+
+
+class Curves(NamedTuple):
+    """What one reading has measured of all its targets."""
+
+    study: Study
+    n_components: Array
+    explained_variance: Array
+    evidence: Mapping[tuple[int, Task], Evidence]  # by the number of a point
+    obstacle: Caution | None
+
+    def curve_of(self, names: list[str]) -> PCACurve:
+        """Judge some of the targets together. Those that are unscored get NaN."""
+        plan, n_points = self.study.plan, len(self.n_components)
+        evidence = {
+            key: found for key, found in self.evidence.items() if key[1].name in names
+        }
+        study = self.study.with_claims(len(evidence))
+        cells, reasons = _judge(study, evidence, self.obstacle)
+        table = columns_of(
+            [cells.get(cell, {}) for cell in product(range(n_points), names)]
+        )
+        shape = (n_points, len(names)) if len(names) > 1 else (n_points,)
+        chance = {task.name: task.chance for task in plan.tasks}
+        metrics = {task.name: task.metric.name for task in plan.tasks}
+        return PCACurve(
+            n_components=self.n_components,
+            explained_variance=self.explained_variance,
+            scores=table["score"].reshape(shape),
+            chance=np.array([chance.get(name, np.nan) for name in names]),
+            targets=names,
+            metrics=[metrics.get(name, "") for name in names],
+            cautions=tuple(dict.fromkeys([*plan.cautions, *reasons])),
+            design=plan.describe(),
+            **{name: table[name].reshape(shape) for name in JUDGED},
+        )
+
+
+def measure_curves(
+    X: Any,
+    questions: Questions,
+    standard: Standard,
+    *,
+    n_components: Any,
+    cv: Any,
+    groups: Any,
+    order: Any,
+    probe: Any = None,
+    random_state: Seed = None,
+    verbose: bool = False,
+) -> tuple[Study, list[Curves]]:
+    """Return the study of a layer's components, and what each reading finds."""
     layer = as_rows(X, "X", questions.n_rows)
     study = study_of_layers(
         [layer], questions, standard, random_state, groups=groups, order=order
@@ -273,10 +339,10 @@ def pca_probe_curve(
     probers = study.each(partial(plan_probes, questions=questions, probe=probe, cv=cv))
     layer = check_matrix(X, "X", cost=partial(_memory, probers[0]))
     ks = _check_components(n_components, _most_components(probers[0], layer))
-    curves = study.each(
-        lambda _, prober: _curve(prober, questions.names, layer, ks, verbose), probers
+    statistics = LayerStatistics(layer)
+    return study, study.each(
+        lambda _, prober: _measure(prober, statistics, ks, verbose), probers
     )
-    return conclude(study, curves)
 
 
 def _most_components(prober: Prober, layer: Rows) -> int:
@@ -284,10 +350,11 @@ def _most_components(prober: Prober, layer: Rows) -> int:
     return min(layer.shape[1], *sizes)
 
 
-def _curve(
-    prober: Prober, names: list[str], layer: Rows, ks: Array, verbose: bool
-) -> PCACurve:
-    """Return the curve of one reading. Unscored targets get NaN."""
+def _measure(
+    prober: Prober, statistics: LayerStatistics, ks: Array, verbose: bool
+) -> Curves:
+    """Score every target of one reading on each number of components."""
+    layer = statistics.X
     plan = prober.plan
     # A cautious reading may train on fewer rows, and so have fewer components.
     used = np.minimum(ks, _most_components(prober, layer))
@@ -296,7 +363,7 @@ def _curve(
     for job in prober.jobs:
         tasks = [_at_components(t, k) for k in np.unique(used) for t in job.plan.tasks]
         predictions = Predictions(plan.with_tasks(tasks), job.fitter.offers)
-        folds = _probe_folds(job, layer, np.unique(used), predictions)
+        folds = _probe_folds(job, statistics, np.unique(used), predictions)
         for axes in progress(folds, verbose, "Folds", len(predictions.splits)):
             if not axes.total:
                 raise ValueError(
@@ -307,26 +374,8 @@ def _curve(
         for (point, k), task in product(enumerate(used), job.plan.tasks):
             evidence[point, task] = predictions.evidence(_at_components(task, k))
 
-    obstacle = prober.obstacle_in(layer)
-    cells, reasons = _judge(prober.study.with_claims(len(evidence)), evidence, obstacle)
-    table = columns_of([cells.get(cell, {}) for cell in product(range(len(ks)), names)])
-    shape = (len(ks), len(names)) if len(names) > 1 else (len(ks),)
-    chance = {task.name: task.chance for task in plan.tasks}
-    metrics = {task.name: task.metric.name for task in plan.tasks}
-    return PCACurve(
-        n_components=ks,
-        explained_variance=np.mean(variances, axis=0),
-        scores=table["score"].reshape(shape),
-        chance=np.array([chance.get(name, np.nan) for name in names]),
-        targets=names,
-        metrics=[metrics.get(name, "") for name in names],
-        cautions=tuple(dict.fromkeys([*plan.cautions, *reasons])),
-        design=plan.describe(),
-        score_low=table["score_low"].reshape(shape),
-        score_high=table["score_high"].reshape(shape),
-        readable=table["readable"].reshape(shape),
-        undecided=table["undecided"].reshape(shape),
-    )
+    explained = np.mean(variances, axis=0)
+    return Curves(prober.study, ks, explained, evidence, prober.obstacle_in(layer))
 
 
 def _judge(
@@ -391,11 +440,18 @@ def _at_components(task: Task, k: int) -> Task:
 
 
 def _probe_folds(
-    job: Job, X: Rows, ks: Array, predictions: Predictions
+    job: TaskBatch, layer: LayerStatistics, ks: Array, predictions: Predictions
 ) -> Iterator[Axes]:
     """Add each fold's predictions, and yield its axes."""
-    for fold, (train, _) in enumerate(predictions.splits):
-        axes = principal_axes(X, ks[-1], train)
+    X = layer.X
+    trains = [train for train, _ in predictions.splits]
+    layer.expect(trains, reserved=axes_memory(*X.shape))
+    for fold, train in enumerate(trains):
+        if len(train) < X.shape[1]:
+            axes = principal_axes(X, ks[-1], train)
+        else:
+            moments = layer.moments(train, pairs=[GRAM], dtype=float)
+            axes = axes_of_moments(moments, 0, ks[-1])
         projected = derive(axes.project, [X], ks[-1], float)
         for k in ks:
             if isinstance(projected, np.ndarray):

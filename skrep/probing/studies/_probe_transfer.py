@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..._core._progress import watched
 from ..._core._types import Array, Rows, Seed
 from ..._inputs._arrays import RowOrder
 from ..._inputs._layers import Layers, layer_name
@@ -258,16 +259,17 @@ def probe_transfer(
         may_cross=False,
     )
     cv = list(cv) if isinstance(cv, Iterator) else cv
-    transfers = study.each(
-        lambda reading: Transfer(
-            reading,
-            questions,
-            (labels, codes),
-            probe=probe,
-            cv=cv,
-            n_layers=len(layers),
+    with watched(verbose):
+        transfers = study.each(
+            lambda reading: Transfer(
+                reading,
+                questions,
+                (labels, codes),
+                probe=probe,
+                cv=cv,
+                n_layers=len(layers),
+            )
         )
-    )
     transfer = transfers[0]
     warn_of(transfer.cautions)
     scales = TwinScales(probe)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..._core._memory import check_memory, memory_limit
+from ..._core._progress import inner_progress
 from ..._core._rows import derive, is_worth_keeping, side_by_side, work_dtype
 from ..._core._sequences import Sequences
 from ..._core._statistics import LayerStatistics
@@ -57,7 +58,7 @@ class LayerScores:
     obstacle: Caution | None = None  # to the verdicts of this layer alone
 
 
-class Job(NamedTuple):
+class TaskBatch(NamedTuple):
     """Tasks that share their folds and their fitter, and so are fitted together."""
 
     study: Study
@@ -72,7 +73,7 @@ class Job(NamedTuple):
         """Return room for the tasks' held-out outputs."""
         return Predictions(self.plan, self.fitter.offers, with_labels=with_labels)
 
-    def for_width(self, width: int) -> "Job":
+    def for_width(self, width: int) -> "TaskBatch":
         """Return the job for a layer, in which a long series may need no inner folds.
 
         A ridge probe then chooses alpha by GCV on the effective number of rows.
@@ -89,7 +90,7 @@ class Job(NamedTuple):
         ):
             return self
         study = self.study.with_plan(replace(plan, groups=None))
-        return Job(study, fitter.with_inflation(series.inflation))
+        return TaskBatch(study, fitter.with_inflation(series.inflation))
 
 
 class Prober:
@@ -116,7 +117,7 @@ class Prober:
                 fitters[type(fitter)] = fitter
             together[type(fitter), id(task.splits)].append(task)
         self.jobs = [
-            Job(study.with_tasks(tasks), fitters[kind])
+            TaskBatch(study.with_tasks(tasks), fitters[kind])
             for (kind, _), tasks in together.items()
         ]
         self.is_linear = all(map(is_built_in, self.probes.values()))
@@ -215,7 +216,7 @@ class Prober:
     ) -> LayerScores:
         """Cross-validate every task on one layer, whose last columns may be given."""
         scores = LayerScores()
-        for job in self.jobs:
+        for job in inner_progress(self.jobs, "Targets"):
             job = job.for_width(layer.X.shape[1])
             plan = job.plan
             fitter = job.fitter.with_given(n_given, layer.X.shape[1])

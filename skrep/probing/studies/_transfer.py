@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.ndimage import maximum_filter1d
 
 from ..._core._memory import check_memory
+from ..._core._progress import inner_progress
 from ..._core._statistics import LayerStatistics
 from ..._core._types import Array, Rows, Split
 from ..._inputs._labels import check_labels, groups_of, is_categorical, refuse_spellings
@@ -29,7 +30,7 @@ from ..._study.inference._linear_test import LinearTest
 from ..._study.inference._verdicts import needs_test
 from ...exceptions import Caution, prefixed
 from .._linear_probe import is_built_in
-from ._prober import Job, Prober
+from ._prober import Prober, TaskBatch
 from ._questions import Questions
 from ._words import Words
 
@@ -67,12 +68,12 @@ class Route(NamedTuple):
     test: str
 
 
-class Trial(NamedTuple):
+class Crossing(NamedTuple):
     """One job between two domains, and where its outputs on a layer are kept."""
 
     train: str
     test: str
-    job: Job
+    job: TaskBatch
     predictions: Predictions
 
     def tasks(self) -> Iterator[tuple[Route, Task]]:
@@ -123,7 +124,8 @@ class Transfer:
         seed = draw_seed(study.rng)
         plans = {}
         self.cautions = list(questions.cautions)
-        for (a, train), (b, test) in product(enumerate(self.names), repeat=2):
+        pairs = list(product(enumerate(self.names), repeat=2))
+        for (a, train), (b, test) in inner_progress(pairs, "Folds"):
             where = f"From domain {train!r} to {test!r}"
             try:
                 between = _folds_between(design, codes == a, codes == b, folds)
@@ -176,32 +178,40 @@ class Transfer:
         refitted = []
         for (train, test), prober in probers.items():
             for job in prober.jobs:
-                routes.append(Trial(train, test, job, job.predictions()))
+                routes.append(Crossing(train, test, job, job.predictions()))
                 if source.kind == "layer" and train != test:
                     refit = self._without_each_part(job, train)
-                    refitted.append(Trial(train, test, refit, refit.predictions()))
+                    refitted.append(Crossing(train, test, refit, refit.predictions()))
 
-        # Trials that have the same tasks and fitter are fitted in one go, each distinct
+        check_memory(
+            sum(crossing.predictions.memory() for crossing in [*routes, *refitted]),
+            f"Keeping the held-out outputs of {len(probers):,} pairs of domains",
+            "Merge domains, use fewer rows or targets",
+        )
+
+        # Crossings with the same tasks and fitter are fitted in one go, each distinct
         # set of training rows once. A ridge fitter then reads the layer a single time.
         together = defaultdict(list)
-        for trial in [*routes, *refitted]:
-            together[tuple(task.name for task in trial.job.plan.tasks)].append(trial)
+        for crossing in [*routes, *refitted]:
+            together[tuple(task.name for task in crossing.job.plan.tasks)].append(
+                crossing
+            )
         scores = TransferScores(
             {}, {}, set(), LinearTest(self.study.standard, self.seed)
         )
-        for trials in together.values():
-            all_predictions = [trial.predictions for trial in trials]
-            study, fitter = trials[0].job
+        for crossings in together.values():
+            all_predictions = [crossing.predictions for crossing in crossings]
+            study, fitter = crossings[0].job
             scores.cautions.update(
                 study.fit_and_predict(fitter, statistics, all_predictions)
             )
 
-        for trial in routes:
-            for route, task in trial.tasks():
-                scores.evidence[route] = trial.predictions.evidence(task)
-        for trial in refitted:
-            for route, task in trial.tasks():
-                scores.refits[route] = trial.predictions.fold_scores(task)
+        for crossing in inner_progress(routes, "Scores"):
+            for route, task in crossing.tasks():
+                scores.evidence[route] = crossing.predictions.evidence(task)
+        for crossing in refitted:
+            for route, task in crossing.tasks():
+                scores.refits[route] = crossing.predictions.fold_scores(task)
         if source.kind != "layer":
             return scores
         statistics = statistics.of_means()
@@ -214,7 +224,7 @@ class Transfer:
 
     def _test(self, layer: LayerStatistics, scores: TransferScores) -> None:
         """Run the linear test for the routes whose scores leave doubt."""
-        for (train, test), prober in self.probers.items():
+        for (train, test), prober in inner_progress(self.probers.items(), "Tests"):
             in_doubt = {}
             for task in prober.plan.tasks:
                 route = Route(task.name, train, test)
@@ -245,7 +255,7 @@ class Transfer:
         chance = self.tasks[route].chance
         return Interval(score, min(low, chance), max(high, chance))
 
-    def _without_each_part(self, job: Job, source: str) -> Job:
+    def _without_each_part(self, job: TaskBatch, source: str) -> TaskBatch:
         """Return the job whose folds each lack a part of the source domain's rows.
 
         They all score the same rows, so only their training makes them differ.
