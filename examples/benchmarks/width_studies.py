@@ -255,6 +255,7 @@ JOBS = [
     ),
     Job("SequenceProbe", "torch", sequences, "200 × 20 × 256"),
     Job("erasure_test", "NumPy", erasure),
+    Job("LinearCKA", "NumPy", plain.of_two_layers(skrep.LinearCKA().fit, plain.cka)),
     Job(
         "similarity_matrix",
         "NumPy",

@@ -277,7 +277,6 @@ JOBS = [
         "NNErrorScorer", "`KNeighborsRegressor`", neighbour_scorer(5000, 3), "5,000 × 3"
     ),
     Job("linear_cka", "NumPy", of_two_layers(skrep.linear_cka, cka)),
-    Job("LinearCKA", "NumPy", of_two_layers(skrep.LinearCKA().fit, cka)),
     Job("cka_matrix", "NumPy", cka_matrix, f"6 of {SIZE}"),
     Job(
         "rbf_cka",

@@ -20,6 +20,7 @@ from ._device import (
     together,
     zeros,
 )
+from ._memory import float64_bytes, memory_limit
 from ._sparse import SparseRows, check_dense_form
 from ._types import Array, Matrix, Rows
 
@@ -39,8 +40,10 @@ BLOCKS_PER_CACHE = 16
 # A chunk is visited once for all sets of rows, while it is in the page cache.
 CHUNK_SIZE = 2**27
 
-# Derived rows with up to this many values are computed once and kept.
+# Derived rows with up to this many values are computed once and kept, unless they
+# take more than this share of the memory limit.
 KEPT_SIZE = 2**25
+KEPT_SHARE = 1 / 4
 
 
 def row_blocks(
@@ -164,7 +167,8 @@ def derive(
 
 def is_worth_keeping(n_rows: int, width: int) -> bool:
     """Tell whether rows are few enough, or wide enough, to be held in memory."""
-    return n_rows * width <= KEPT_SIZE or n_rows <= 4 * width
+    most = min(KEPT_SIZE, KEPT_SHARE * memory_limit() / float64_bytes(1))
+    return n_rows * width <= most or n_rows <= 4 * width
 
 
 def side_by_side(*blocks: Matrix) -> Matrix:

@@ -14,6 +14,9 @@ from .._inputs._options import check_real
 from ..exceptions import Caution
 from ._measure import BuiltInMeasure
 
+# Above this cosine, the angle would magnify the rounding of `singular_values`.
+MAX_ROUGH_COSINE = 0.99
+
 
 class AlignedMeasure(BuiltInMeasure):
     """A measure that works on centred copies of the layers."""
@@ -126,7 +129,11 @@ class Procrustes(AlignedMeasure):
 
     def compare(self, a: Array, b: Array) -> float:
         """Return the angle between the layers after the best rotation."""
-        return float(np.arccos(min(linalg.svdvals(matmul(a.T, b)).sum(), 1)))
+        product = matmul(a.T, b)
+        cosine = singular_values(product).sum()
+        if cosine > MAX_ROUGH_COSINE:
+            cosine = linalg.svdvals(product).sum()
+        return float(np.arccos(min(cosine, 1)))
 
 
 def mean_cca(A: Any, B: Any) -> float:

@@ -243,3 +243,18 @@ def test_folds_may_be_tensors_and_a_full_device_leaves_the_host_alone(rng, monke
     assert_allclose(skrep.extract_layers(model, X)["0"], np.tanh(X))
     with pytest.raises(MemoryError, match="the device"):
         skrep.extract_layers(model, X, out=torch.device("cpu"))
+
+
+@pytest.mark.parametrize("is_ordered", [False, True], ids=["L-BFGS", "Newton"])
+def test_a_large_readout_is_fitted_where_the_layer_is(rng, is_ordered):
+    X = rng.normal(size=(8000, 12))
+    y = (X[:, :10] + rng.normal(size=(len(X), 10))).argmax(axis=1)
+    if is_ordered:
+        y = np.digitize(X[:, 0], np.linspace(-1.5, 1.5, 9))
+    probe = skrep.RidgeProbeClassifierCV(readout="logistic")
+    with skrep.config_context(device="numpy"):
+        expected = probe.fit(X, y).predict_proba(X)
+    with copies("auto") as (_, to_device):
+        found = probe.fit(torch.tensor(X), y).predict_proba(X)
+    assert any(shape[:1] == (10,) and shape[-1] > 7000 for shape in to_device)
+    assert_allclose(found, expected, atol=1e-4)

@@ -314,12 +314,13 @@ def test_open_files_and_views_of_dicts_are_read(rng, tmp_path):
     layers = {"a": rng.normal(size=(50, 3)), "b": rng.normal(size=(50, 2))}
     y, path = layers["a"][:, 0] + rng.normal(size=50), tmp_path / "layers.safetensors"
     safetensors.save_file(layers, path)
-    expected = probe_layers(layers, y, random_state=0).table["score"]
+    expected = probe_layers(layers, y, random_layers=layers, random_state=0).table
+    assert_allclose(expected["random_score"], expected["score"], rtol=1e-14)
     with safetensors.safe_open(path, "np") as file:
         for source in (file, Group(layers), layers.values()):
             table = probe_layers(source, y, random_layers=source, random_state=0).table
-            assert_array_equal(table["score"], expected)
-            assert_array_equal(table["random_score"], expected)
+            assert_array_equal(table["score"], expected["score"])
+            assert_array_equal(table["random_score"], expected["random_score"])
     with pytest.raises(TypeError, match=r"got generator\. Put it in a dict"):
         probe_layers((layer for layer in layers.values()), y, random_state=0)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -222,9 +223,7 @@ def folds_part_copies(
 
 def _row_ids(layer: Rows, columns: slice) -> Array:
     """Return a number from 0 for each row, shared by rows that are nearly equal."""
-    sample = _take_evenly(layer, columns, N_SCALING_ROWS).astype(float)
-    middle = np.median(sample, axis=0)
-    spread = np.abs(sample - middle).mean(axis=0)
+    middle, spread = _middle_and_spread(layer, columns)
     spread[spread == 0] = spread.mean() or 1
     directions = np.random.default_rng(0).normal(size=(len(middle), N_DIRECTIONS))
     directions /= spread[:, None] * np.sqrt(len(middle))
@@ -242,6 +241,21 @@ def _row_ids(layer: Rows, columns: slice) -> Array:
     ids = np.empty(len(points), dtype=np.intp)
     ids[order] = _codes_of_near_points(points[is_first])[is_first.cumsum() - 1]
     return ids
+
+
+def _middle_and_spread(layer: Rows, columns: slice) -> tuple[Array, Array]:
+    """Return some columns' medians in a sample of rows, and their mean gaps from it."""
+    middle, spread = np.zeros((2, len(range(layer.shape[1])[columns])))
+    if isinstance(layer, SparseRows):
+        few = layer[_even_rows(layer, N_SCALING_ROWS), columns]
+        filled: Any = np.unique(few.matrix.indices)
+        sample = np.asarray(few[:, filled], float)
+    else:
+        filled = slice(None)
+        sample = _take_evenly(layer, columns, N_SCALING_ROWS).astype(float)
+    middle[filled] = np.median(sample, axis=0)
+    spread[filled] = np.abs(sample - middle[filled]).mean(axis=0)
+    return middle, spread
 
 
 def _codes_of_near_points(points: Array) -> Array:
@@ -271,9 +285,12 @@ def _project(
     return matmul(centre(block[:, columns], middle, float), directions)
 
 
+def _even_rows(layer: Rows, n_rows: int) -> Array:
+    return np.unique(np.linspace(0, layer.shape[0] - 1, n_rows).astype(int))
+
+
 def _take_evenly(layer: Rows, columns: slice, n_rows: int) -> Array:
-    rows = np.unique(np.linspace(0, layer.shape[0] - 1, n_rows).astype(int))
-    return take_rows(layer, rows, columns)
+    return take_rows(layer, _even_rows(layer, n_rows), columns)
 
 
 def sample_checksum(layer: Rows) -> int:

@@ -130,7 +130,10 @@ class MacroF1(MacroAverage):
 
 
 class Matthews(Metric):
-    """The correlation of the predicted classes with the true ones."""
+    """The correlation of the predicted classes with the true ones.
+
+    It is scikit-learn's scorer of that name, whose checks take 20 times as long.
+    """
 
     name = "matthews_corrcoef"
     highest = 1.0

@@ -33,7 +33,6 @@ METRICS = {
         Accuracy(),
         BalancedAccuracy(),
         MacroF1(),
-        Matthews(),
         RocAuc(),
         AveragePrecision(),
         NegLogLoss(),
@@ -52,6 +51,8 @@ def find_metric(scoring: Any) -> Metric:
         return ScorerMetric(scoring, _name_of(scoring))
     if isinstance(scoring, str) and scoring in METRICS:
         return METRICS[scoring]
+    if scoring == Matthews.name:
+        return Matthews()
     if isinstance(scoring, str) and scoring in get_scorer_names():
         return ScorerMetric(get_scorer(scoring), scoring)
     raise ValueError(
