@@ -11,6 +11,7 @@ from joblib import effective_n_jobs
 from sklearn.utils.parallel import Parallel, delayed
 
 from .._config import call_with_config, get_config
+from .._core._device import device_of
 from .._core._progress import progress, watched
 from .._core._rows import find_remote
 from .._core._sequences import as_matrix
@@ -170,6 +171,8 @@ def run_jobs(
     first = list(islice(arguments, 1))
     # Rows on a cluster are worked on there; another process would pull them in.
     n_jobs = 1 if first and find_remote(*first[0]) is not None else n_jobs
+    if first and device_of(*first[0]) is not None:
+        require = "sharedmem"  # another process would need a copy on the device
     arguments = chain(iter(first), arguments)
     del first
     if effective_n_jobs(n_jobs) == 1:
