@@ -5,6 +5,10 @@ Run: python examples/benchmarks/device.py cuda [job ...]
 Any torch device will do. The scripts give values alone, with no intervals or tests. The
 models have the shape of GPT-2 and random weights, so nothing is downloaded. "Speed" is
 the script's time over skrep's, and "Largest gap" is between their results.
+
+The job "outside" needs no GPU. It gives the time that a sweep of CPU tensors spends
+outside torch, which no GPU would remove. Let the C library keep freed memory for it, as
+a GPU's allocator does: MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=9000000000.
 """
 
 import sys
@@ -200,6 +204,26 @@ JOBS = {
 }
 
 
+class TimeInTorch(torch.overrides.TorchFunctionMode):
+    seconds = 0.0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        start = time.perf_counter()
+        result = function(*args, **(kwargs or {}))
+        self.seconds += time.perf_counter() - start
+        return result
+
+
+def print_time_outside_torch(n_layers=3):
+    layers, y = make_layers(n_layers, 20_000, 2048)
+    for design, groups in {"No groups": None, "Groups": np.arange(20_000) % 40}.items():
+        with TimeInTorch() as inside:
+            start = time.perf_counter()
+            skrep.probe_layers(layers, y[:, 0], groups=groups, random_state=0)
+            outside = time.perf_counter() - start - inside.seconds
+        print(f"{design}: {outside / n_layers:.2f} s a layer outside torch")
+
+
 def best_time(function, device):
     """Return the least time of a few runs after the first, and the result."""
     times = []
@@ -214,6 +238,8 @@ def best_time(function, device):
 @torch.no_grad()
 def main(device_name, *names):
     warnings.simplefilter("ignore")
+    if names == ("outside",):
+        return print_time_outside_torch()
     device = torch.device(device_name)
     print(torch.cuda.get_device_name(device) if device.type == "cuda" else device)
     print("\n| Work | Seconds | Speed | Largest gap |\n|---|---|---|---|")

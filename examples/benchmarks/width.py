@@ -5,22 +5,27 @@ Run: python examples/benchmarks/width.py [job ...]
 Each job runs at a usual size, and at ten times its rows, groups, targets or domains.
 The table gives skrep's speed over the script's, so a figure under 1 is a loss. A script
 gives values alone. A job that is marked "+" also gives intervals, tests or controls.
-The jobs are in width_values.py and width_studies.py.
+The jobs are in width_values.py, width_studies.py and width_models.py.
 """
 
 import sys
 import warnings
 
+import width_models
 import width_studies
 import width_values
 from speed import best_times, describe_machine
+
+
+def rounded(number):
+    return f"{float(f'{number:.2g}'):g}"
 
 
 def speeds(job):
     """Yield skrep's seconds and its speed over the script's, at each size."""
     for factor in (1, 10):
         (ours, theirs), _ = best_times(*job.make(factor), budget=3)
-        yield f"{ours:.2g} s, {theirs / ours:.2g}×"
+        yield f"{rounded(ours)} s, {rounded(theirs / ours)}×"
 
 
 def main(*names):
@@ -28,7 +33,9 @@ def main(*names):
     describe_machine()
     print("| Job | Script | Usual size | Usual | Ten times the | Larger |")
     print("|---|---|---|---|---|---|")
-    for mark, jobs in (("", width_values.JOBS), (" +", width_studies.JOBS)):
+    of_values = width_values.JOBS + width_models.VALUES
+    studies = width_studies.JOBS + width_models.STUDIES
+    for mark, jobs in (("", of_values), (" +", studies)):
         for job in jobs:
             if not names or job.name in names:
                 usual, larger = speeds(job)

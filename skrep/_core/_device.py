@@ -129,6 +129,8 @@ class TensorRows:
         return len(self.values)
 
     def __getitem__(self, key: Any) -> "TensorRows":
+        if isinstance(key, np.ndarray):  # torch would look at each of its elements
+            key = beside(key, self.values)
         return replace(self, values=self.values[key])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

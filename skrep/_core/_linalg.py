@@ -7,6 +7,8 @@ spin while the other works. Code that alternates products with SciPy's factorisa
 therefore multiplies here, through `_linalg`, rather than with ``@``.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import linalg
 from scipy.linalg import get_blas_funcs, lapack
@@ -123,6 +125,18 @@ def add_outer(total: Matrix, left: Array, right: Array) -> None:
     dtype = dtype_of(total)
     if len(left) and len(right):
         matmul(left[:, None].astype(dtype), right[None].astype(dtype), add_to=total)
+
+
+def add_all(total: Matrix, parts: Sequence[Matrix], *, is_lower: bool) -> None:
+    """Add some matrices to a total in place, or only their lower triangles."""
+    # In the host, a strip of the total stays in the cache while all are added.
+    step = max(len(total), 1) if is_tensor(total) else MIRROR_TILE
+    for start in range(0, len(total), step):
+        strip = slice(start, start + step), slice(start + step if is_lower else None)
+        summed = namespace(total).asarray(total[strip], copy=not is_tensor(total))
+        for part in parts:
+            summed += part[strip]
+        total[strip] = summed
 
 
 def product_of_reflectors(reflectors: Array, tau: Array) -> Array:

@@ -16,7 +16,7 @@ from ._device import (
     together,
     zeros,
 )
-from ._linalg import add_outer, lower_gram, matmul, mirror, sums_of_squares
+from ._linalg import add_all, add_outer, lower_gram, matmul, mirror, sums_of_squares
 from ._rows import (
     BLOCKS_PER_CACHE,
     MAX_BLOCK_ROWS,
@@ -110,8 +110,7 @@ def _merge_roughly(parts: Sequence[Moments]) -> Moments:
     for i, j in parts[0].products:
         left, *of_parts = together(gaps[i].T, *(part.products[i, j] for part in parts))
         products[i, j] = matmul(left, gaps[j])
-        for of_part in of_parts:
-            products[i, j] += of_part
+        add_all(products[i, j], of_parts, is_lower=i == j)
     count = sum(part.count for part in parts)
     extremes = None
     if all(part.extremes is not None for part in parts):

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.linalg import block_diag, cho_factor, cho_solve
 
 from ..._core._device import as_type, beside, dtype_of, namespace, to_device, to_host
-from ..._core._linalg import lower_gram, matmul
+from ..._core._linalg import dot_rows, lower_gram, matmul
 from ..._core._rows import row_blocks
 from ..._core._types import Array, Matrix
 from ..logistic._lbfgs import Descent, Evaluation
@@ -75,7 +75,7 @@ class LogLoss:
 
     def _sums(self, factors: Matrix) -> Array:
         """Return the sum of each parameter's input, with a factor by class and row."""
-        of_slope = float((factors * self.outputs).sum())
+        of_slope = float(dot_rows(factors, self.outputs).sum())
         return np.append(of_slope, to_host(matmul(factors, self.inputs.T)))
 
     def _evaluate(self, params: Array) -> tuple[Matrix, Matrix]:
