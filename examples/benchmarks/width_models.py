@@ -76,7 +76,7 @@ def steering(factor):
 
 def patching(factor):
     model, X, _ = network(factor)
-    sources = X.roll(1, 0)
+    sources = X.roll(1, 0) + 1
 
     def script():
         kept = model[:2](sources)

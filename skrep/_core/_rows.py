@@ -20,6 +20,7 @@ from ._device import (
     together,
     zeros,
 )
+from ._linalg import dot_rows
 from ._memory import float64_bytes, memory_limit
 from ._sparse import SparseRows, check_dense_form
 from ._types import Array, Matrix, Rows
@@ -280,7 +281,8 @@ def unit_rows(
             "direction to compare."
         )
     X = X / xp.where(peaks > 0, peaks, 1)  # so that no square overflows
-    return X / xp.linalg.vector_norm(X, axis=-1, keepdims=True).clip(min=1)
+    X /= xp.sqrt(dot_rows(X, X))[..., None].clip(min=1)
+    return X
 
 
 def widen_float16(block: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
-from .._core._linalg import matmul
+from .._core._linalg import matmul, sums_of_squares
 from .._core._memory import float64_bytes
 from .._core._moments import centred_copy
 from .._core._subspaces import column_basis, narrowed, singular_values
@@ -125,7 +125,8 @@ class Procrustes(AlignedMeasure):
         centred = centred_copy(layer)
         if not centred.size:
             return self._undefined(name)
-        return narrowed(centred / np.linalg.norm(centred))
+        centred /= np.sqrt(sums_of_squares(centred, axis=0).sum())
+        return narrowed(centred)
 
     def compare(self, a: Array, b: Array) -> float:
         """Return the angle between the layers after the best rotation."""

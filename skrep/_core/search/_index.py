@@ -306,14 +306,7 @@ class NeighborIndex:
         if self.cosine:
             self._check_directions(queries)
         barring = None if groups is None else OwnGroups(self, groups)
-        strategies = Strategies(
-            [Tiles(self.single.__getitem__, len(self.points), np.float32)],
-            Tiles(self._double_operand, len(self.points), np.float64),
-        )
-        # Each neighbour from float32 tiles is measured again, which few points do not
-        # repay.
-        if len(self.points) < k * POINTS_PER_MEASURING[self.cosine]:
-            strategies.fast.clear()
+        strategies = self._strategies(k)
         has_tree = not is_tensor(queries) and suits_a_tree(
             self.points.shape, len(queries), k
         )
@@ -350,6 +343,19 @@ class NeighborIndex:
             yield nearest
             start = block.stop
             size = min(4 * size, largest_size)
+
+    def _strategies(self, k: int) -> Strategies:
+        """Return the tiles in which to look for k neighbours."""
+        n_points = len(self.points)
+        single = Tiles(self.single.__getitem__, n_points, np.float32)
+        # Each neighbour from float32 tiles is measured again, which few points do not
+        # repay.
+        if n_points > min(k * POINTS_PER_MEASURING[self.cosine], POINT_BLOCK):
+            return Strategies(
+                [single], Tiles(self._double_operand, n_points, np.float64)
+            )
+        double = self._double_operand(slice(None))
+        return Strategies([], Tiles(double.__getitem__, n_points, np.float64))
 
     def _double_operand(self, points: slice) -> Matrix:
         return self._operand(self.points[points], np.float64)
