@@ -65,7 +65,7 @@ class Jobs(NamedTuple):
             yield Patch(match.layer, match.name if number < 0 else number, head)
 
 
-class Survey(NamedTuple):
+class UneditedPairs(NamedTuple):
     """What the unedited pairs show."""
 
     outputs: Array  # (n_pairs, 2): of the inputs and of the sources
@@ -161,7 +161,7 @@ class Patcher:
         pairs, heads = np.indices(differs.shape).reshape(2, -1)
         return Jobs(pairs, np.full(len(pairs), -1), heads, differs.ravel())
 
-    def survey(self, *, estimates: bool) -> Survey:
+    def survey(self, *, estimates: bool) -> UneditedPairs:
         """Run the pairs as they are, which finds any fault before the long work."""
         n_pairs = self.passes.feed.n_rows
         outputs = np.empty((n_pairs, 2))
@@ -183,7 +183,7 @@ class Patcher:
                         estimated[cell] += by_match[number][i]
             if len(set(rows)) == n_pairs:
                 self._only_batch = [pairs]
-        return Survey(outputs, estimated, step)
+        return UneditedPairs(outputs, estimated, step)
 
     def _changes_of(self, cell: Patch) -> Array:
         if cell not in self.changes:

@@ -30,7 +30,7 @@ from .._study.inference._evidence import (
 from ..exceptions import Caution, warn_of
 from ..networks.sites._heads import check_split
 from ._passes import check_experiment, running
-from ._patches import Patch, Patcher, Survey
+from ._patches import Patch, Patcher, UneditedPairs
 from ._random_directions import PairDirections
 from ._screen import Screen
 
@@ -368,7 +368,7 @@ def patching_test(
     return conclude(study, study.each(report), warned=cautions)
 
 
-def _estimates(survey: Survey, patcher: Patcher) -> dict[Patch, float]:
+def _estimates(survey: UneditedPairs, patcher: Patcher) -> dict[Patch, float]:
     """Return each cell's estimated share of the gap, in the pairs that have it."""
     gaps = np.diff(survey.outputs)[:, 0]
     with np.errstate(all="ignore"):
@@ -389,7 +389,7 @@ def _describe_effect(n_controls: int, confidence: float, design: Design) -> str:
     )
 
 
-def _check_rounding(survey: Survey) -> Iterator[Caution]:
+def _check_rounding(survey: UneditedPairs) -> Iterator[Caution]:
     gap = abs(np.diff(survey.outputs).mean())
     if survey.step > MAX_SHARE_OF_A_STEP * gap:
         yield Caution(

@@ -69,6 +69,15 @@ def test_each_row_enters_one_gram_matrix(rng, name):
     assert N_ROWS <= counts["rows"] <= most * N_ROWS
 
 
+def test_a_layer_that_nearly_fills_the_limit_is_multiplied_once(rng):
+    X = rng.standard_normal((8000, 400), dtype=np.float32)
+    # That is as tight as the default limit is for 9,000 columns.
+    limit = skrep.config_context(memory_gib=8 * (400 / 9000) ** 2)
+    with limit, rows_in_gram_matrices() as counts:
+        skrep.probe_layers(X, rng.normal(size=len(X)))
+    assert counts["rows"] == len(X)
+
+
 def test_a_transfer_finds_each_domains_axes_once(rng):
     X, y = rng.normal(size=(600, 20)), rng.normal(size=600)
     with patch.object(_products, "eigh", wraps=_products.eigh) as factorise:

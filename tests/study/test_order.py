@@ -20,10 +20,14 @@ from skrep._core import _filters
 from skrep._core._filters import filter_rows
 from skrep._inputs._options import draw_seed
 from skrep._inputs._targets import Target
+from skrep._study.design._autocorrelation import (
+    memory_of,
+    prewhitening_weights,
+    shared_memory,
+)
 from skrep._study.design._design import declared_design
 from skrep._study.design._discovery import designs_of_probes
 from skrep._study.design._folds import make_folds
-from skrep._study.design._memory import memory_of, prewhitening_weights, shared_memory
 from skrep._study.inference import _series
 from skrep._study.inference._products import ALPHAS, Columns, RidgeGeometry
 

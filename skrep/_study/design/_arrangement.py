@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 
 from ..._core._linalg import matmul
 from ..._core._types import Array
-from ._memory import MAX_KNOTS, ROWS_PER_KNOT, less_regression, memory_of
+from ._autocorrelation import MAX_KNOTS, ROWS_PER_KNOT, less_regression, memory_of
 
 # A measured series has this share of distinct values, turns this often, and its
 # neighbours are closer than rows so far apart by so many standard errors. "Sorted

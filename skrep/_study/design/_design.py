@@ -18,7 +18,7 @@ from ..._inputs._labels import (
     refuse_crossed,
 )
 from ...exceptions import Caution
-from ._memory import MIN_ROWS
+from ._autocorrelation import MIN_ROWS
 
 # A series is cut into runs of this many times its memory, which count as independent,
 # as in the method of batch means. The factor is empirical, for AR(0.9) rows.

@@ -15,6 +15,9 @@ from ..._core._types import Array, Rows
 from ..._inputs._arrays import as_rows
 from ..._inputs._layers import Layers
 from ..._inputs._targets import Target
+from ._autocorrelation import (
+    sample_layer,
+)
 from ._copies import (
     MAX_SET_SHARE,
     MIN_COPIED_SHARE,
@@ -25,9 +28,6 @@ from ._copies import (
     without_class_points,
 )
 from ._design import Design, declared_design
-from ._memory import (
-    sample_layer,
-)
 from ._near_copies import find_near_copies
 from ._order import Order, order_of_likeness, order_of_means, order_of_probes
 from ._shared_items import repeated_pattern, shows_shared_items

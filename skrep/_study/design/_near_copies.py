@@ -11,8 +11,8 @@ from sklearn.neighbors import NearestNeighbors
 
 from ..._core._rows import subsample
 from ..._core._types import Array, Rows
+from ._autocorrelation import MAX_COLUMNS, sample_layer
 from ._copies import MIN_COPIED_SHARE, may_coincide
-from ._memory import MAX_COLUMNS, sample_layer
 
 # A near copy is under half as far from a row as its tenth neighbour is, or for larger
 # sets its fortieth. In a layer of few dimensions that happens by luck, so it must also

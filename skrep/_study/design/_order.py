@@ -20,8 +20,7 @@ from ._arrangement import (
     places_of_jumps,
     wanders,
 )
-from ._design import Design
-from ._memory import (
+from ._autocorrelation import (
     FALSE_ALARM_RATE,
     MIN_ROWS,
     Memory,
@@ -35,6 +34,7 @@ from ._memory import (
     uncorrelated,
     uncovered,
 )
+from ._design import Design
 
 # Of many targets, such as voxels, those with the most memory are tried against the
 # layers. This bounds the time.

@@ -13,7 +13,7 @@ from scipy.stats import f as f_distribution
 
 from ..._core._types import Array, Rows
 from ..._inputs._targets import Target
-from ._memory import VALUES_PER_KNOT, less_regression, sample_layer
+from ._autocorrelation import VALUES_PER_KNOT, less_regression, sample_layer
 
 # Targets may repeat by design in groups that are smaller, as those of pairs do.
 MIN_PATTERN_ROWS = 8

@@ -12,8 +12,8 @@ from ..._core._rows import map_rows, take_rows
 from ..._core._statistics import LayerStatistics
 from ..._core._types import Array, Rows
 from ..._inputs._dissimilarities import Dissimilarities
+from ..design._autocorrelation import MAX_CLASS_COLUMNS
 from ..design._design import Design
-from ..design._memory import MAX_CLASS_COLUMNS
 from ._blocks import blocks_of_units
 from ._corrections import Standard
 from ._linear_test import LinearTest

@@ -18,8 +18,8 @@ from ..._core._rows import derive, side_by_side, take_rows, work_dtype
 from ..._core._statistics import GRAM, LayerStatistics
 from ..._core._types import Array, Rows
 from ..._inputs._targets import Target
+from ..design._autocorrelation import MAX_CLASS_COLUMNS, class_mixer
 from ..design._design import Design
-from ..design._memory import MAX_CLASS_COLUMNS, class_mixer
 from ..design._plan import Plan
 from ..design._task import Task
 from ._blocks import N_BLOCKS, Blocks, blocks_between, blocks_in_time, blocks_of

@@ -29,7 +29,7 @@ from ..._core._statistics import GRAM
 from ..._core._types import Array, Matrix, Rows
 from ..._core._wide import Standardised
 from ..._inputs._targets import Target, as_columns
-from ..design._memory import class_mixer, uncorrelated
+from ..design._autocorrelation import class_mixer, uncorrelated
 from ._blocks import Blocks
 
 # A large penalty suits a target in the layer's main directions, and a small one a

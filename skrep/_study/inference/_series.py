@@ -21,7 +21,7 @@ from ..._core._linalg import matmul, reciprocal
 from ..._core._moments import centred_copy, standardise
 from ..._core._rows import reduce_rows, row_blocks, take_rows
 from ..._core._types import Array, Rows
-from ..design._memory import (
+from ..design._autocorrelation import (
     MIN_ROWS,
     less_regression,
     looks_like_a_grid,

@@ -22,13 +22,13 @@ from ..._core._rows import derive, subsample, take_rows
 from ..._core._types import Array, Rows
 from ..._inputs._targets import Target
 from ..._study.design._arrangement import less_means
-from ..._study.design._design import Design
-from ..._study.design._memory import (
+from ..._study.design._autocorrelation import (
     MAX_CLASS_COLUMNS,
     class_mixer,
     less_regression,
     target_columns,
 )
+from ..._study.design._design import Design
 from ._given import (
     MAX_CURVED_COLUMNS,
     MAX_FITTED_ROWS,
