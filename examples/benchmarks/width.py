@@ -22,16 +22,16 @@ def rounded(number):
 
 
 def speeds(job):
-    """Yield skrep's seconds and its speed over the script's, at each size."""
+    """Yield skrep's speed over the script's, and its seconds, at each size."""
     for factor in (1, 10):
         (ours, theirs), _ = best_times(*job.make(factor), budget=3)
-        yield f"{rounded(ours)} s, {rounded(theirs / ours)}×"
+        yield f"{rounded(theirs / ours)}× ({rounded(ours)} s)"
 
 
 def main(*names):
     warnings.simplefilter("ignore")
     describe_machine()
-    print("| Job | Script | Usual size | Usual | Ten times the | Larger |")
+    print("| Job | Script | Usual size | Speed | Ten times the | Speed |")
     print("|---|---|---|---|---|---|")
     of_values = width_values.JOBS + width_models.VALUES
     studies = width_studies.JOBS + width_models.STUDIES
