@@ -1,6 +1,6 @@
 """Generate text under edits, with the same random numbers for each of them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -22,6 +22,31 @@ class Continuations(NamedTuple):
     divergences: Array  # the mean over each row's tokens
 
 
+class Stops:
+    """Stands for some stopping criteria, and notes when they end each row.
+
+    Without an end token, ``generate`` goes on with such a row until all have ended.
+    """
+
+    def __init__(self, criteria: Sequence[Any]) -> None:
+        from transformers import StoppingCriteriaList
+
+        self._criteria = StoppingCriteriaList(criteria)
+        self._by_length: dict[int, Array] = {}
+
+    def __call__(self, ids: Any, scores: Any, **options: Any) -> Any:
+        is_done = self._criteria(ids, scores, **options)
+        self._by_length[ids.shape[1]] = unwrap(is_done)
+        return is_done
+
+    def flags(self, n_rows: int, n_places: int) -> Array:
+        """Return whether each row has ended at each place, as (n_rows, n_places)."""
+        is_done = np.zeros((n_rows, n_places), dtype=bool)
+        for length, of_rows in self._by_length.items():
+            is_done[:, length - 1 : length] = of_rows[:, None]
+        return is_done
+
+
 class Continuer:
     """Calls ``generate`` with a user's options."""
 
@@ -41,6 +66,14 @@ class Continuer:
         self.seed = seed
         if tokenizer is not None and self._option("stop_strings"):
             self.options.setdefault("tokenizer", tokenizer)
+        self._criteria = list(self.options.get("stopping_criteria") or ())
+        if self._option("stop_strings") and "tokenizer" in self.options:
+            from transformers import StopStringCriteria
+
+            strings = self._option("stop_strings")
+            self._criteria.append(
+                StopStringCriteria(self.options["tokenizer"], strings)
+            )
         for name in ("num_beams", "num_return_sequences"):
             if self._option(name) not in (None, 1):
                 raise ValueError(f"generate must give each row one text, so {name}=1.")
@@ -60,15 +93,17 @@ class Continuer:
             "return_dict_in_generate": True,
             "output_logits": True,
         }
+        stops = Stops(self._criteria)
+        if self._criteria:
+            options["stopping_criteria"] = [stops]
         is_sampled = self._option("do_sample")
         with _sharing_noise(self.seed, batch.rows) if is_sampled else nullcontext():
-            generated = self.model.generate(**inputs, **options)
+            generated = self.model.generate(**inputs, **batch.shared, **options)
         new = unwrap(generated.sequences[:, -len(generated.logits) :])
         ends = self._option("eos_token_id")
         is_end = np.isin(new, as_array([] if ends is None else ends))
-        if self.options.get("stop_strings") or self.options.get("stopping_criteria"):
-            is_end |= new == self._option("pad_token_id")
-        is_after_end = is_end.cumsum(axis=1) - is_end > 0
+        is_last = is_end | stops.flags(*generated.sequences.shape)[:, -new.shape[1] :]
+        is_after_end = is_last.cumsum(axis=1) - is_last > 0
         texts = [
             ids[~is_cut].tolist()
             for ids, is_cut in zip(new, is_after_end | is_end, strict=True)

@@ -1,9 +1,8 @@
 """Edit a layer while a torch model runs."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._core._device import is_tensor
 from .._inputs._arrays import check_matrix
+from .._inputs._layers import layer_name
 from .._inputs._options import check_option
 from .._inputs._torch import is_module, uncompiled
 from ..exceptions import Caution, warn_of
-from ..networks.sites._choose import as_patterns, matches
 from ..networks.sites._follower import Block, Visit, following
+from ..networks.sites._names import as_patterns, matches
 from ..networks.sites._positions import Selection, check_positions
 from ..networks.sites._site import Site
 from ..networks.sites._writer import Change, on_units
@@ -116,22 +116,29 @@ def editing(
     Patterns may overlap only if one edit `is_shared` by all of them.
     """
     functions = {pattern: _as_function(edit, mode) for pattern, edit in edits.items()}
-    writers = defaultdict(set)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    edited: set[str] = set()
+
+    @cache
+    def patterns_of(layer: str) -> list[str]:
+        return [pattern for pattern in functions if matches(layer, pattern, modules)]
 
     def prepare(visit: Visit) -> None:
-        patterns = [pattern for pattern in functions if matches(visit.name, pattern)]
+        patterns = patterns_of(visit.name)
         if len(patterns) > 1 and not is_shared:
             raise ValueError(f"Layer {visit.name!r} has several edits: {patterns}.")
-        change = Change(functions[patterns[0]], selection.positions.values())
+        change = Change(
+            functions[patterns[0]],
+            selection.positions.values(),
+            partial(edited.update, patterns),
+        )
         visit.writer.add_edit(visit.hooks, visit.step.batch, change)
-        for pattern in patterns:
-            writers[pattern].add(visit.writer)
 
     block = Block(model, list(functions), layout, selection, prepare, is_editing=True)
     unedited: list[str] = []
     with following(block)():
         yield unedited
-    unedited += [p for p in edits if not any(w.has_written for w in writers[p])]
+    unedited += [pattern for pattern in edits if pattern not in edited]
 
 
 def _edits_by_pattern(layer: Any, edit: Any) -> Mapping[str, Any]:
@@ -143,6 +150,7 @@ def _edits_by_pattern(layer: Any, edit: Any) -> Mapping[str, Any]:
     edits = layer if edit is None else edit
     if not isinstance(edits, Mapping):
         return dict.fromkeys(patterns, edit)
+    edits = {layer_name(name): of_layer for name, of_layer in edits.items()}
     if set(edits) != set(patterns):
         raise ValueError(f"edit is for {list(edits)}, but the layers are {patterns}.")
     return edits

@@ -21,6 +21,7 @@ from .._study._study import Study
 from .._study.inference._evidence import Evidence
 from .._study.metrics._outputs import METHODS
 from ..exceptions import Caution, warn_of
+from ..networks.running._shortcuts import attempts
 from ..networks.sites._positions import LAST_TOKEN, Selection, is_auto, is_decoder
 from ..probing.studies._prober import LayerScores
 from ._answers import AnswerReader
@@ -212,45 +213,42 @@ def intervention_test(
         random_state=random_state,
     )
 
-    with running(experiment, layers, layout) as passes:
-        trials = Trials(passes)
-        of_passes = list(passes.cautions())
-        warn_of(of_passes)
-        n_cells = len(set(trials.cells.values()))
-        with counting(verbose, "Reading rows", n_rows) as on_rows:
-            read = trials.read(on_rows)
-        study, readings = edit_study.settle(list(read.values()), n_cells)
-        early_cautions = [*readings[0].cautions, *of_passes]
-        warn_of(readings[0].cautions)
+    for attempt in attempts():
+        with attempt, running(experiment, layers, layout) as passes:
+            trials = Trials(passes)
+            of_passes = list(passes.cautions())
+            warn_of(of_passes)
+            n_cells = len(set(trials.cells.values()))
+            with counting(verbose, "Reading rows", n_rows) as on_rows:
+                read = trials.read(on_rows)
+            study, readings = edit_study.settle(list(read.values()), n_cells)
+            early_cautions = [*readings[0].cautions, *of_passes]
+            warn_of(readings[0].cautions)
 
-        plans = [reading.model_plan for reading in readings]
-        n_held_out = sum(
-            len(test) for plan in plans for _, test in plan.tasks[0].splits
-        )
-        total = n_held_out * (1 + n_cells * (1 + edit_study.n_controls))
-        with counting(verbose, "Editing rows", total) as on_rows:
-            run = partial(trials.run, answers, on_rows)
-            # This comes before any edit, so that a wrong `output` is found early.
-            as_it_is = answers.learn_from(
-                partial(run, [(plan, [Trial(None, [])]) for plan in plans])
+            plans = [reading.model_plan for reading in readings]
+            n_held_out = sum(
+                len(test) for plan in plans for _, test in plan.tasks[0].splits
             )
-            unedited = [model_evidence(found[0][0]) for found in as_it_is]
-            of_model = list(readings[0].cautions_about_model(unedited[0], "output"))
-            warn_of(of_model)
+            total = n_held_out * (1 + n_cells * (1 + edit_study.n_controls))
+            with counting(verbose, "Editing rows", total) as on_rows:
+                run = partial(trials.run, answers, on_rows)
+                # This comes before any edit, so that a wrong `output` is found early.
+                as_it_is = answers.learn_from(
+                    partial(run, [(plan, [Trial(None, [])]) for plan in plans])
+                )
+                unedited = [model_evidence(found[0][0]) for found in as_it_is]
+                of_model = list(readings[0].cautions_about_model(unedited[0], "output"))
+                warn_of(of_model)
 
-            fitted = study.each(
-                lambda _, reading: {
-                    cell: _prepare(reading, cell, layer) for cell, layer in read.items()
-                },
-                readings,
-            )
-            read.clear()
-            found = run(
-                [
-                    (plan, [cell.trial for cell in cells.values()])
-                    for plan, cells in zip(plans, fitted, strict=False)
-                ]
-            )
+                fitted = study.each(partial(_prepare_cells, read), readings)
+                read.clear()
+                found = run(
+                    [
+                        (plan, [cell.trial for cell in cells.values()])
+                        for plan, cells in zip(plans, fitted, strict=False)
+                    ]
+                )
+            of_passes += passes.unread_layers()
 
     report = partial(_report, trials.cells, of_passes)
     reports = study.each(report, readings, unedited, fitted, found)
@@ -314,6 +312,12 @@ def _report(
         design=study.plan.describe(),
         has_given=study.given is not None,
     )
+
+
+def _prepare_cells(
+    layers: Mapping[Cell, Array], _: Study, reading: EditStudy
+) -> dict[Cell, FittedCell]:
+    return {cell: _prepare(reading, cell, layer) for cell, layer in layers.items()}
 
 
 def _prepare(study: EditStudy, cell: Cell, layer: Array) -> FittedCell:

@@ -2,12 +2,13 @@
 
 Rows run without padding, so that an output's last position is its last real token. A
 pass holds rows of one length, each with its own edit. It replays what that edit cannot
-change, wherever a check shows that this gives what a full pass does.
+change, as long as checks show that this gives what plain passes do.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import copy
+from enum import IntEnum
 from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -25,16 +26,18 @@ from ..exceptions import Caution
 from ..networks.running._batch import Batch, InputAxis
 from ..networks.running._feed import Feed
 from ..networks.running._hooks import Hooks, users_hooks
-from ..networks.running._places import (
-    Runner,
-    are_close,
-    main_tensor,
-    tensors_in,
+from ..networks.running._nested import main_tensor, tensors_in
+from ..networks.running._places import CallCounts, Runner
+from ..networks.running._shortcuts import (
+    ShortcutFailed,
+    Shortcuts,
+    StartOver,
+    attempts,
+    spots,
 )
 from ..networks.running._trace import body_of
 from ..networks.sites._choose import explain
 from ..networks.sites._positions import (
-    ALL,
     LAST_TOKEN,
     Position,
     Selection,
@@ -42,17 +45,25 @@ from ..networks.sites._positions import (
 )
 from ..networks.sites._reader import Batching, Reader, SiteValues
 from ..networks.sites._site import Site
-from ..networks.sites._writer import Change, SurveyedWriter, on_units
+from ..networks.sites._writer import Change, SurveyedWriter, counted_from_last, on_units
 from ..networks.twins._torch_twin import calibrate_on_rows
 from ._answers import as_predictions
-from ._replay import LastLogits, Record, Replayable, rows_of
+from ._plain_way import Edits, Pass, have_same_rows, row_axes
+from ._replay import LastLogits, Record, Replayable
 
 # Rows are sorted by length within this many batches at a time.
 BATCHES_AT_A_TIME = 16
 DEFAULT_BATCH_SIZE = 32
 
-# For each layer, a function of its tensor of shape (row, position, unit).
-Edits = Mapping[str, Callable[[Any], Any]]
+
+class Saving(IntEnum):
+    """What a pass saves on. Each way also saves on all that the later ones do."""
+
+    LOGITS = 0  # it computes only those of the last position
+    TOKENS = 1  # a module that treats each by itself gets only those that have changed
+    BLOCKS = 2  # those before the edit are replayed
+    ROWS = 3  # they share a pass
+    NOTHING = 4
 
 
 class Experiment(NamedTuple):
@@ -63,10 +74,14 @@ class Experiment(NamedTuple):
     output: Callable[..., Any]
     selection: Selection
     batch_size: int
+    # These two outlast an attempt that has to start over.
+    batching: Shortcuts[Batching]
+    saving: Shortcuts[Saving]
 
     def feed_of(self, inputs: Any) -> Feed:
         """Return other inputs, cut into batches in the same way."""
-        return Feed(self.model, self.selection.encode(inputs), self.feed.batch_size)
+        inputs = self.selection.encode(inputs)
+        return Feed(self.model, inputs, self.feed.batch_size, self.feed.markers)
 
 
 def check_experiment(
@@ -95,7 +110,9 @@ def check_experiment(
     selection = check_positions(positions, model, tokenizer, template_options)
     feed = Feed(model, selection.encode(inputs), BATCHES_AT_A_TIME * size)
     selection.check_inputs(feed)
-    return Experiment(model, feed, output, selection, size)
+    return Experiment(
+        model, feed, output, selection, size, Shortcuts(Batching), Shortcuts(Saving)
+    )
 
 
 class Result(NamedTuple):
@@ -104,6 +121,7 @@ class Result(NamedTuple):
     batch: Batch
     returned: Any  # by the model; of logits, perhaps only the last position
     answer: Any  # what the user's ``output`` makes of that
+    counts: CallCounts  # of the modules whose layers are counted from the last call
     record: Record | None = None  # of an unedited pass, for edited ones to replay
 
     @property
@@ -132,11 +150,13 @@ def as_numbers_by_row(answer: Any, rows: Array) -> Array:
 
 @contextmanager
 def running(experiment: Experiment, layers: Any, layout: Any) -> Iterator["Passes"]:
-    """Give the passes of an experiment, and leave its model as it was."""
+    """Give the passes of an experiment, and leave its model as it was.
+
+    They may raise `StartOver`, so use this in one of `attempts`.
+    """
     with evaluating(experiment.model), ExitStack() as stack:
         passes = Passes(experiment, layers, layout)
         stack.enter_context(passes.replayable.installed())
-        passes.check_shortcuts()
         yield passes
 
 
@@ -144,14 +164,18 @@ class Passes:
     """An experiment with its layers found. `running` makes one."""
 
     def __init__(self, experiment: Experiment, layers: Any, layout: Any) -> None:
-        model, self.feed, output, self.selection, self.batch_size = experiment
+        model, self.feed, output, self.selection, self.batch_size, *_ = experiment
+        self.saving = experiment.saving
         self.output = output
         if not takes_second_argument(output, "rows"):
             self.output = lambda returned, rows: output(returned)
         self._takes_rows = self.output is output
         calibrate_on_rows(model, self.feed)
         _, self.first = next(iter(self.feed))
-        self.reader = Reader(model, self.first, layers, layout)
+        self.reader = Reader(
+            model, self.first, layers, layout, batching=experiment.batching
+        )
+        self.reader.refuse_unmarked_padding(self.feed.glimpse)
         self.runner = Runner(model)
         self.reader.keep_padding_needed_by(self.runner)
         self.writers = {
@@ -166,10 +190,16 @@ class Passes:
                 self._of_pair = self.runner.run(self._pair)
         except Exception as error:
             explain(error, self.reader.choice.trace)
-        self._replays = True
-        self._keeps_last_logits = self._can_keep_last_logits()
-        # Whether the blocks before some layers can be skipped, for inputs of a shape.
-        self._can_skip: dict[tuple[Any, ...], bool] = {}
+        if self.saving.way == Saving.LOGITS and not self._can_keep_last_logits():
+            self.saving.give_up()
+        if self.saving.way == Saving.NOTHING:
+            self.reader.check_rows_can_run_alone(self.first)
+        self._output_needs_all_logits = False
+        self._telling_layers: set[str] = set()  # whose edits have changed the result
+
+    @property
+    def _keeps_last_logits(self) -> bool:
+        return self.saving.way == Saving.LOGITS and not self._output_needs_all_logits
 
     def _can_keep_last_logits(self) -> bool:
         model, returned = self.runner.model, self._of_pair
@@ -181,46 +211,27 @@ class Passes:
         )
         return are_in_body and isinstance(returned, Mapping) and "logits" in returned
 
-    def check_shortcuts(self) -> None:
-        """Give up the shortcuts unless an edited pass with them equals a full one."""
-        names = list(self.writers)
-        edits = {names[len(names) // 2]: _scramble_last}
-        rows = np.array([1, 0, 1])
-        expected = self._run(self._pair.take(rows), edits, [ALL], {})
-        if self._keeps_last_logits:
-            expected["logits"] = expected["logits"][:, -1:]
-        self._record_of_pair = Record(self.replayable, self._pair)
-        with suppress(Exception):  # a refusal is the experiment's answer
-            with self._record_of_pair.recording():
-                unedited = self._run(self._pair)
-            with self._record_of_pair.replaying(rows, ()):
-                found = self._run(self._pair.take(rows), edits, [ALL])
-            if _are_same(found, expected):
-                self._unedited_pair = unedited
-                return
-        self._replays = self._keeps_last_logits = False
-        self._unedited_pair = self._of_pair
-
     def cautions(self) -> Iterator[Caution]:
         """Yield what would make the edits or the outputs other than they seem."""
         yield from self.selection.cautions(self.first)
-        yield from unread_layers([n for n in self.writers if self._is_unread(n)])
         if not self._takes_rows:
             yield from padded_outputs(self.first, self.reader.fixed, self._of_pair)
         if LAST_TOKEN in self.selection.positions.values():
             yield from corners_of_images(self.first, self.reader.sites)
 
+    def unread_layers(self) -> list[Caution]:
+        """After the edits, caution of the layers that nothing returned depends on."""
+        silent = [name for name in self.writers if name not in self._telling_layers]
+        return list(unread_layers(list(filter(self._is_unread, silent))))
+
     def _is_unread(self, layer: str) -> bool:
         """Tell whether a layer can be scrambled without changing what is returned."""
-        record = self._record_of_pair if self._replays else None
-        unedited = Result(self._pair, self._unedited_pair, None, record)
-        before = tensors_in(unedited.returned)
-        for scramble in (_scramble_last, _scramble):
-            with self._replaying(unedited, np.arange(2), [layer]):
-                after = tensors_in(self._run(self._pair, {layer: scramble}, [ALL]))
-            if not all(a.equal(b) for a, b in zip(before, after, strict=False)):
-                return False
-        return bool(before)
+        before = tensors_in(self._of_pair)
+        work = Pass(self._pair, self._count_calls(self._pair), {layer: _scramble})
+        after = tensors_in(self._run(work))
+        return bool(before) and all(
+            a.equal(b) for a, b in zip(before, after, strict=False)
+        )
 
     def copies(self, *others: Feed) -> Array:
         """Return a code for each row that equal inputs share, also in other feeds."""
@@ -243,7 +254,8 @@ class Passes:
 
     def cut(self, n_rows: int) -> list[Array]:
         """Return the rows of each pass; a lone one twice, if the model needs two."""
-        size = 1 if self.reader.batching == Batching.SINGLE_ROWS else self.batch_size
+        run_alone = self.reader.batching.is_plain or self.saving.is_plain
+        size = 1 if run_alone else self.batch_size
         parts = np.split(np.arange(n_rows), range(size, n_rows, size)) if n_rows else []
         if self.reader.takes_one_row:
             return parts
@@ -253,22 +265,27 @@ class Passes:
         self, batch: Batch, visitor: Callable[[SiteValues], None] | None = None
     ) -> Result:
         """Run an unedited batch, and show any `visitor` each layer on the way."""
-        return self._answered(batch, partial(self._run, batch, visitor=visitor))
+        work = Pass(batch, self._count_calls(batch), visitor=visitor)
+        return self._answered(work, partial(self._run_checked, work))
+
+    def check_batching(self, batch: Batch) -> None:
+        """Run a batch only for the checks, before it goes to ``generate``."""
+        self._run_checked(Pass(batch, self._count_calls(batch)))
 
     def run_for_edits(
         self, batch: Batch, visitor: Callable[[SiteValues], None] | None = None
     ) -> Result:
-        """Do the same, and keep what edited passes over these rows can replay."""
-        if not self._replays:
-            return self.run(batch, visitor)
-        records = []
+        """Do the same as `run`, and keep what edited passes of these rows replay."""
+        work = Pass(batch, self._count_calls(batch), visitor=visitor)
+        record = None
 
-        def run() -> Any:
-            records.append(Record(self.replayable, batch))
-            with records[-1].recording():
-                return self._run(batch, visitor=visitor)
+        def recording() -> Any:
+            nonlocal record
+            record = Record(self.replayable, batch)
+            return record.recording()
 
-        return self._answered(batch, run)._replace(record=records[-1])
+        result = self._answered(work, partial(self._run_checked, work, recording))
+        return result._replace(record=record)
 
     def run_edited(
         self,
@@ -278,13 +295,23 @@ class Passes:
         positions: Collection[Position],
     ) -> Result:
         """Run some rows of an unedited batch again, which may repeat, after edits."""
-        batch = unedited.batch.take(rows)
+        work = Pass(unedited.batch.take(rows), unedited.counts, edits, positions)
+        places = [self.writers[layer].place for layer in edits]
 
-        def run() -> Any:
-            with self._replaying(unedited, rows, list(edits)):
-                return self._run(batch, edits, positions)
+        def replaying() -> Any:
+            if unedited.record is None:
+                return nullcontext()
+            blocks = self.replayable.blocks_before(places)
+            by_token = self.saving.way <= Saving.TOKENS
+            return unedited.record.replaying(rows, blocks, by_token=by_token)
 
-        return self._answered(batch, run)
+        result = self._answered(work, partial(self._run_checked, work, replaying))
+        if len(edits) == 1 and not self._telling_layers.issuperset(edits):
+            before, after = tensors_in(unedited.returned), tensors_in(result.returned)
+            axes = row_axes(before, unedited.batch.n_rows, after, len(rows))
+            if not have_same_rows(before, rows.tolist(), after, axes):
+                self._telling_layers.update(edits)
+        return result
 
     def gradients(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return each layer as (row, position, unit), and the gradients there."""
@@ -298,13 +325,14 @@ class Passes:
             return units + handles[layer]
 
         edits = {layer: partial(add_handle, layer) for layer in self.writers}
+        work = Pass(batch, self._count_calls(batch), edits)
         problem = (
             "screen needs gradients, so output must be a differentiable torch function "
             "of what the model returns, without numpy(), item() or a comparison."
         )
         with torch.enable_grad():
             try:
-                result = self._answered(batch, partial(self._run, batch, edits, [ALL]))
+                result = self._answered(work, partial(self._run, work, saves=True))
             except RuntimeError as error:
                 if "grad" not in str(error):
                     raise
@@ -316,84 +344,121 @@ class Passes:
             )
         return values, dict(zip(handles, found, strict=True))
 
-    def _replaying(self, unedited: Result, rows: Array, layers: Sequence[str]) -> Any:
-        record = unedited.record
-        if record is None:
-            return nullcontext()
-        places = [self.writers[layer].place for layer in layers]
-        blocks = self.replayable.blocks_before(places)
-        shapes = tuple(tensor.shape for tensor in unedited.batch.tensors.values())
-        key = (*layers, shapes)
-        if blocks and key not in self._can_skip:
-            self._can_skip[key] = self._gives_the_same(unedited, record, blocks)
-        return record.replaying(rows, blocks if self._can_skip.get(key) else ())
+    def _count_calls(self, batch: Batch) -> CallCounts:
+        return self.runner.count_calls(batch, counted_from_last(self.writers.values()))
 
-    def _gives_the_same(
-        self, unedited: Result, record: Record, blocks: Collection[Any]
+    def _run_checked(self, work: Pass, replay: Callable[[], Any] = nullcontext) -> Any:
+        """Return what the model returns, by the fastest way that passes its checks."""
+        batch = work.batch
+
+        def run(is_checked: bool) -> Any:
+            way = self.saving.way
+            if way == Saving.NOTHING and batch.n_rows > len(self.cut(1)[0]):
+                raise StartOver  # with passes that are cut anew
+            layers: list[Any] = []
+            try:
+                with replay() if way <= Saving.BLOCKS else nullcontext():
+                    seen = work.keeping(layers) if is_checked else work
+                    returned = self._run(seen, saves=True)
+            except Exception:
+                if way > Saving.BLOCKS:
+                    raise
+                self._run(work)  # a true fault shows again
+                raise ShortcutFailed from None
+            if is_checked and not self._is_as_plain(work, returned, layers):
+                raise ShortcutFailed
+            return returned
+
+        length = max(tensor[0].numel() for tensor in batch.tensors.values())
+        sizes = bool(work.edits), batch.n_rows.bit_length(), length.bit_length()
+        return self.saving.take(run, [tuple(work.edits), sizes])
+
+    def _is_as_plain(self, work: Pass, returned: Any, layers: list[Any]) -> bool:
+        """Tell whether rows from a pass's start, middle and end are as without it."""
+        n_rows = work.batch.n_rows
+        rows = spots(n_rows)
+        # Unedited rows run alone. That leaves only the replay for edited ones to show.
+        together = work.edits and n_rows > len(rows) and self.saving.way < Saving.ROWS
+        groups = [rows] if together else [[row] for row in rows]
+        return all(self._are_as_plain(some, work, returned, layers) for some in groups)
+
+    def _are_as_plain(
+        self, rows: list[int], work: Pass, returned: Any, layers: list[Any]
     ) -> bool:
-        """Tell whether other rows, without some blocks, give what the full pass did.
+        n_rows = work.batch.n_rows
+        taken = rows
+        if len(rows) == 1 and not self.reader.takes_one_row:
+            taken = rows * (3 if n_rows == 2 else 2)
 
-        They do not if a block has side effects, or keeps its rows on another axis.
-        """
-        n_rows = unedited.batch.n_rows
-        rows = [n_rows - 1, 0] if n_rows == 3 else [n_rows - 1, 0, n_rows - 1]
-        with suppress(Exception), record.replaying(np.array(rows), blocks):
-            found = self._run(unedited.batch.take(rows))
-            return _are_same(found, rows_of(unedited.returned, rows, n_rows))
-        return False
+        def run(some: list[int]) -> list[Any]:
+            seen: list[Any] = []
+            plain = self._run(work.of_rows(some).keeping(seen))
+            if self._keeps_last_logits:
+                plain["logits"] = plain["logits"][:, -1:]
+            return [*seen, *self._floats_of(plain, work.batch.rows[some])]
 
-    def _run(
-        self,
-        batch: Batch,
-        edits: Edits | None = None,
-        positions: Collection[Position] = (),
-        options: Mapping[str, Any] | None = None,
-        visitor: Callable[[SiteValues], None] | None = None,
-    ) -> Any:
-        if options is None:
-            options = {"logits_to_keep": 1} if self._keeps_last_logits else {}
+        found, expected = (
+            [*layers, *self._floats_of(returned, work.batch.rows)],
+            run(taken),
+        )
+        axes = row_axes(found, n_rows, expected, len(taken))
+        if have_same_rows(found, rows, expected, axes):
+            return True
+        # A random model agrees with nothing. An untrained one can amplify the rounding
+        # of another batch size's kernels, and a batch of copies takes the same ones.
+        return self.saving.way == Saving.ROWS and (
+            not have_same_rows(run(taken), [0], expected, axes)
+            or have_same_rows(found, rows, run(rows * n_rows), axes)
+        )
+
+    def _floats_of(self, returned: Any, rows: Array) -> list[Any]:
+        """Return the floats that a model returns, or else what `output` makes of it."""
+        import torch
+
+        tensor = main_tensor(returned)
+        if (
+            is_tensor(tensor)
+            and tensor.is_floating_point()
+            and len(rows) in tensor.shape
+        ):
+            return tensors_in(returned)
+        answer = as_array(self.output(returned, rows))
+        return [torch.tensor(answer).float()] if answer.dtype.kind in "biuf" else []
+
+    def _run(self, work: Pass, *, saves: bool = False) -> Any:
+        """Return what the model returns. If it `saves`, that may be the last logits."""
+        options = {"logits_to_keep": 1} if saves and self._keeps_last_logits else {}
         with Hooks() as hooks:
-            for layer, edit in (edits or {}).items():
-                change = Change(partial(on_units, edit), positions)
-                writer = self.writers[layer]
+            for layer, edit in work.edits.items():
+                change = Change(partial(on_units, edit), work.positions)
+                writer = self.writers[layer].in_pass(work.counts)
                 # A layer is read after a user's hooks, so it must be written there too.
                 is_first = not users_hooks(writer.modules[writer.place.module])
-                writer.add_edit(hooks, batch, change, is_first=is_first)
-            if visitor is not None:
+                writer.add_edit(hooks, work.batch, change, is_first=is_first)
+            if work.visitor is not None:
                 for writer in self.writers.values():
-                    writer.add_reader(hooks, batch, visitor)
-            return self.runner.run(batch, **options)
+                    reader = writer.in_pass(work.counts)
+                    reader.add_reader(hooks, work.batch, work.visitor)
+            return self.runner.run(work.batch, **options)
 
-    def _answered(self, batch: Batch, run: Callable[[], Any]) -> Result:
+    def _answered(self, work: Pass, run: Callable[[], Any]) -> Result:
         """Return a pass with its answer. It runs again if that needs all the logits."""
+        batch = work.batch
+        returned = run()
         if self._keeps_last_logits:
-            returned = run()
             guarded = copy(returned)
             guarded["logits"] = LastLogits(returned["logits"])
             with suppress(Exception):  # a true fault shows again below
                 answer = self.output(guarded, batch.rows)
                 if not isinstance(answer, LastLogits):
-                    return Result(batch, returned, answer)
-            self._keeps_last_logits = False
-        returned = run()
-        return Result(batch, returned, self.output(returned, batch.rows))
+                    return Result(batch, returned, answer, work.counts)
+            self._output_needs_all_logits = True
+            returned = run()
+        return Result(batch, returned, self.output(returned, batch.rows), work.counts)
 
 
 def _scramble(units: Any) -> Any:
     return 1 - units.roll(1, -1)
-
-
-def _scramble_last(units: Any) -> Any:
-    units[:, -1] = _scramble(units[:, -1])
-    return units
-
-
-def _are_same(found: Any, expected: Any) -> bool:
-    """Tell whether two passes have returned tensors, and equal ones up to rounding."""
-    ours, theirs = tensors_in(found), tensors_in(expected)
-    return 0 < len(ours) == len(theirs) and all(
-        are_close(a, b) for a, b in zip(ours, theirs, strict=True)
-    )
 
 
 def unedited_predictions(
@@ -402,10 +467,11 @@ def unedited_predictions(
     """Return what `output` makes of each row, and how many columns it gives."""
     experiment = check_experiment(model, inputs, output, "all", None, None, None)
     found: dict[int, Any] = {}
-    with running(experiment, layers, None) as passes:
-        for batch in passes.batches():
-            raw = passes.run(batch).predictions
-            found.update(zip(batch.rows, as_predictions(raw), strict=True))
+    for attempt in attempts():
+        with attempt, running(experiment, layers, None) as passes:
+            for batch in passes.batches():
+                raw = passes.run(batch).predictions
+                found.update(zip(batch.rows, as_predictions(raw), strict=True))
     return np.array([found[row] for row in range(len(found))]), np.size(raw[0])
 
 
@@ -416,8 +482,7 @@ def unread_layers(names: Sequence[str]) -> Iterator[Caution]:
             "unread_layer",
             f"Overwriting {listing(names)} changes nothing that the model returns, so "
             "no edit there can have an effect. Of a module that returns several "
-            "tensors, only the first is edited; name the input of the module that "
-            "reads the other one.",
+            "tensors, a plain name stands for the first; name another as 'block[1]'.",
         )
 
 

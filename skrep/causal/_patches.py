@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core._memory import check_memory
+from .._core._progress import counting
 from .._core._rows import unit_rows
 from .._core._types import Array
 from .._inputs._arrays import unwrap
 from ..networks.running._batch import Batch
 from ..networks.running._feed import Feed
-from ..networks.running._places import map_tensors, tensors_in
+from ..networks.running._nested import map_tensors, tensors_in
 from ..networks.sites._heads import Splitter
 from ..networks.sites._pooling import by_position, real_places, selected
 from ..networks.sites._positions import ALL, Position
@@ -230,17 +231,24 @@ class Patcher:
             found[number] = by_job.ravel()
         return found
 
-    def count_rows(self, edits: Mapping[Patch, range]) -> int:
-        """Return the number of rows that `patch` runs."""
-        return int(sum(self.n_needed[cell] * len(some) for cell, some in edits.items()))
-
     def patch(
+        self,
+        edits: Mapping[Patch, range],
+        controls: PairDirections | None,
+        verbose: bool,
+    ) -> None:
+        """Run some edits of some cells: 0 is the patch, and the others are controls."""
+        n_rows = sum(self.n_needed[cell] * len(some) for cell, some in edits.items())
+        label = "Patching rows" if controls is None else "Random edits"
+        with counting(verbose, label, int(n_rows)) as on_rows:
+            self._patch(edits, controls, on_rows)
+
+    def _patch(
         self,
         edits: Mapping[Patch, range],
         controls: PairDirections | None,
         on_rows: Callable[[int], Any],
     ) -> None:
-        """Run some edits of some cells: 0 is the patch, and the others are controls."""
         for pairs in self.pairs() if edits else ():
             rows = pairs.unedited.batch.rows
             for match in pairs.matches:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core._progress import counting
 from .._core._types import Array, Seed
 from .._inputs._arrays import check_n_rows, check_row_order
 from .._inputs._options import Default, check_int, check_real, check_rng
@@ -28,6 +27,7 @@ from .._study.inference._evidence import (
     tail_for,
 )
 from ..exceptions import Caution, warn_of
+from ..networks.running._shortcuts import attempts
 from ..networks.sites._heads import check_split
 from ._passes import check_experiment, running
 from ._patches import Patch, Patcher, UneditedPairs
@@ -275,44 +275,44 @@ def patching_test(
     confidence = check_real(confidence, "confidence", below=1)
     rng = check_rng(random_state)
 
-    with running(experiment, layers, layout) as passes:
-        patcher = Patcher(passes, source_feed, split, n_controls)
-        declared, repeats = with_exact_copies(declared, passes.copies(source_feed))
-        controls = PairDirections(passes, n_controls, rng) if n_controls else None
-        survey = patcher.survey(estimates=size is not None)
-        cautions = [
-            *passes.cautions(),
-            *_check_gap(survey.outputs, declared, confidence),
-            *_check_rounding(survey),
-        ]
-        warn_of(cautions)
+    for attempt in attempts():
+        with attempt, running(experiment, layers, layout) as passes:
+            patcher = Patcher(passes, source_feed, split, n_controls)
+            design, repeats = with_exact_copies(declared, passes.copies(source_feed))
+            controls = PairDirections(passes, n_controls, rng) if n_controls else None
+            survey = patcher.survey(estimates=size is not None)
+            cautions = [
+                *passes.cautions(),
+                *_check_gap(survey.outputs, design, confidence),
+                *_check_rounding(survey),
+            ]
+            warn_of(cautions)
 
-        def run(edits: Mapping[Patch, range], controls: Any, label: str) -> None:
-            with counting(verbose, label, patcher.count_rows(edits)) as on_rows:
-                patcher.patch(edits, controls, on_rows)
+            changes = patcher.changes
+            gaps = np.diff(survey.outputs)[:, 0]
+            patched = list(changes)
+            screened = None
+            if size is not None:
+                estimates = _estimates(survey, patcher)
+                differing = {c: e for c, e in estimates.items() if patcher.n_needed[c]}
+                screened = Screen.of(differing, size, rng)
+                patched = [*screened.largest, *screened.sampled]
+            patcher.patch(dict.fromkeys(patched, range(1)), None, verbose)
 
-        changes = patcher.changes
-        gaps = np.diff(survey.outputs)[:, 0]
-        patched = list(changes)
-        screened = None
-        if size is not None:
-            estimates = _estimates(survey, patcher)
-            differing = {c: e for c, e in estimates.items() if patcher.n_needed[c]}
-            screened = Screen.of(differing, size, rng)
-            patched = [*screened.largest, *screened.sampled]
-        run(dict.fromkeys(patched, range(1)), None, "Patching rows")
-
-        effects = np.nan_to_num([changes[cell][:, 0] for cell in patched])
-        designs = designs_of_means(declared, repeats, np.vstack([gaps, *effects]).T)
-        study = Study.of(designs, Standard(confidence, n_claims=len(changes)), rng)
-        judge = Judge(gaps, survey.step, study)
-        if controls is not None:
-            counts = {
-                cell: n_controls if judge.recovers(changes[cell]) else FEWEST_CONTROLS
-                for cell in patched
-            }
-            edits = {c: range(1, 1 + min(n, n_controls)) for c, n in counts.items()}
-            run(edits, controls, "Random edits")
+            effects = np.nan_to_num([changes[cell][:, 0] for cell in patched])
+            designs = designs_of_means(design, repeats, np.vstack([gaps, *effects]).T)
+            study = Study.of(designs, Standard(confidence, n_claims=len(changes)), rng)
+            judge = Judge(gaps, survey.step, study)
+            if controls is not None:
+                counts = {
+                    cell: n_controls
+                    if judge.recovers(changes[cell])
+                    else FEWEST_CONTROLS
+                    for cell in patched
+                }
+                edits = {c: range(1, 1 + min(n, n_controls)) for c, n in counts.items()}
+                patcher.patch(edits, controls, verbose)
+            unread = passes.unread_layers()
 
     def report(reading: Study) -> PatchingReport:
         design = reading.design
@@ -362,7 +362,7 @@ def patching_test(
             confidence=confidence,
             design=design.describe("pair"),
             notes=tuple(notes),
-            cautions=(*cautions, *late_cautions),
+            cautions=(*cautions, *unread, *late_cautions),
         )
 
     return conclude(study, study.each(report), warned=cautions)

@@ -5,7 +5,7 @@ returned before. A module that treats each token by itself, such as an MLP, runs
 the tokens whose input has changed. Neither needs to know the architecture.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
@@ -22,7 +22,9 @@ from ..networks.running._hooks import (
     has_hooks_of_skrep,
     users_hooks,
 )
-from ..networks.running._places import Place, are_close, map_tensors, tensors_in
+from ..networks.running._nested import map_tensors, tensors_in
+from ..networks.running._places import Place
+from ..networks.running._shortcuts import are_close
 from ..networks.running._trace import Trace
 
 # A record takes at most this share of the memory limit. Later modules are not replayed.
@@ -184,9 +186,15 @@ class Record:
         """Return the context in which the unedited batch runs."""
         return _standing_in(self._record)
 
-    def replaying(self, rows: Array, skipped: Collection[Any]) -> Any:
-        """Return the context of a pass over some of those rows, less some blocks."""
-        return _standing_in(partial(self._replay, rows.tolist(), skipped))
+    def replaying(
+        self, rows: Array, skipped: Collection[Any], *, by_token: bool
+    ) -> Any:
+        """Return the context of a pass over some of those rows, less some blocks.
+
+        With `by_token`, it also leaves out the tokens whose input is as it was.
+        """
+        inputs = self._inputs if by_token else {}
+        return _standing_in(partial(self._replay, rows.tolist(), skipped, inputs))
 
     def _record(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         is_tokenwise = module in self.modules.tokenwise and _is_of_tokens(args, kwargs)
@@ -203,6 +211,7 @@ class Record:
         self,
         rows: list[int],
         skipped: Collection[Any],
+        inputs: Mapping[Any, Any],
         module: Any,
         forward: Any,
         args: Any,
@@ -210,7 +219,7 @@ class Record:
     ) -> Any:
         if module in skipped and module in self._outputs:
             return rows_of(self._outputs[module], rows, self.n_rows)
-        before: Any = self._inputs.get(module)
+        before: Any = inputs.get(module)
         is_comparable = before is not None and _is_of_tokens(args, kwargs)
         if not is_comparable or args[0].shape != (len(rows), *before.shape[1:]):
             return forward(*args, **kwargs)

@@ -114,6 +114,7 @@ def steer_generation(
     outputs, unedited_divergences = np.empty((2, passes.feed.n_rows))
     samples: dict[int, Any] = {}
     for batch in passes.batches():
+        passes.check_batching(batch)
         texts, unedited_divergences[batch.rows] = continuer(batch)
         answer = passes.output(texts, batch.rows)
         outputs[batch.rows] = as_numbers_by_row(answer, batch.rows)

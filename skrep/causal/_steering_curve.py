@@ -1,6 +1,6 @@
 """Does a direction steer a model, or does any vector of its length do as much?"""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -15,6 +15,7 @@ from .._core._types import Array, Seed
 from .._core._wording import listing
 from .._inputs._arrays import check_matrix, check_row_order, unwrap
 from .._inputs._labels import as_array
+from .._inputs._layers import layer_name
 from .._inputs._options import check_int, check_option, check_real, check_rng, draw_seed
 from .._results._plots import Drawing
 from .._results._readings import conclude
@@ -27,7 +28,8 @@ from .._study.inference._corrections import Standard
 from .._study.inference._effects import direction_steers, effect_of_direction
 from .._study.inference._evidence import Interval, ratio_evidence, tail_for
 from ..exceptions import Caution, warn_of
-from ..networks.sites._choose import as_patterns, matches
+from ..networks.running._shortcuts import attempts
+from ..networks.sites._names import as_patterns, matches
 from ..networks.sites._positions import check_positions
 from ..networks.sites._site import Site
 from ._continuations import Continuer
@@ -231,39 +233,54 @@ def steering_curve(
             raise ValueError("With generate, positions must mean the same in each row.")
 
     patterns = as_patterns(direction if layer is None else layer)
-    with running(experiment, patterns, layout) as passes:
-        directions = _check_directions(direction, passes.reader.sites)
-        declared, repeats = with_exact_copies(declared, passes.copies())
-        cautions = list(passes.cautions())
-        cautions += filter(None, [declared.obstacle])
-        warn_of(cautions)
-        differences = read_differences(passes, rng)
-        if layer is None:
-            vectors = _with_shared_controls(directions, differences, n_controls, rng)
-            by_curve = {" + ".join(patterns): vectors}
-        else:
-            by_curve = {
-                name: {name: _with_controls(vector, differences[name], n_controls, rng)}
-                for name, vector in directions.items()
-            }
-        curves = {
-            name: Curve(vectors, strengths, mode, n_rows)
-            for name, vectors in by_curve.items()
-        }
-        total = sum(curve.n_edited_rows for curve in curves.values())
-        with counting(verbose, "Steering rows", total) as on_rows:
-            if continuer is None:
-                steer_one_pass(passes, list(curves.values()), on_rows)
-            else:
-                steer_generation(
-                    passes, list(curves.values()), continuer, selection, layout, on_rows
+    for attempt in attempts():
+        with attempt, running(experiment, patterns, layout) as passes:
+            directions = _check_directions(
+                direction, passes.reader.sites, passes.runner.modules
+            )
+            design, repeats = with_exact_copies(declared, passes.copies())
+            cautions = list(passes.cautions())
+            cautions += filter(None, [design.obstacle])
+            warn_of(cautions)
+            differences = read_differences(passes, rng)
+            if layer is None:
+                vectors = _with_shared_controls(
+                    directions, differences, n_controls, rng
                 )
+                by_curve = {" + ".join(patterns): vectors}
+            else:
+                by_curve = {
+                    name: {
+                        name: _with_controls(vector, differences[name], n_controls, rng)
+                    }
+                    for name, vector in directions.items()
+                }
+            curves = {
+                name: Curve(vectors, strengths, mode, n_rows)
+                for name, vectors in by_curve.items()
+            }
+            total = sum(curve.n_edited_rows for curve in curves.values())
+            with counting(verbose, "Steering rows", total) as on_rows:
+                if continuer is None:
+                    steer_one_pass(passes, list(curves.values()), on_rows)
+                else:
+                    steer_generation(
+                        passes,
+                        list(curves.values()),
+                        continuer,
+                        selection,
+                        layout,
+                        on_rows,
+                    )
+            unread = passes.unread_layers()
 
     n_claims = len(curves) * max(int(np.count_nonzero(strengths)), 1)
     standard = Standard(confidence, n_claims=n_claims)
     steered = np.vstack([curve.changes[:, 0] for curve in curves.values()])
-    study = Study.of(designs_of_means(declared, repeats, steered.T), standard, rng)
-    reports = study.each(partial(_report, curves, strengths, n_controls, cautions))
+    study = Study.of(designs_of_means(design, repeats, steered.T), standard, rng)
+    reports = study.each(
+        partial(_report, curves, strengths, n_controls, cautions + unread)
+    )
     return conclude(study, reports, warned=cautions)
 
 
@@ -304,7 +321,9 @@ def _report(
     )
 
 
-def _check_directions(direction: Any, sites: Sequence[Site]) -> dict[str, Array]:
+def _check_directions(
+    direction: Any, sites: Sequence[Site], modules: Collection[str]
+) -> dict[str, Array]:
     """Return each layer's vector, which must have a value for each of its units."""
     names = [site.name for site in sites]
     if (
@@ -318,7 +337,8 @@ def _check_directions(direction: Any, sites: Sequence[Site]) -> dict[str, Array]
             f"{type(direction).__name__}. Of a MassMeanProbe, pass direction_."
         )
     if isinstance(direction, Mapping):
-        keys = {n: [k for k in direction if matches(n, str(k))] for n in names}
+        direction = {layer_name(key): vector for key, vector in direction.items()}
+        keys = {n: [k for k in direction if matches(n, k, modules)] for n in names}
         if missing := [name for name in names if not keys[name]]:
             raise ValueError(f"direction has no vector for {listing(missing)}.")
         given = [

@@ -10,6 +10,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +18,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core._types import Array
-from ._folder import INDEX, as_sequences, files_to_replace, write_index
-from ._journal import Journal, checksum_of, delete_abandoned, fingerprint, open_journal
+from ._folder import (
+    DAMAGED_INDEX,
+    INDEX,
+    as_sequences,
+    files_to_replace,
+    listed,
+    write_index,
+)
+from ._journal import Journal, checksum_of, delete_unlisted, fingerprint, open_journal
+from .running._shortcuts import ShortcutFailed, Shortcuts, StartOver, are_close
 
 
 class Output(NamedTuple):
@@ -34,6 +43,7 @@ class Job(NamedTuple):
 
     run: Callable[[], Output]
     inputs: Any = None  # those that the fingerprint of the whole call does not cover
+    longest: int = 0  # the real positions of its longest row, if they are marked
 
 
 class LayerFile:
@@ -93,6 +103,7 @@ class Draft:
         }
         self.n_batches = 0
         self.lengths: list[int] = []
+        self._resuming = Shortcuts(["resume", "run"])
 
     def check_room(self, n_rows: int) -> None:
         """Refuse layers that the disk cannot hold."""
@@ -110,10 +121,10 @@ class Draft:
         inputs = None if job.inputs is None else fingerprint(job.inputs)
         earlier = self.journal.earlier if self.journal else []
         entry = earlier[self.n_batches] if self.n_batches < len(earlier) else None
-        if entry is None or entry["inputs"] != inputs or not self._is_stored(entry):
+        if entry is None or not self._resumes(job, inputs, entry):
             if self.journal and earlier:
                 self.journal.keep_first(self.n_batches)
-            entry = self._store(job.run()) | {"inputs": inputs}
+            entry = self._store(job.run()) | {"inputs": inputs, "longest": job.longest}
             if self.journal:
                 self.journal.add(entry)
         for file, count in zip(self.files.values(), entry["counts"], strict=True):
@@ -121,11 +132,49 @@ class Draft:
         self.lengths += entry["lengths"]
         self.n_batches += 1
 
-    def _store(self, output: Output) -> dict[str, Any]:
+    def _resumes(self, job: Job, inputs: str | None, entry: Mapping[str, Any]) -> bool:
+        """Tell whether a stored batch is kept. Some are run again, as a check."""
+
+        def keep(is_checked: bool) -> bool:
+            if is_checked and not self._holds(entry, job.run()):
+                raise ShortcutFailed
+            return not self._resuming.is_plain
+
+        if entry["inputs"] != inputs or not self._is_stored(entry):
+            return False
+        is_telling = self.n_batches in self._telling_batches
+        return self._resuming.take(keep, [self.n_batches] if is_telling else [])
+
+    @cached_property
+    def _telling_batches(self) -> set[int]:
+        """The last stored batch, and those that a cap or a cut would change first."""
+        earlier = self.journal.earlier if self.journal else []
+        extremes = ([entry[key] for entry in earlier] for key in ("largest", "longest"))
+        return {len(earlier) - 1, *(int(np.argmax(sizes)) for sizes in extremes)}
+
+    def _holds(self, entry: Mapping[str, Any], output: Output) -> bool:
+        """Tell whether a batch's stored rows are some new ones, up to rounding."""
+        import torch
+
+        layers = self._in_order(output)
+        for (file, runs), new in zip(self._places(entry), layers, strict=True):
+            old = np.frombuffer(b"".join(file.read(runs)), file.dtype)
+            if old.size != new.size:
+                return False
+            pair = (torch.tensor(each.reshape(new.shape)) for each in (old, new))
+            if not are_close(*pair, by_row=True):
+                return False
+        return True
+
+    def _in_order(self, output: Output) -> list[Array]:
         order = slice(None) if output.rows is None else output.rows.argsort()
-        layers = [np.ascontiguousarray(output.layers[n][order]) for n in self.files]
+        return [np.ascontiguousarray(output.layers[name][order]) for name in self.files]
+
+    def _store(self, output: Output) -> dict[str, Any]:
+        layers = self._in_order(output)
         entry = {
-            "runs": None if output.rows is None else _runs(output.rows[order]),
+            "runs": None if output.rows is None else _runs(np.sort(output.rows)),
+            "largest": sum(float(np.abs(values).max(initial=0)) for values in layers),
             "counts": [len(values) for values in layers],
             "lengths": list(output.lengths),
             "checksum": checksum_of(layers),
@@ -155,14 +204,12 @@ class Draft:
         old_files = files_to_replace(folder)
         if old_files is None:
             with suppress(OSError):
-                (folder / INDEX).replace(f"{self.stem}-damaged-index.txt")
-        if self.journal:
-            self.journal.path.unlink()
-        self.files = {}  # whatever happens now, they must not be deleted
+                (folder / INDEX).replace(f"{self.stem}-{DAMAGED_INDEX}")
         index.replace(folder / INDEX)
         _delete(old_files or [])
         if self.journal:
-            delete_abandoned(folder)
+            _delete([self.journal.path])
+            delete_unlisted(folder)
         return as_sequences(layers, lengths)
 
 
@@ -181,21 +228,19 @@ def _delete(paths: Iterable[Path]) -> None:
 
 @contextmanager
 def drafting(folder: Path, first: Output, call: str | None) -> Iterator[Draft]:
-    """Give the draft of a run. After an error it is kept, if the call can resume.
-
-    The first batch's output is part of the fingerprint, since it shows what no list of
-    arguments does, such as a user's hooks.
-    """
+    """Give the draft of a run. After an error it is kept, if the call can resume."""
     stem = folder / f"layer-{secrets.token_hex(4)}"
+    files = [(name, v.dtype.str, v.shape[1:]) for name, v in first.layers.items()]
     with (
-        nullcontext() if call is None else open_journal(stem, fingerprint(call, *first))
+        nullcontext() if call is None else open_journal(stem, fingerprint(call, files))
     ) as journal:
         draft = Draft(journal.stem if journal else stem, first, journal)
         try:
             yield draft
-        except BaseException:
+        except BaseException as error:
             _delete([draft.stem.with_suffix(".draft")])
-            if not (journal and (draft.n_batches or journal.earlier)):
-                _delete(file.path for file in draft.files.values())
+            has_work = journal and (draft.n_batches or journal.earlier)
+            if not has_work or isinstance(error, StartOver):
                 _delete([journal.path] if journal else [])
+                _delete({file.path for file in draft.files.values()} - listed(folder))
             raise

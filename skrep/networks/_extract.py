@@ -1,6 +1,6 @@
 """Read the layers of a network."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,8 @@ from ._sklearn import hidden_layers, layer_names, network_inputs
 from ._store import collect
 from ._torch_layers import AsGiven, RowByRow, TorchLayers
 from .running._feed import Feed
-from .sites._choose import select_layers
 from .sites._heads import check_split
+from .sites._names import select_layers
 from .sites._pooling import BY_TOKEN, POOLINGS
 from .sites._positions import check_positions, is_all
 from .text._markup import special_ids
@@ -168,20 +168,25 @@ def extract_layers(
     selection = check_positions(positions, model, tokenizer, template_options)
     source = TorchLayers(model, layers, layout, selection, pooling, split)
     n_rows = None
-    # What decides the layers, beside the model and the first batch's output.
+    # What decides the layers, beside the model.
     call = [positions, pooling, split, layout, as_given, return_index]
     if tokenizer is not None:
         call += [tokenizer.chat_template, special_ids(tokenizer), template_options]
     if as_given:
-        jobs = AsGiven(source, inputs, return_index).jobs(verbose)
+        jobs = AsGiven(source, inputs, return_index).jobs
     else:
         feed = Feed(model, selection.encode(inputs), size)
-        jobs = RowByRow(source, feed).jobs(verbose)
+        jobs = RowByRow(source, feed).jobs
         n_rows = None if pooling in BY_TOKEN else feed.n_rows
-        call += [feed.n_rows, size, feed.columns if feed.loader is None else None]
+        call += [
+            feed.n_rows,
+            size,
+            feed.shared,
+            feed.columns if feed.loader is None else None,
+        ]
     with evaluating(model):
         found, lengths = collect(
-            jobs,
+            partial(jobs, verbose),
             n_rows,
             out,
             dtype,
@@ -208,6 +213,8 @@ def _extract_sklearn(
         found = dict(zip(known, all_layers, strict=True))
         return Output({name: found[name] for name in names})
 
-    starts = progress(range(0, X.shape[0], size), verbose, "Extracting")
-    jobs = (Job(partial(run, start)) for start in starts)
+    def jobs() -> Iterator[Job]:
+        for start in progress(range(0, X.shape[0], size), verbose, "Extracting"):
+            yield Job(partial(run, start))
+
     return collect(jobs, X.shape[0], out, dtype)[0]

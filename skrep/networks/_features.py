@@ -20,7 +20,7 @@ from .._core._types import Array
 from .._inputs._arrays import unchanged_on_error, unwrap
 from .._inputs._torch import is_module
 from ._extract import extract_layers
-from .running._feed import spread_rows
+from .running._feed import is_shared, spread_rows
 from .twins._torch_twin import CALIBRATION_ROWS, uncalibrated_norms
 
 
@@ -206,7 +206,10 @@ class LayerFeatures(
 
 def _few_rows(X: Any) -> Any:
     if isinstance(X, Mapping):
-        return {key: _few_rows(np.asarray(unwrap(column))) for key, column in X.items()}
+        return {
+            key: column if is_shared(column) else _few_rows(np.asarray(unwrap(column)))
+            for key, column in X.items()
+        }
     return (
         X[spread_rows(len(X), CALIBRATION_ROWS)] if isinstance(X, np.ndarray) else X[:1]
     )

@@ -22,6 +22,7 @@ from .._core._types import Array
 from .._inputs._layers import layer_name
 
 INDEX = "layers.json"
+DAMAGED_INDEX = "damaged-index.txt"  # the end of the name under which one is set aside
 FORMAT = "skrep-layers"
 VERSION = 1
 # Layers of sequences need the lengths in their index, which a reader must not ignore.
@@ -85,6 +86,14 @@ def files_to_replace(folder: Path) -> list[Path] | None:
         raise
     except ValueError:
         return None
+
+
+def listed(folder: Path) -> set[Path]:
+    """Return the files that the folder's index lists, if it has one that is whole."""
+    try:
+        return set(files_to_replace(folder) or ())
+    except (OSError, ValueError):
+        return set()
 
 
 def _read_index(folder: Path) -> tuple[list[dict[str, Any]], list[int] | None]:

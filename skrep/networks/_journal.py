@@ -4,76 +4,49 @@ A journal is a text file beside the unfinished layers. Its first line is a finge
 of the call, and each further line describes one batch. A run holds the journal's lock,
 which the system takes back if the run is killed.
 
-The fingerprint covers the model with its hooks, the inputs, the options, skrep's
-version and the first batch's output, so hardware that rounds otherwise starts afresh.
-So does a call inside `intervene`.
-A resumed call repeats the first batch and the unfinished one.
+The fingerprint covers values: the model's weights and settings, the inputs, the options
+and skrep's version. It cannot cover code, so a resumed call also runs some of the
+stored batches again. A call inside `intervene` starts afresh.
 """
 
-import dis
+import errno
 import json
 import pickle
+import re
 import secrets
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from hashlib import sha256
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from .._core._device import is_tensor
 from .._version import __version__
+from ._folder import DAMAGED_INDEX, listed
 from .running._hooks import has_hooks_of_skrep, users_hooks
 
 SUFFIX = ".journal"
+FILE_OF_A_RUN = re.compile(
+    r"(?P<stem>layer-[0-9a-f]{8})(-\d{3,}\.npy|\.draft|\.journal)"
+)
 
 
 class _ByValue(pickle.Pickler):
-    """Pickles arrays by their checksums, and functions by their code and variables."""
-
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
-        self._functions: set[FunctionType] = set()
+    """Pickles arrays by their checksums, and functions and classes by their names."""
 
     def persistent_id(self, thing: Any) -> Any:
         if is_tensor(thing):
             return str(thing.dtype), tuple(thing.shape), _checksum(thing)
         if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
             return thing.dtype.str, thing.shape, _checksum_of_array(thing)
-        if isinstance(thing, FunctionType) and thing not in self._functions:
-            self._functions.add(thing)  # it may refer to itself
-            return thing.__qualname__, thing.__code__, _variables_of(thing)
-        if isinstance(thing, CodeType):
-            return thing.co_code, thing.co_consts, thing.co_names
         if isinstance(thing, set | frozenset):  # their order differs between processes
             return sorted(thing, key=repr)
-        if isinstance(thing, FunctionType | type):
-            return thing.__qualname__
-        return thing.__name__ if isinstance(thing, ModuleType) else None
-
-
-def _variables_of(function: FunctionType) -> list[Any]:
-    """Return the values that a function has from outside its arguments."""
-    is_of_a_library = "-packages" in function.__code__.co_filename
-    names = () if is_of_a_library else _names_in(function.__code__)
-    return [
-        function.__defaults__,
-        function.__kwdefaults__,
-        [cell.cell_contents for cell in function.__closure__ or ()],
-        [function.__globals__.get(name) for name in names],
-    ]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Yield the global names that some code reads, also in its inner functions."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _names_in(instruction.argval)
+        return thing.__qualname__ if isinstance(thing, FunctionType | type) else None
 
 
 def _checksum_of_array(array: Any) -> int:
@@ -127,7 +100,7 @@ def fingerprint_of_model(model: Any) -> str:
 
 
 def _settings_of(module: Any) -> list[Any]:
-    """Return a module's buffers, its code, and its attributes of plain values."""
+    """Return a module's buffers and its attributes of plain values."""
     buffers = sorted(module._buffers.items())
     if type(module).__module__.startswith("transformers."):
         # Its settings are in its config. The rest are caches, which a pass may change.
@@ -137,14 +110,14 @@ def _settings_of(module: Any) -> list[Any]:
         for name, value in sorted(vars(module).items())
         if not name.startswith("_") and _is_plain(value)
     ]
-    return [buffers, type(module).forward, attributes]
+    return [buffers, attributes]
 
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     is_array = is_tensor(value) or isinstance(value, np.ndarray)
-    return is_array or np.isscalar(value) or isinstance(value, FunctionType)
+    return is_array or np.isscalar(value)
 
 
 def _weights_at_hand(module: Any) -> Any:
@@ -159,19 +132,35 @@ def _weights_at_hand(module: Any) -> Any:
 @contextmanager
 def _locked(journal: Path) -> Iterator[bool]:
     """Hold a journal's lock if no other run does, and tell whether that is so."""
-    from filelock import FileLock, Timeout
+    from filelock import Timeout
 
-    path = journal.with_suffix(".lock")
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(path).acquire(blocking=False))
+            lock = _acquire_lock(journal)
         except Timeout:
             yield False
             return
+        stack.callback(_delete_idle_lock, journal)
+        stack.enter_context(lock)
         yield True
+
+
+def _delete_idle_lock(journal: Path) -> None:
     if not journal.exists():
         with suppress(OSError):
-            path.unlink()
+            journal.with_suffix(".lock").unlink()
+
+
+def _acquire_lock(journal: Path) -> Any:
+    from filelock import FileLock, SoftFileLock
+
+    try:
+        return FileLock(journal.with_suffix(".lock")).acquire(blocking=False)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    # Some network file systems have no locks. There, a file's presence is the lock.
+    return SoftFileLock(journal.with_suffix(".held")).acquire(blocking=False)
 
 
 class Journal:
@@ -202,7 +191,8 @@ def open_journal(new_stem: Path, call: str) -> Iterator[Journal]:
     """Take over the journal that the same call has left, or else start one."""
     for path in sorted(new_stem.parent.glob(f"layer-*{SUFFIX}")):
         with _locked(path) as is_free:
-            if is_free and (entries := _entries(path, call)) is not None:
+            is_open = is_free and not _is_published(path)
+            if is_open and (entries := _entries(path, call)) is not None:
                 yield Journal(path.with_suffix(""), call, entries)
                 return
     with _locked(new_stem.with_suffix(SUFFIX)):
@@ -222,10 +212,25 @@ def _entries(path: Path, call: str) -> list[dict[str, Any]] | None:
     return entries
 
 
-def delete_abandoned(folder: Path) -> None:
-    """Delete the unfinished layers at which no run is working."""
-    for path in folder.glob(f"layer-*{SUFFIX}"):
-        with _locked(path) as is_free, suppress(OSError):
-            if is_free and path.exists():
-                for layer in [*folder.glob(f"{path.stem}-*.npy"), path]:
-                    layer.unlink()
+def _is_published(journal: Path) -> bool:
+    """Tell whether the index lists a run's layers, which must then stay as they are."""
+    return any(path.name.startswith(journal.stem) for path in listed(journal.parent))
+
+
+def delete_unlisted(folder: Path) -> None:
+    """Delete the files of runs that the index does not list and nobody is working at.
+
+    Beside a damaged index, layers without a journal may be those that it listed.
+    """
+    has_damaged_index = any(folder.glob(f"*{DAMAGED_INDEX}"))
+    files_by_run = defaultdict(set)
+    for path in folder.iterdir():
+        if found := FILE_OF_A_RUN.fullmatch(path.name):
+            files_by_run[found["stem"]].add(path)
+    for stem, files in files_by_run.items():
+        journal = folder / f"{stem}{SUFFIX}"
+        if has_damaged_index and journal not in files:
+            continue
+        with _locked(journal) as is_free, suppress(OSError):
+            for path in files - listed(folder) if is_free else ():
+                path.unlink()

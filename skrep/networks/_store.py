@@ -16,10 +16,11 @@ from .._inputs._arrays import unwrap
 from .._inputs._torch import is_device
 from ._draft import Job, Output, drafting
 from ._folder import as_sequences, files_to_replace
+from .running._shortcuts import attempts
 
 
 def collect(
-    jobs: Iterable[Job],
+    jobs: Callable[[], Iterable[Job]],
     n_rows: int | None,
     out: Any,
     dtype: Any,
@@ -31,17 +32,27 @@ def collect(
 
     `out` is None, a torch device or a folder. A run to a folder can be resumed if
     `identify` gives the fingerprint of its call. `n_rows` is None if it is not known.
+    If a shortcut fails on the way, the batches start over.
     """
     device = open_device(str(out)) if is_device(out) else None
     check = partial(_checked, _check_dtype(dtype, device), device, {})
-    checked = (job._replace(run=partial(check, job.run)) for job in jobs)
-    if out is not None and device is None:
-        return _write(checked, n_rows, Path(out), identify, are_sequences)
+    for attempt in attempts():
+        with attempt:
+            checked = (job._replace(run=partial(check, job.run)) for job in jobs())
+            if out is not None and device is None:
+                found = _write(checked, n_rows, Path(out), identify, are_sequences)
+            else:
+                found = _keep(checked, n_rows, are_sequences)
+    return found
 
+
+def _keep(
+    jobs: Iterator[Job], n_rows: int | None, are_sequences: bool
+) -> tuple[dict[Any, Any], list[int]]:
     lengths: list[int] = []
 
     def outputs() -> Iterator[Output]:
-        for job in checked:
+        for job in jobs:
             output = job.run()
             lengths.extend(output.lengths)
             yield output

@@ -20,10 +20,11 @@ from .running._call import CallRunner
 from .running._feed import Feed
 from .running._hooks import experimenting
 from .running._limits import length_limit
-from .running._places import map_tensors
+from .running._nested import map_tensors
 from .running._trace import Trace
 from .sites._follower import Block, Visit, following
 from .sites._heads import Splitter
+from .sites._names import result_name
 from .sites._pooling import (
     BY_TOKEN,
     by_position,
@@ -33,12 +34,18 @@ from .sites._pooling import (
     selected,
     widened,
 )
-from .sites._positions import Position, Selection
+from .sites._positions import ALL, Position, Selection
 from .sites._reader import Reader, SiteValues
 from .twins._torch_twin import calibrate, calibrate_on_rows
 
 # A first token that is this many times as long as the usual one outweighs it in a mean.
 MAX_FIRST_TOKEN_LENGTH = 5
+
+# These drop the queries' axis of an attention pattern, in which only one is not 0.
+OF_ONE_QUERY = {
+    None: lambda patterns: patterns.sum(-2),
+    "flatten": lambda patterns: patterns.sum(-2).flatten(1),
+}
 
 
 class TorchLayers:
@@ -75,13 +82,15 @@ class TorchLayers:
         for name, position in positions.items():
             chosen = selected(reading, [position])
             how = self.pooling
-            if position.is_single and how in (None, "flatten", "mean"):
+            if position.is_single and reading.site.pattern_axes:
+                how = OF_ONE_QUERY.get(how, how)
+            elif position.is_single and how in (None, "flatten", "mean"):
                 how = "first"
             elif how == "mean":
                 self.first_tokens.look_at(reading, chosen)
             names = (name,) if self.selection.has_names else ()
             if n_parts is None:
-                found[(layer, *names) if names else layer] = pool(chosen, batch, how)
+                found[result_name(layer, *names)] = pool(chosen, batch, how)
                 continue
             for head, units in enumerate(chosen.tensor.chunk(n_parts, -1)):
                 part = chosen._replace(tensor=units)
@@ -112,19 +121,28 @@ class RowByRow:
             if not start:
                 warn_of(self.source.selection.cautions(batch), stacklevel=6)
             inputs = None if feed.loader is None else batch
-            yield Job(partial(self._read, batch), inputs)
+            yield Job(partial(self._read, batch), inputs, batch.longest)
 
     def _read(self, batch: Batch) -> Output:
         if self._reader is None or self._reader.is_outgrown_by(batch):
             self._reader = self._open_reader(batch)
-        parts = self._reader.read(batch, partial(self._pool, batch))
+        is_last_full_one = batch.rows[-1] + batch.n_rows >= self.feed.n_rows
+        reduce = partial(self._pool, batch)
+        parts = self._reader.read(batch, reduce, is_late=is_last_full_one)
         order = np.concatenate([rows for rows, _ in parts]).argsort()
         results = [dict(ChainMap(*reversed(by_site.values()))) for _, by_site in parts]
         return _joined(results, order, self.source.pooling)
 
     def _open_reader(self, batch: Batch) -> Reader:
         source = self.source
-        reader = Reader(source.model, batch, source.layers, source.layout)
+        reader = Reader(
+            source.model, batch, source.layers, source.layout, splitter=source.splitter
+        )
+        is_kept_whole = (
+            source.pooling is None and ALL in source.selection.positions.values()
+        )
+        if not is_kept_whole or any(site.place.call < 0 for site in reader.sites):
+            reader.refuse_unmarked_padding(self.feed.glimpse)
         self._positions = self._positions or positions_by_site(
             reader, batch, source.selection
         )
@@ -132,6 +150,7 @@ class RowByRow:
             self._n_parts = {
                 site.name: source.splitter.count_parts(site, reader.choice.trace)
                 for site in reader.sites
+                if site.head_units is None
             }
         return reader
 
@@ -161,9 +180,16 @@ class AsGiven:
         self.batches = batches
         self.needs_index = needs_index
         self._n_parts: dict[str, int] = {}
+        self._has_started = False
 
     def jobs(self, verbose: bool) -> Iterator[Job]:
         """Yield the batches."""
+        if self._has_started and isinstance(self.batches, Iterator):
+            raise ValueError(
+                "The unfinished layers in this folder were not this model's, and have "
+                "been dropped. Some of the batches are used up, so call this again."
+            )
+        self._has_started = True
         source = self.source
         block = Block(
             source.model,
@@ -218,7 +244,8 @@ class AsGiven:
 
     def _pool(self, visit: Visit, reading: SiteValues) -> None:
         source, layer = self.source, visit.name
-        if source.splitter is not None and layer not in self._n_parts:
+        is_whole = reading.site.head_units is None
+        if source.splitter is not None and is_whole and layer not in self._n_parts:
             with experimenting():
                 runner = CallRunner(source.model, visit.part, visit.call)
                 trace = Trace(runner, visit.call.batch, with_states=False)

@@ -16,6 +16,7 @@ from ..exceptions import Caution, warn_of
 from .running._generation import Texts
 from .running._tokens import Tokens
 from .sites._follower import Block, Visit, following
+from .sites._names import result_name
 from .sites._pooling import by_position, real_places, selected
 from .sites._positions import Position, Role, Selection, check_positions
 from .sites._reader import SiteValues
@@ -129,14 +130,14 @@ class Recording(Mapping[Any, list[Array]]):
         self._n_rows: dict[str, dict[Texts, int]] = defaultdict(dict)
         # For each result, the pieces of each row, by its set of texts and its number.
         self._pieces: dict[Any, dict[tuple[Texts, int], list[Piece]]] = {}
+        self._origins: dict[Any, tuple[str, Any]] = {}  # each one's layer and position
         self._n_bytes = 0
 
     def __getitem__(self, name: Any) -> list[Array]:
         pieces = self._pieces[name]
         first = next(iter(pieces.values()))[0]
         nothing = [Piece(first.values[:0], first.places[:0])]
-        (only, *_) = self._selection.positions
-        layer, position = name if self._selection.has_names else (name, only)
+        layer, position = self._origins[name]
         rows = []
         for texts, n_rows in self._n_rows[layer].copy().items():
             is_kept = _kept_places(texts, self._selection.positions.get(position))
@@ -180,7 +181,8 @@ class Recording(Mapping[Any, list[Array]]):
         elif visit.has_last_token_only(site) and texts.tokens is not None:
             places[:] = texts.tokens.n_places - 1
         for position, is_chosen in self._chosen(visit, reading, is_real, tokens):
-            name = (visit.name, position) if self._selection.has_names else visit.name
+            name = result_name(visit.name, *[position] * self._selection.has_names)
+            self._origins[name] = visit.name, position
             found = unwrap(values[values.new_tensor(is_chosen).bool()])
             self._n_bytes += found.nbytes
             check_memory(

@@ -21,6 +21,13 @@ TEXT = SIZES | TOKENS | {"intermediate_size": 24, "max_position_embeddings": 40}
 LLAMA = TEXT | {"num_key_value_heads": 1, "head_dim": 8}
 VIT = SIZES | {"intermediate_size": 24, "image_size": 8, "patch_size": 4}
 T5 = TOKENS | {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+SWITCH = {
+    "num_decoder_layers": 2,
+    "num_sparse_encoder_layers": 1,
+    "num_sparse_decoder_layers": 1,
+    "num_experts": 4,
+    "expert_capacity": 3,
+}
 SEQ2SEQ = {"d_model": 16} | {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
@@ -41,6 +48,7 @@ RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
 # Four heads, of which two share each key. No head is as wide as a latent vector.
 RECENT = TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 LATENT = TEXT | {
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
@@ -57,24 +65,29 @@ HYBRID = RECENT | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
 GEMMA = RECENT | {
-    "layer_types": ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 4,
     "vocab_size_per_layer_input": 30,
     "hidden_size_per_layer_input": 4,
-    "num_kv_shared_layers": 0,
+    "num_kv_shared_layers": 2,
 }
 RECENT_FAMILIES = {
     "qwen3_next": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 8},
-    "deepseek_v3": LATENT,
+    "deepseek_v3": LATENT
+    | ROUTED
+    | {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
     "gemma3n_text": GEMMA
-    | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 2},
+    | {"laurel_rank": 4, "activation_sparsity_pattern": [0.9, 0.9, 0.0, 0.0]},
     "recurrent_gemma": RECENT
     | {"block_types": ["recurrent", "attention"], "lru_width": 16},
     "qwen3_5_text": HYBRID,
     "gemma4_text": GEMMA | {"global_head_dim": 12},
-    "gpt_oss": RECENT | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "glm4_moe": RECENT
-    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "gpt_oss": RECENT
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    "glm4_moe": RECENT | ROUTED,
     "lfm2": RECENT | {"layer_types": ["conv", "full_attention"]},
     "jamba": RECENT
     | {
@@ -85,7 +98,9 @@ RECENT_FAMILIES = {
     },
     "minicpm3": LATENT,
     "afmoe": RECENT | EXPERTS,
-    **dict.fromkeys(["olmo3", "smollm3", "apertus", "cohere2", "nanochat"], RECENT),
+    "smollm3": RECENT | {"no_rope_layer_interval": 2},
+    **dict.fromkeys(["olmo3", "cohere2"], RECENT | SLIDING),
+    **dict.fromkeys(["apertus", "nanochat"], RECENT),
 }
 
 
@@ -110,7 +125,6 @@ FAMILIES = {
         "mpnet",
         "fnet",
         "convbert",
-        "modernbert",
         "roformer",
     ),
     **cases("text", TEXT | {"embedding_size": 8}, "albert"),
@@ -130,13 +144,22 @@ FAMILIES = {
     **cases("text", TEXT | {"ffn_dim": 24, "word_embed_proj_dim": 16}, "opt"),
     **cases("text", TEXT | {"block_size": 2, "num_random_blocks": 1}, "big_bird"),
     **cases("text pairs", BART | {"attention_window": 4}, "led"),
-    **cases("text", LLAMA, "llama", "mistral", "qwen2", "gemma2"),
+    **cases("text", LLAMA, "llama", "qwen2"),
+    **cases("text", LLAMA | {"sliding_window": 4}, "mistral", "gemma2"),
+    **cases("text", TEXT | {"local_attention": 4}, "modernbert"),
     **cases("text", LLAMA | {"num_local_experts": 3}, "mixtral"),
     **{name: Case("text", config) for name, config in RECENT_FAMILIES.items()},
     **cases("text", MAMBA, "mamba", "falcon_mamba"),
     **cases("text pairs", T5, "t5", "mt5"),
+    **cases("text pairs", T5 | SWITCH, "switch_transformers"),
     **cases("text pairs", BART, "bart", "marian", "pegasus", "m2m_100"),
     **cases("images", VIT, "vit", "deit", "beit", "dinov2"),
+    **cases(
+        "images",
+        VIT | {"num_register_tokens": 2},
+        "dinov2_with_registers",
+        "dinov3_vit",
+    ),
     **cases(
         "images",
         {
@@ -303,6 +326,39 @@ def test_a_twin_shares_nothing_learned(name):
     inputs = padded(rows_of(FAMILIES[name].inputs), "right")
     *_, last = extract_layers(twin, inputs, pooling="mean").values()
     assert last.std(axis=0).mean() > 1e-4 * np.abs(last).mean()
+
+
+@pytest.mark.parametrize("name", ["mamba", "rwkv"])
+def test_weights_that_a_formula_sets_do_not_stop_a_twin(name):
+    model = hf.AutoModel.from_config(
+        hf.AutoConfig.for_model(name, **FAMILIES[name].config)
+    )
+    twin = random_twin(model, random_state=0)
+    assert not twin.embeddings.weight.equal(model.embeddings.weight)
+
+
+def test_weights_that_building_loads_are_refused():
+    class Loading(hf.BertModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.pooler.dense.weight.data = learned.clone()
+
+    learned = torch.randn(16, 16)
+    with pytest.raises(ValueError, match=r"did not redraw 'pooler\.dense\.weight'"):
+        random_twin(Loading(hf.BertConfig(**TEXT)))
+
+
+def test_a_parametrisation_without_an_inverse_has_layers_and_a_twin():
+    class Symmetric(nn.Module):
+        def forward(self, weight):
+            return weight.triu() + weight.triu(1).T
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    nn.utils.parametrize.register_parametrization(model[0], "weight", Symmetric())
+    twin = random_twin(model, random_state=0)
+    assert twin[0].weight.equal(twin[0].weight.T)
+    assert (twin[0].weight != model[0].weight).all()
+    assert list(extract_layers(twin, torch.randn(3, 4))) == ["0", "1"]
 
 
 @pytest.mark.slow

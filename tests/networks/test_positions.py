@@ -702,8 +702,11 @@ def test_padding_without_a_mask_is_marked_or_refused():
         extract_layers(model, ids.where(ids != 1, 2), positions="last")
     ended = torch.tensor([[5, 6, 2], [7, 8, 2]])
     assert extract_layers(model, ended, pooling="tokens")["hidden_1"].shape == (6, 16)
-    with pytest.raises(ValueError, match="does not say"):
-        extract_layers(model, {"input_ids": ids + 3, "padding_mask": ids == 1})
+    marked = {"input_ids": ids.where(ids != 1, 29), "padding_mask": ids == 1}
+    assert_rows(extract_layers(model, marked, positions="last")["hidden_1"], expected)
+    marked["input_ids"] = torch.arange(3, 3 + ids.numel()).view(ids.shape) % 26 + 3
+    with pytest.raises(ValueError, match="by which value"):
+        extract_layers(model, marked)
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])

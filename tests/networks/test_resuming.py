@@ -1,9 +1,12 @@
 """An extraction to a folder goes on where it was cut short, and only then."""
 
+import errno
 import subprocess
 import sys
 from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +22,9 @@ IDS = np.random.default_rng(0).integers(1, 50, size=(80, 6))
 MASK = np.arange(6) < np.random.default_rng(1).integers(2, 7, size=(80, 1))
 INPUTS = {"input": IDS, "attention_mask": MASK}
 N_BATCHES = 16
+# Beside the first stored batch, these run again: the 2nd, 4th and 8th, the last, and
+# the one with the largest value.
+N_CHECKED = 5
 
 
 @pytest.fixture
@@ -85,7 +91,7 @@ def test_the_same_call_goes_on_and_earlier_layers_stay(model, tmp_path, form, er
     cut_short(model, tmp_path, inputs, error, **options)
     assert_same(load_layers(tmp_path), earlier)
     found, n_batches = extract(model, tmp_path, inputs, **options)
-    assert n_batches <= 6
+    assert n_batches <= 6 + N_CHECKED
     expected, _ = extract(model, None, inputs, **options)
     assert_same(found, expected)
     assert_same(load_layers(tmp_path), expected)
@@ -173,6 +179,89 @@ def test_a_change_that_spares_the_first_batch_is_noticed(
     assert (n_batches < N_BATCHES) == (change is None)
 
 
+class Truncating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cfg, self._most = SimpleNamespace(max_len=6), 6
+
+    def kept(self):
+        return min(self.cfg.max_len, self._most)
+
+    def forward(self, h):
+        return h * (torch.arange(h.shape[1]) < self.kept())[:, None]
+
+
+@pytest.mark.parametrize("change", ["config", "private", "method"])
+@pytest.mark.parametrize("long_rows", [[22], [62], range(10, 80)])
+def test_a_change_in_code_starts_afresh(
+    model, tmp_path, change, long_rows, monkeypatch
+):
+    model[1] = Truncating()
+    mask = np.arange(6) < np.where(np.isin(range(80), long_rows), 6, 3)[:, None]
+    inputs = {"input": IDS, "attention_mask": mask}
+    cut_short(model, tmp_path, inputs)
+    if change == "config":
+        model[1].cfg.max_len = 4
+    elif change == "private":
+        model[1]._most = 4
+    else:
+        monkeypatch.setattr(Truncating, "kept", lambda self: 4)
+    found, _ = extract(model, tmp_path, inputs)
+    assert_same(found, extract(model, None, inputs)[0])
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_batches_that_are_used_up_are_not_taken_for_all(model, tmp_path):
+    batches, options = FORMS["as given"]
+    model[1] = Truncating()
+    cut_short(model, tmp_path, batches, **options)
+    of_first = model[0](batches[0]).detach()
+    model[1].forward = lambda h: h if h.equal(of_first) else 2 * h
+    with pytest.raises(ValueError, match="call this again"):
+        extract(model, tmp_path, iter(batches), **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_stop_at_the_swap_of_the_index_loses_nothing(
+    model, tmp_path, monkeypatch, is_swapped
+):
+    extract(model, tmp_path, IDS[:7])
+    replace = Path.replace
+
+    def stop(draft, target):
+        if is_swapped or target.name != "layers.json":
+            replace(draft, target)
+        if target.name == "layers.json":
+            raise PermissionError
+
+    monkeypatch.setattr(Path, "replace", stop)
+    with pytest.raises(PermissionError):
+        extract(model, tmp_path)
+    monkeypatch.undo()
+    expected, _ = extract(model, None)
+    assert len(load_layers(tmp_path)["0"]) == (80 if is_swapped else 7)
+    (tmp_path / "layer-0123abcd-000.npy").touch()
+    (tmp_path / "layer-of-my-own.npy").touch()
+    found, n_batches = extract(model, tmp_path)
+    assert_same(found, expected)
+    assert is_swapped or n_batches <= 1 + N_CHECKED
+    assert len(list(tmp_path.iterdir())) == 4
+    assert (tmp_path / "layer-of-my-own.npy").exists()
+
+
+def test_a_file_system_without_locks_serves(model, tmp_path, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    cut_short(model, tmp_path)
+    found, n_batches = extract(model, tmp_path)
+    assert n_batches < N_BATCHES
+    assert_same(found, extract(model, None)[0])
+    assert len(list(tmp_path.iterdir())) == 3
+
+
 def test_a_full_disk_loses_nothing(model, tmp_path, monkeypatch):
     write = _draft.LayerFile.write
 
@@ -186,7 +275,7 @@ def test_a_full_disk_loses_nothing(model, tmp_path, monkeypatch):
         extract(model, tmp_path)
     monkeypatch.undo()
     found, n_batches = extract(model, tmp_path)
-    assert n_batches == 3
+    assert n_batches == 3 + N_CHECKED
     assert_same(found, extract(model, None)[0])
 
 
@@ -196,7 +285,7 @@ def test_what_a_crash_has_lost_is_extracted_again(model, tmp_path):
     layer.write_bytes(layer.read_bytes()[:-130] + bytes(130))
     journal.write_bytes(journal.read_bytes()[:-9])
     found, n_batches = extract(model, tmp_path)
-    assert 5 < n_batches < 9
+    assert 5 < n_batches - N_CHECKED + 1 < 9
     assert_same(found, extract(model, None)[0])
 
 
@@ -230,7 +319,7 @@ skrep.extract_layers(model, ids, out=sys.argv[1], pooling="mean", batch_size=5)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=False)
     found, n_batches = extract(model, tmp_path, IDS)
-    assert n_batches == 4
+    assert n_batches == 4 + N_CHECKED
     assert_same(found, extract(model, None, IDS)[0])
 
 

@@ -211,3 +211,29 @@ def test_the_template_runs_once_for_a_chat_of_any_length(monkeypatch):
     monkeypatch.setattr(tokenizer, "apply_chat_template", counted)
     assert len(selected(tokenizer, [USER, REPLY] * 100, "assistant")) == 600
     assert lengths.count(200) == 1
+
+
+@pytest.mark.parametrize("by_default", [False, True])
+@pytest.mark.parametrize("n_messages", [1, 2])
+def test_control_tokens_in_a_message_are_encoded_as_transformers_does(
+    by_default, n_messages
+):
+    option = {"sanitize_control_tokens": True}
+    tokenizer = CHATS["make_tokenizer"](**option if by_default else {})
+    if not hasattr(tokenizer, "sanitize_control_tokens"):
+        pytest.skip("This version of transformers does not have the option.")
+    chat = [{"role": "user", "content": "Say <end><start>."}, REPLY][:n_messages]
+    ending = "add_generation_prompt" if n_messages == 1 else "continue_final_message"
+    expected = tokenizer.apply_chat_template(chat, **option, **{ending: True})
+    model = torch.nn.Sequential(torch.nn.Embedding(CHATS["N_TOKENS"], 1))
+    model[0].weight.data[:, 0] = torch.arange(CHATS["N_TOKENS"])
+    model.forward = lambda input_ids: model[0](input_ids)
+    options = {"tokenizer": tokenizer, "pooling": "tokens"}
+    options["template_options"] = None if by_default else option
+    found = extract_layers(model, [chat], **options)["0"]
+    assert found[:, 0].tolist() == expected["input_ids"]
+    with pytest.raises(ValueError, match="may hold markup"):
+        extract_layers(model, [chat], positions="user", **options)
+    options["template_options"] = {"truncation": True, "max_length": 4}
+    with pytest.raises(ValueError, match="cannot set"):
+        extract_layers(model, [chat], **options)

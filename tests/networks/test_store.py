@@ -16,7 +16,7 @@ NET = RandomReLUFeatures([4, 2], random_state=0).fit(X)
 
 
 def store(layers, folder):
-    return collect([Job(lambda: Output(layers))], 10, folder, None)[0]
+    return collect(lambda: [Job(lambda: Output(layers))], 10, folder, None)[0]
 
 
 def contents(folder):
@@ -48,7 +48,7 @@ def test_an_interrupted_run_changes_nothing(tmp_path):
     extract_layers(NET, X, out=tmp_path)
     before = contents(tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        collect(batches(), 10, tmp_path, None)
+        collect(batches, 10, tmp_path, None)
     with pytest.raises(ValueError, match="too large for float16"):
         extract_layers(NET, X * 1e6, out=tmp_path, dtype="float16")
     assert contents(tmp_path) == before
@@ -62,7 +62,7 @@ from skrep.networks._store import Job, Output, collect
 def batches():
     yield Job(lambda: Output({"h": numpy.ones((5, 2))}))
     os._exit(1)
-collect(batches(), 10, sys.argv[1], None)
+collect(batches, 10, sys.argv[1], None)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=False)
     assert len(contents(tmp_path)) == 1

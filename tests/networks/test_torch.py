@@ -85,7 +85,7 @@ class Recurrent(nn.Module):
 def test_tuples_positions_first_and_modules_called_twice():
     model, X = Recurrent(), torch.randn(4, 4, 3)  # as many positions as rows
     layers = extract_layers(model, X, pooling="last")
-    assert list(layers) == ["rnn"]
+    assert list(layers) == ["rnn", "squash@-1"]
     assert_allclose(
         layers["rnn"], model.rnn(X.transpose(0, 1))[0][-1].detach(), atol=1e-6
     )

@@ -1,14 +1,17 @@
 """Read a call that a user makes to a model, so that experiments can repeat it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
 from ..._core._device import is_tensor
 from ..._core._types import Array
 from ..._inputs._torch import is_hugging_face
-from ._batch import MARKS_PADDING_BY_TRUE, Batch, input_axes
-from ._places import Runner, has_two_orders, main_tensor, map_tensors
+from ._batch import Batch, input_axes, is_declared
+from ._markers import MarkerSearch
+from ._nested import main_tensor, map_tensors
+from ._places import Runner, has_two_orders
 from ._tokens import MARKS
 
 # Arguments of Hugging Face models that only make sense beside a cache.
@@ -46,7 +49,7 @@ class Call:
         self.has_cache = False
         self.n_cached = 0  # the places in that cache
         self.given_mask: Array | None = None  # it may cover those places too
-        marks = {key: self.arguments.pop(key) for key in MARKS if key in kwargs}
+        self._marks = {key: self.arguments.pop(key) for key in MARKS if key in kwargs}
         n_logits = self.arguments.get("logits_to_keep")
         self.keeps_last_logits = isinstance(n_logits, int) and n_logits > 0
         self.knows_padding = True
@@ -54,13 +57,14 @@ class Call:
         if is_hugging_face(module):
             self._set_cache_aside()
 
-        tensors = {}
-        for key, tensor in self._named_tensors().items():
-            if positions_first and has_two_orders(key, tensor):
-                tensor = tensor.transpose(0, 1)
-            if tensor.ndim and not (key in PAIR_MASKS and _is_square(tensor)):
-                tensors[key] = tensor.detach()
-        masks = [key for key in tensors if key in MARKS_PADDING_BY_TRUE]
+        tensors = {
+            key: tensor.detach()
+            for key, tensor in self._named_tensors().items()
+            if tensor.ndim and not (key in PAIR_MASKS and _is_square(tensor))
+        }
+        self.transposed = _with_positions_first(tensors) if positions_first else set()
+        tensors |= {key: tensors[key].transpose(0, 1) for key in self.transposed}
+        masks = [key for key in tensors if is_declared(key)]
         first = self.ids or next(iter([*masks, *tensors]), None)
         rows = {k: t for k, t in tensors.items() if len(t) == len(tensors[str(first)])}
         others = [tensor for key, tensor in tensors.items() if key not in rows]
@@ -68,7 +72,12 @@ class Call:
         self.is_packed = self._has_media(module) or (
             not masks and _is_graph(list(rows.values()), others)
         )
-        self.batch = Batch(rows).with_tokens(marks)
+        self.batch = Batch(rows).with_tokens(self._marks)
+
+    def mark_padding(self, search: MarkerSearch) -> None:
+        """Let the batch know which of its inputs mark padding."""
+        if not self.is_packed and (found := search.marked(self.batch).found):
+            self.batch = replace(self.batch, found=found).with_tokens(self._marks)
 
     def _has_media(self, module: Any) -> bool:
         """Tell whether a decoder gets images or sounds in the place of some tokens."""
@@ -164,15 +173,25 @@ class CallRunner(Runner):
     def __init__(self, model: Any, part: str, call: Call) -> None:
         super().__init__(model, part)
         self.call = call
-        self.takes_positions_first = call.positions_first
+
+    def _has_positions_first(self, key: str, tensor: Any) -> bool:
+        return key in self.call.transposed
 
     def takes(self, key: str) -> bool:
         """Tell whether an input is passed on, as all of the user's own are."""
         return True
 
+    accepts = takes
+
     def _call(self, tensors: Mapping[str, Any]) -> Any:
         args, kwargs = self.call.with_tensors(tensors)
         return self.entry(*args, **kwargs)
+
+
+def _with_positions_first(tensors: Mapping[str, Any]) -> set[str]:
+    """Return the inputs that have their rows second, if the first sequence has."""
+    keys = [key for key, tensor in tensors.items() if has_two_orders(key, tensor)]
+    return {key for key in keys if tensors[key].shape[1] == tensors[keys[0]].shape[1]}
 
 
 def _is_graph(rows: Sequence[Any], others: Sequence[Any]) -> bool:

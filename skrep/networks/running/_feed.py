@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,30 @@ from ..._core._types import Array
 from ..._inputs._arrays import as_numbers
 from ..._inputs._torch import as_input
 from ._batch import WHOLE_BATCHES, Batch
+from ._markers import MarkerSearch
 from ._padding import PaddingIds
+from ._places import Runner
 from ._tokens import MARKS
+
+# So many rows, at even steps, are looked at for signs of padding.
+N_GLIMPSED_ROWS = 32
 
 
 class Feed:
     """An array, a tensor, a dict of them or a DataLoader, as batches for one model."""
 
-    def __init__(self, model: Any, inputs: Any, batch_size: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        inputs: Any,
+        batch_size: int,
+        markers: MarkerSearch | None = None,
+    ) -> None:
         import torch
 
         self.model = model
+        self.markers = markers or MarkerSearch()
+        self.shared: dict[str, Any] = {}  # the arguments that go to every batch
         self.batch_size = batch_size
         self.takes_ids = any(
             isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
@@ -35,12 +50,15 @@ class Feed:
             batches = _loader_batches(self.loader)
             self.order = [row for batch in batches for row in batch]
             self.n_rows, self.n_batches = len(self.order), len(batches)
+            self._first_rows = list(range(len(batches[0]) if batches else 0))
         else:
             named = isinstance(inputs, Mapping)
             columns = inputs.items() if named else [("", inputs)]
+            self.shared = {key: v for key, v in columns if key and is_shared(v)}
             self.columns = {
                 key: _column(v, f"inputs[{key!r}]" if named else "inputs")
                 for key, v in columns
+                if key not in self.shared
             }
             self.n_rows = len(next(iter(self.columns.values()), []))
             self.n_batches = -(-self.n_rows // batch_size)
@@ -52,8 +70,24 @@ class Feed:
                     )
         if not self.n_rows:
             raise ValueError("inputs has no rows; expected at least one.")
+        self.glimpse = self._find_markers()
         if self.loader is None:
-            self.columns |= self._padding.missing_masks(self.columns)
+            masks = self._padding.missing_masks(self.columns, self.glimpse.found)
+            if masks:
+                self.columns |= masks
+                self.glimpse = self._find_markers()
+
+    def _find_markers(self) -> Batch:
+        """Find what marks the padding, and return some rows that show it."""
+        if self.loader is None:
+            glimpse = self.sample(N_GLIMPSED_ROWS)
+        else:  # its rows may only fit together as it batches them
+            glimpse = self.take(self._first_rows)
+        if self.markers.open_keys(glimpse):
+            for _, batch in self:
+                if not self.markers.open_keys(batch):
+                    break
+        return self.markers.marked(glimpse)
 
     def __iter__(self) -> Iterator[tuple[int, Batch]]:
         """Yield each batch after the number of its first row."""
@@ -65,7 +99,7 @@ class Feed:
         for batch in batches if self.loader is None else self.loader:
             checked = self._as_batch(batch)
             if self.loader is not None:
-                self._padding.require_masks(checked.tensors)
+                self._padding.require_masks(checked.tensors, checked.found)
             checked = replace(checked, numbers=stop + checked.rows)
             stop += checked.n_rows
             if stop > self.n_rows:
@@ -92,6 +126,7 @@ class Feed:
 
     def _take(self, rows: Any) -> Any:
         batch = {key: column[rows] for key, column in self.columns.items()}
+        batch |= self.shared
         return batch[""] if list(batch) == [""] else batch
 
     @property
@@ -115,25 +150,42 @@ class Feed:
         lengths = np.concatenate(counts)
         return int(lengths.argmax()), int(lengths.max())
 
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self.model)
+
     def _as_batch(self, batch: Any) -> Batch:
         if isinstance(batch, list | tuple):
             batch = batch[0]  # a loader's (inputs, labels)
         named = isinstance(batch, Mapping)
-        tensors = {
-            key: as_input(value, self.model, as_float=not (named or self.takes_ids))
-            for key, value in (batch.items() if named else [("", batch)])
-            if key not in ("label", "labels", *MARKS)
-        }
-        for key, tensor in tensors.items():
-            if (
-                tensor.is_floating_point()
-                and "mask" not in key
-                and not tensor.isfinite().all()
-            ):
+        tensors, shared = {}, {}
+        for key, value in batch.items() if named else [("", batch)]:
+            if key in ("label", "labels", *MARKS):
+                continue
+            if named and is_shared(value):
+                is_array = hasattr(value, "ndim")
+                shared[key] = as_input(value, self.model) if is_array else value
+                continue
+            as_float = not (named or self.takes_ids)
+            tensors[key] = as_input(value, self.model, as_float=as_float)
+            if not (tensors[key].isfinite().all() or _is_additive(key, tensors[key])):
                 raise ValueError(
                     "inputs contains NaN or infinity; expected finite numbers."
                 )
-        return Batch(tensors).with_tokens(batch if named else {})
+        unmarked = Batch(tensors, shared=shared)
+        if self.markers.open_keys(unmarked):
+            self.markers.examine(unmarked, self._runner)
+        return self.markers.marked(unmarked).with_tokens(batch if named else {})
+
+
+def is_shared(value: Any) -> bool:
+    """Tell whether an argument has no rows, as one number or flag has none."""
+    return value is None or isinstance(value, Number) or getattr(value, "ndim", 1) == 0
+
+
+def _is_additive(key: str, tensor: Any) -> bool:
+    """Tell whether an input is a mask that is added to the attention's scores."""
+    return "mask" in key or bool(key and (tensor.isneginf() | (tensor == 0)).all())
 
 
 class PaddedRows:

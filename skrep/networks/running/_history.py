@@ -61,9 +61,10 @@ class History:
         texts.tokens = tokens
 
         mask = call.batch.tensors[call.mask].new_tensor(tokens.is_real[:, n_cached:])
-        batch = Batch(
-            call.batch.tensors | {call.mask: mask},
-            {**call.batch.tokens, call.mask: tokens},
+        batch = replace(
+            call.batch,
+            tensors=call.batch.tensors | {call.mask: mask},
+            tokens={**call.batch.tokens, call.mask: tokens},
         )
         return Step(
             batch,

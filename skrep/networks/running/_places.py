@@ -1,29 +1,20 @@
 """Points in a forward pass, and how to visit and compare the tensors there."""
 
-from collections import Counter, defaultdict
-from collections.abc import (
-    Callable,
-    Collection,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from copy import copy
 from functools import partial
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ..._core._device import is_tensor
 from ..._inputs._torch import outermost_hugging_face
-from ._batch import Batch
-from ._hooks import Hooks
+from ._batch import Batch, is_declared
+from ._hooks import Hooks, experimenting
+from ._nested import cloned, item_at, main_tensor
 
-# Batches of other sizes take other kernels, whose rounding a deep network amplifies.
-# Rows that really depend on each other differ by far more than this many tolerances.
-COUPLING_SLACK = 10
+# How often each module took an input or returned an output, in one pass.
+CallCounts: TypeAlias = Counter[tuple[str, str]]
 
 
 class Place(NamedTuple):
@@ -31,10 +22,23 @@ class Place(NamedTuple):
 
     module: str
     side: str = "output"  # or "input"
-    call: int = 0  # which of the module's calls
+    call: int = 0  # which of the module's calls; from the last if it is negative
     # For a hidden state that no module takes or returns by itself, its place among the
     # hidden states that `module` returns.
     state: int | None = None
+    # The indices and keys of one of the tensors that it returns; by default the first.
+    path: tuple[str, ...] = ()
+
+    @property
+    def point(self) -> tuple[str, str]:
+        """Where a hook hears of it."""
+        return self.module, self.side
+
+    def tensor_in(self, value: Any) -> Any:
+        """Return its tensor among all that the module takes or returns, or None."""
+        if self.state is not None:
+            value = states_in(value)[self.state]
+        return main_tensor(item_at(value, self.path))
 
 
 class _Finished(BaseException):
@@ -73,15 +77,18 @@ class Runner:
         """Return the output for a copy of the batch, which the pass may overwrite."""
         tensors = {}
         for key, tensor in batch.tensors.items():
-            if self.takes_positions_first and has_two_orders(key, tensor):
+            if self._has_positions_first(key, tensor):
                 tensor = tensor.transpose(0, 1)
-            if self.takes(key):
+            if self.takes(key) and key not in batch.withheld:
                 tensors[key] = tensor.clone()
         try:
-            return self._call(tensors | options)
+            return self._call({**batch.shared, **tensors, **options})
         finally:
             for holder, values in self._settings:
                 holder.update(values)
+
+    def _has_positions_first(self, key: str, tensor: Any) -> bool:
+        return self.takes_positions_first and has_two_orders(key, tensor)
 
     def _call(self, tensors: Mapping[str, Any]) -> Any:
         if "" not in tensors:
@@ -91,40 +98,62 @@ class Runner:
 
     def takes(self, key: str) -> bool:
         """Tell whether an input is passed on. A mask may be meant only for skrep."""
-        if not key or key in self.parameters:
-            return True
         if self.is_tower:  # the others are for another tower
-            return False
+            return not key or key in self.parameters
+        return self.accepts(key) or not is_declared(key)
+
+    def accepts(self, key: str) -> bool:
+        """Tell whether the model can be called with an argument of some name."""
         takes_any = any(p.kind == p.VAR_KEYWORD for p in self.parameters.values())
-        return takes_any or key != "attention_mask"
+        return takes_any or not key or key in self.parameters
 
     def visit(
         self,
         batch: Batch,
         places: Collection[Place],
         visitor: Callable[[Place, Any], None],
-        *,
-        stop: bool = True,
     ) -> None:
-        """Call ``visitor(place, tensor)`` at each place, and `stop` after the last."""
+        """Call ``visitor(place, tensor)`` at each place, and stop after the last.
+
+        A call that is counted from the last is known only once the pass has ended.
+        """
         waiting = set(places)
-        by_hook = defaultdict(list)
+        by_call = defaultdict(list)
+        latest: dict[Place, deque[Any]] = {}
         for place in waiting:
-            by_hook[place.module, place.side].append(place)
-        n_calls: Counter[tuple[str, str]] = Counter()
+            by_call[place.point, max(place.call, -1)].append(place)
+            if place.call < 0:
+                latest[place] = deque(maxlen=-place.call)
+        n_calls: CallCounts = Counter()
 
         def arrive(name: str, side: str, value: Any) -> None:
-            for place in by_hook[name, side]:
-                if place.call == n_calls[name, side]:
-                    visitor(place, _tensor_at(place, value))
-                    waiting.discard(place)
+            for place in by_call.get(((name, side), n_calls[name, side]), ()):
+                visitor(place, place.tensor_in(value))
+                waiting.discard(place)
+            for place in by_call.get(((name, side), -1), ()):
+                latest[place].append(cloned(place.tensor_in(value)))
             n_calls[name, side] += 1
-            if stop and not waiting:
+            if not waiting:
                 raise _Finished
 
+        points = {place.point for place in places}
         bodies = {place.module for place in places if place.state is not None}
-        with self.watching(by_hook, arrive, bodies), suppress(_Finished):
+        with self.watching(points, arrive, bodies), suppress(_Finished):
             self.run(batch)
+        for place, tensors in latest.items():
+            if len(tensors) == tensors.maxlen:
+                visitor(place, tensors[0])
+
+    @experimenting()
+    def count_calls(
+        self, batch: Batch, points: Collection[tuple[str, str]]
+    ) -> CallCounts:
+        """Return how often a pass reaches some points. Without any, none is run."""
+        n_calls: CallCounts = Counter()
+        if points:
+            with self.watching(points, lambda *at: n_calls.update([at[:2]])):
+                self.run(batch)
+        return n_calls
 
     @contextmanager
     def watching(
@@ -156,64 +185,9 @@ class Runner:
             yield
 
 
-def _tensor_at(place: Place, value: Any) -> Any:
-    return main_tensor(value if place.state is None else states_in(value)[place.state])
-
-
 def states_in(output: Any) -> Sequence[Any]:
     """Return the hidden states in what a Hugging Face module returns."""
     return getattr(output, "hidden_states", None) or ()
-
-
-def main_tensor(value: Any) -> Any:
-    """Return a tensor or packed sequence, else the first one inside, else None."""
-    from torch.nn.utils.rnn import PackedSequence
-
-    if is_tensor(value) or isinstance(value, PackedSequence):
-        return value
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return next((t for t in map(main_tensor, value) if t is not None), None)
-    return None
-
-
-def map_tensors(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
-    """Return a copy of nested tuples, lists and dicts with each tensor changed.
-
-    `change` also gets the tensor's name, which is the nearest key above it.
-    """
-    if is_tensor(value):
-        return change(key, value)
-    if isinstance(value, MutableMapping):
-        changed = copy(value)
-        for name, item in value.items():
-            changed[name] = map_tensors(item, change, str(name))
-        return changed
-    if isinstance(value, list | tuple):
-        items = [map_tensors(item, change, key) for item in value]
-        is_named = hasattr(value, "_fields")
-        return type(value)(*items) if is_named else type(value)(items)
-    return value
-
-
-def tensors_in(value: Any) -> list[Any]:
-    """Return the tensors in nested tuples, lists and dicts."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if is_tensor(value) else []
-
-
-def unpack(value: Any) -> tuple[Any, Any]:
-    """Return a tensor as it is, or a packed sequence padded and with its own mask."""
-    import torch
-
-    if value is None or is_tensor(value):
-        return value, None
-    padded, lengths = torch.nn.utils.rnn.pad_packed_sequence(value, batch_first=True)
-    return padded, (torch.arange(padded.shape[1]) < lengths[:, None]).to(padded.device)
 
 
 def has_two_orders(key: str, tensor: Any) -> bool:
@@ -237,34 +211,3 @@ def is_sequence_first(module: Any) -> bool:
     return isinstance(module, kinds) and not all(
         getattr(part, "batch_first", True) for part in module.modules()
     )
-
-
-def are_close(
-    found: Any, expected: Any, slack: float = 1, *, by_row: bool = False
-) -> bool:
-    """Tell whether two tensors differ by no more than their precision explains.
-
-    With `by_row`, that must hold for each row of two matrices.
-    """
-    import torch
-
-    if found.shape != expected.shape:
-        return False
-    if not expected.is_floating_point() or not expected.numel():
-        return bool((found == expected).all())
-    eps = torch.finfo(expected.dtype).eps
-    if expected.dtype == torch.float32 and expected.is_cuda:
-        eps = torch.finfo(torch.float16).eps  # convolutions there default to TF32
-    # Half precision has too few digits to spare many of them.
-    tolerance = min(200 * eps * slack, max(4 * eps, 2e-3 * slack), 0.05)
-    found, expected = (
-        tensor.cpu()
-        .double()
-        .nan_to_num(0, 0, 0)
-        .reshape(len(tensor) if by_row else 1, -1)
-        for tensor in (found, expected)
-    )
-    sizes = expected.norm(dim=1)
-    # A row near 0 keeps the rounding of the larger values that it was made from.
-    sizes = sizes.clamp(min=sizes.mean() / 4)
-    return bool(((found - expected).norm(dim=1) <= tolerance * sizes).all())

@@ -2,13 +2,15 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Mapping
 from inspect import signature
 from typing import Any, NamedTuple
 
 from ..._core._device import is_tensor
 from ..._inputs._torch import is_module, outermost_hugging_face
 from ._batch import Batch, input_axes
-from ._places import Place, Runner, main_tensor, states_in
+from ._nested import main_tensor, paths_in
+from ._places import CallCounts, Place, Runner, states_in
 
 TOWER_KINDS = ("text", "vision", "audio")
 
@@ -27,8 +29,7 @@ class Trace:
     def __init__(self, runner: Runner, batch: Batch, *, with_states: bool) -> None:
         self.runner = runner
         self.batch = batch
-        # How often each module took an input or returned an output, in order.
-        self.n_calls: Counter[tuple[str, str]] = Counter()
+        self.n_calls: CallCounts = Counter()  # in the order of the first calls
         self.states: dict[str, Place] = {}
         # The same states, as they are found in the output of a whole pass.
         self.returned_states: dict[str, Place] = {}
@@ -42,6 +43,7 @@ class Trace:
 
         self.bodies = bodies_of(runner.model, batch) if with_states else {}
         self._declarations: list[Declared] = []
+        self._outlines: dict[Place, Any] = {}  # what was returned, without its values
         self._unconsumed: list[tuple[Place, Any]] = []  # with their shapes
         self._n_declared_before: dict[str, int] = {}
         self._seen: dict[int, tuple[Any, int, Place]] = {}
@@ -60,6 +62,8 @@ class Trace:
         tensor = main_tensor(value)
         if is_tensor(tensor):
             self._unconsumed.append((place, tensor.shape))
+        if side == "output":
+            self._outlines[place] = _outline(value)
         if side == "input":
             self._n_declared_before[name] = len(self._declarations)
             self._consume(self.runner.modules[name], tensor)
@@ -120,15 +124,48 @@ class Trace:
                     if name in self.states and place != self.states[name]:
                         self.states[name] = self.returned_states[name]
 
-    def problem(self, place: Place) -> str | None:
-        """Say why a module has no single input or output, if it has not."""
-        n_calls = self.n_calls[place.module, place.side]
-        if n_calls == 1:
-            return None
-        return (
-            f"is called {n_calls} times in a forward pass, so it has no single "
-            f"{place.side}; choose a module around it or inside it"
-        )
+    def as_traced(self, place: Place) -> Place:
+        """Return the place of a call's first tensor, with the call counted from 0."""
+        return place._replace(call=place.call % self.n_calls[place.point], path=())
+
+    def paths(self, place: Place) -> list[tuple[str, ...]]:
+        """Return the path of each tensor that a call returns."""
+        return paths_in(self._outlines.get(self.as_traced(place)))
+
+    def is_like_first(self, place: Place) -> bool:
+        """Tell whether a tensor has the type and the axes of its call's first one."""
+        if not place.path:
+            return True
+        outline = self._outlines[self.as_traced(place)]
+        tensor, first = place.tensor_in(outline), main_tensor(outline)
+        return (tensor.dtype, tensor.ndim) == (first.dtype, first.ndim)
+
+    def has_tensor(self, place: Place) -> bool:
+        """Tell whether a place's path leads to a tensor."""
+        return place.tensor_in(self._outlines.get(self.as_traced(place))) is not None
+
+
+def _outline(value: Any) -> Any:
+    """Return nested tuples, lists and dicts with tensors that have no values."""
+    import torch
+
+    if isinstance(value, torch.nn.utils.rnn.PackedSequence):
+        value = value.data
+    if is_tensor(value):
+        shape = () if value.is_nested else value.shape
+        return torch.empty(shape, dtype=value.dtype, device="meta")
+    if isinstance(value, Mapping):
+        return {key: _outline(item) for key, item in value.items()}
+    if hasattr(value, "_fields"):
+        return _outline(value._asdict())
+    return list(map(_outline, value)) if isinstance(value, list | tuple) else None
+
+
+def children_of(module: Any) -> dict[str, Any]:
+    """Return a module's children, less those that only compute its weights."""
+    children = dict(module.named_children())
+    children.pop("parametrizations", None)
+    return children
 
 
 def _version(tensor: Any) -> int:
@@ -142,7 +179,7 @@ def _declare(module: Any, tensor: Any) -> Declared | None:
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         is_simple = len(module.normalized_shape) == 1
         return Declared(tensor.shape[-1], -1, tensor.ndim) if is_simple else None
-    if any(True for _ in module.children()):
+    if children_of(module):
         return None
     for attribute, axis in [
         ("out_features", -1),
@@ -185,7 +222,11 @@ def body_of(model: Any) -> Any:
     """Return the part of a Hugging Face model that its head calls.
 
     A base model that only wraps a decoder, as OPT's does, may never be called itself.
+    One that does not take the images, as DINOv3's, is only a part of the body.
     """
+    takes_images = "pixel_values" in signature(model.base_model.forward).parameters
+    if model.main_input_name == "pixel_values" and not takes_images:
+        return model
     parts = dict(model.base_model.named_children())
     return parts["decoder"] if list(parts) == ["decoder"] else model.base_model
 

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._core._device import is_tensor
 from ..._inputs._torch import count_virtual_tokens
 from ..running._batch import Batch, InputAxis, input_axes
-from ..running._places import COUPLING_SLACK, Place, Runner, are_close, unpack
+from ..running._nested import unpack
+from ..running._places import Place, Runner
+from ..running._shortcuts import COUPLING_SLACK, are_close
 from ..running._trace import Declared, Trace
 from ._site import Site, named_positions, roles_for
 
@@ -109,14 +111,21 @@ class AxisSurvey:
                 shapes = self._shapes_until_failure(self.pair.cropped(axis, size))
                 best = max(best, (size, shapes), key=lambda found: len(found[1]))
         self.shorter[axis] = best
-        if axis.mask is not None and len(best[1]) < len(self.shapes):
+        # If nothing is cut with a mask, it may be that of any layer's positions.
+        is_lone = axis.has_only_markers and best[1].items() <= self.shapes.items()
+        if is_lone or (axis.mask is not None and len(best[1]) < len(self.shapes)):
             self.fixed.append(axis)
             flipped = self.read(self.pair.changed(axis, lambda t, dim: t.flip(dim)))
             self.dependent[axis] = {
                 place
                 for place, value in self.values.items()
-                if not are_close(flipped[place], value)
+                if is_lone or not are_close(flipped[place], value)
             }
+
+    def takes_size(self, axis: InputAxis, size: int) -> bool:
+        """Tell whether the model runs with an axis of its inputs cut to some size."""
+        shapes = self._shapes_until_failure(self.pair.cropped(axis, size))
+        return len(shapes) == len(self.shapes)
 
     def _shapes_until_failure(self, batch: Batch) -> Shapes:
         shapes = {}
@@ -127,6 +136,7 @@ class AxisSurvey:
 
         with suppress(Exception):  # a refusal is the experiment's answer
             self.runner.visit(batch, self.places, keep)
+            return self.shapes | shapes  # a loop over a shorter input has fewer steps
         return shapes
 
     def site(self, name: str, place: Place, trace: Trace, layout: Any) -> Site | None:
@@ -150,6 +160,12 @@ class AxisSurvey:
             positions = self._found_positions(place, rows, changes, trace)
         else:
             positions = named_positions(roles, is_folded=rows.is_folded)
+        fixed_masks, unmapped = self._fixed_masks(place, rows, positions, changes)
+        # The steps of a loop over an axis that cannot be cut include its padding.
+        n_calls = trace.n_calls[place.point]
+        unmapped += [
+            a for a in self.fixed if n_calls == self.pair.size(a) > 1 and not positions
+        ]
         return Site(
             name,
             place,
@@ -160,10 +176,28 @@ class AxisSurvey:
                 for axis, size in enumerate(rows.shape_of_row(shape), 1)
             ),
             positions,
-            changes.masked_by | self._fixed_masks(place, positions, changes),
+            changes.masked_by | fixed_masks,
             changes.one_to_one,
             changes.n_virtual,
+            tuple(unmapped),
         )
+
+    def depends_on_inputs(self, place: Place) -> bool:
+        """Tell whether a place holds floats that change with the inputs, or may do."""
+        if place not in self.values or place not in self.of_three:
+            return True
+        two, three = self.values[place], self.of_three[place]
+        if place in self.random:
+            return two.shape != three.shape
+        return two.is_floating_point() and not are_close(three, two)
+
+    def is_a_stream(self, site: Site) -> bool:
+        """Tell whether a site holds units, unlike a mask or an attention pattern."""
+        rows = RowAxis(site.row_axis, site.is_folded)
+        varying = self._changes_with_size(site.place, rows).varying
+        units = set(range(1, len(site.shape) + 1)) - set(site.positions or ())
+        is_float = self.values[site.place].is_floating_point()
+        return is_float and not site.pattern_axes and bool(units - varying)
 
     def _changes_with_size(self, place: Place, rows: RowAxis) -> SizeChanges:
         """Compare a place's shape with its shapes for shorter inputs."""
@@ -202,9 +236,13 @@ class AxisSurvey:
         if tokens := [axis for axis, inputs in in_step if self._holds_tokens(inputs)]:
             # A text has no other positions. Heads and parallel streams are units.
             return tuple(sorted({*tokens, *changes.masked_by}))
-        unit = _declared_unit(shape, rows.axis, trace.declared.get(place, []))
-        if unit is None and place in trace.expected:
-            unit = _declared_unit(shape, rows.axis, [trace.expected[place]])
+        last_two = (len(row_shape) - 1, len(row_shape))
+        if len({changes.one_to_one.get(axis, axis) for axis in last_two}) == 1:
+            return last_two  # the queries and keys of an attention pattern
+        call = trace.as_traced(place)
+        unit = _declared_unit(shape, rows.axis, trace.declared.get(call, []))
+        if unit is None and call in trace.expected and not place.path:
+            unit = _declared_unit(shape, rows.axis, [trace.expected[call]])
         if unit is not None and (rows.is_folded or unit < rows.axis):
             unit += 1  # its number once the rows come first
         return _positions(row_shape, changes.varying, unit)
@@ -215,15 +253,39 @@ class AxisSurvey:
         return has_ids or ("inputs_embeds", 1) in axis.members
 
     def _fixed_masks(
-        self, place: Place, positions: Sequence[int] | None, changes: SizeChanges
-    ) -> dict[int, InputAxis]:
-        """Give the mask of an input of fixed size to the one position axis left."""
-        left = [axis for axis in positions or () if axis not in changes.varying]
-        masked_by = {}
-        for input_axis, dependent in self.dependent.items():
-            if place in dependent and len(left) == 1:
-                masked_by[left[0]] = input_axis
-        return masked_by
+        self,
+        place: Place,
+        rows: RowAxis,
+        positions: Sequence[int] | None,
+        changes: SizeChanges,
+    ) -> tuple[dict[int, InputAxis], list[InputAxis]]:
+        """Give the mask of an input of fixed size to the one position axis left.
+
+        If several are left, the input axis is returned as one that cannot be mapped.
+        """
+        shape = rows.shape_of_row(self.shapes[place])
+        masks = [
+            axis
+            for axis, dependent in self.dependent.items()
+            if place in dependent and axis not in changes.masked_by.values()
+        ]
+        are_lone = all(axis.has_only_markers for axis in masks)
+        taken = changes.masked_by if are_lone else changes.varying
+        left = [a for a in positions or () if a not in taken and shape[a - 1] > 1]
+        if not left:
+            return {}, []
+        if len(left) == len(masks) and len({axis.mask for axis in masks}) <= 1:
+            return dict(zip(left, masks, strict=True)), []  # an image has two of each
+        return {}, masks
+
+    def follows(self, site: Site, axis: InputAxis, trace: Trace) -> bool:
+        """Tell whether a layer's positions, or its steps, lie along an input's axis."""
+        place = site.place
+        if place.call < 0 and trace.n_calls[place.point] == self.pair.size(axis):
+            return True
+        _, shapes = self.shorter.get(axis, (0, {}))
+        is_resized = shapes.get(place, self.shapes[place]) != self.shapes[place]
+        return is_resized and bool(site.positions)
 
     def _row_axis(self, place: Place) -> int | None:
         """Return the one axis that grows by half from two inputs to three."""

@@ -1,24 +1,35 @@
 """Turn a ``layers`` argument into sites."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from inspect import signature
 from typing import Any, NamedTuple, NoReturn
 
+from ..._inputs._layers import layer_name
 from ..._inputs._torch import is_hugging_face, outermost_hugging_face
+from ...exceptions import Caution
 from ..running._batch import Batch, input_axes
 from ..running._hooks import experimenting
 from ..running._limits import check_length
 from ..running._places import Place, Runner
 from ..running._trace import Trace, is_fed, towers_of
 from ._axis_survey import AxisSurvey
+from ._defaults import default_names, further_tensors, left_out
+from ._heads import Splitter
+from ._names import (
+    EVERY,
+    Name,
+    as_patterns,
+    matches,
+    parse,
+    select_layers,
+    with_each_call,
+    with_each_module,
+)
 from ._site import Site
 
 STATE_PREFIXES = tuple(
     f"{p}hidden_" for p in ("", "decoder_", "text_", "vision_", "audio_")
 )
-INPUT_SUFFIX = ":input"
 
 
 class Choice(NamedTuple):
@@ -28,6 +39,7 @@ class Choice(NamedTuple):
     sites: list[Site]
     survey: AxisSurvey
     trace: Trace
+    cautions: list[Caution]
 
 
 @experimenting()
@@ -39,42 +51,48 @@ def choose_sites(
     *,
     everything: bool = False,
     runner: Runner | None = None,
+    splitter: Splitter | None = None,
 ) -> Choice:
-    """Find the layers on two rows of a batch; with `everything`, all that there are."""
+    """Find the layers on two rows of a batch; with `everything`, all that there are.
+
+    A `splitter` says into how many heads a layer is cut, where one of them is named.
+    """
     pair = batch.take([0, batch.n_rows - 1])
     for axis in input_axes(pair):
         if axis.mask is not None:
             pair = pair.padded_on_the_right(axis)
     patterns = None if layers is None else as_patterns(layers)
     runner = runner or _runner_for(model, pair, patterns)
-    wants_states = (
-        is_hugging_face(model)
-        if patterns is None
-        else any(is_state(pattern, runner) for pattern in patterns)
-    )
-    trace = Trace(runner, pair, with_states=wants_states or everything)
+    with_states = wants_states(patterns, runner)
+    trace = Trace(runner, pair, with_states=with_states or everything)
     trace.confirm_states()
 
-    if everything:
-        called = [name for name, side in trace.n_calls if side == "output" and name]
-        places = trace.states | _usable(called, trace)
-        if trace.error is not None and not places:
-            explain(trace.error, trace)
-    else:
-        places = find_places(trace, patterns)
-
+    places = _all_places(trace) if everything else find_places(trace, patterns)
     survey = AxisSurvey(runner, pair, set(places.values()))
-    layouts = layouts_by_layer(layout, places)
+    layouts = layouts_by_layer(layout, places, runner.modules)
+    splitter = splitter or Splitter("heads")
+    are_defaults = patterns is None and not (everything or with_states)
     sites = []
+    unread = []
     for name, place in places.items():
-        site = survey.site(name, place, trace, layouts[name])
-        if site is not None:
-            sites.append(site)
-        elif patterns is not None or (wants_states and not everything):
+        is_further = are_defaults and bool(place.path)
+        # One layout for all layers is that of each block's first tensor.
+        has_layout = not is_further or isinstance(layout, Mapping)
+        site = survey.site(
+            name.text, place, trace, layouts[name] if has_layout else None
+        )
+        if site is None and not (are_defaults or everything):
             raise ValueError(
-                f"Layer {name!r} does not have a tensor with one row for each input."
+                f"Layer {name.key!r} does not have a tensor with one row for each "
+                "input."
             )
-    if not sites and wants_states:
+        if site is None or (is_further and site.positions is None):
+            unread += [name.text] * (are_defaults and survey.depends_on_inputs(place))
+        elif name.head is not None:
+            sites.append(splitter.one_head(site, trace, name.head))
+        elif not is_further or survey.is_a_stream(site):
+            sites.append(site)
+    if not sites and with_states:
         raise ValueError(
             "This model returns no hidden states; name its modules in layers."
         )
@@ -82,57 +100,95 @@ def choose_sites(
         raise ValueError(
             "Found no layer with one row for each input; name some in layers."
         )
-    return Choice(runner, sites, survey, trace)
+    return Choice(runner, sites, survey, trace, list(left_out(unread)))
 
 
-def find_places(trace: Trace, patterns: Sequence[str] | None) -> dict[str, Place]:
+def find_places(trace: Trace, patterns: Sequence[str] | None) -> dict[Name, Place]:
     """Return the places that patterns match, or without any the default ones."""
     model = trace.runner.model
     if patterns is not None:
-        return _named_places(patterns, trace)
+        return {
+            name: place
+            for pattern in patterns
+            for name, place in _places_matching(pattern, trace)
+        }
     if is_hugging_face(model):
-        places = {n: p for n, p in trace.states.items() if not n.startswith("decoder_")}
+        states = trace.states.items()
+        places = {Name(n): p for n, p in states if not n.startswith("decoder_")}
     else:
-        blocks = set(_blocks(model)) or {""}
-        called = [name for name, side in trace.n_calls if side == "output"]
-        places = _usable([name for name in called if name in blocks], trace)
+        places = {name: name.place for name in default_names(trace)}
     if trace.error is not None and not (places and is_hugging_face(model)):
         explain(trace.error, trace)
     return places
 
 
-def is_state(pattern: str, runner: Runner) -> bool:
-    """Tell whether a pattern asks for hidden states, and not for modules."""
-    return pattern.startswith(STATE_PREFIXES) and not (
-        outermost_hugging_face(runner.model) == [] or pattern in runner.modules
-    )
-
-
-def _usable(names: Iterable[str], trace: Trace) -> dict[str, Place]:
-    return {name: Place(name) for name in names if not trace.problem(Place(name))}
-
-
-def _named_places(patterns: Sequence[str], trace: Trace) -> dict[str, Place]:
-    """Return the places that patterns match, in the order asked."""
-    places: dict[str, Place] = {}
-    for pattern in patterns:
-        if is_state(pattern, trace.runner):
-            places |= _states_matching(pattern, trace)
+def _all_places(trace: Trace) -> dict[Name, Place]:
+    """Return the states, and each tensor of each module's first and last call."""
+    places = {Name(name): place for name, place in trace.states.items()}
+    for (module, side), n_calls in trace.n_calls.items():
+        if side != "output" or not module:
             continue
-        suffix = INPUT_SUFFIX if pattern.endswith(INPUT_SUFFIX) else ""
-        for name in select_layers(
-            pattern.removesuffix(suffix), list(trace.runner.modules)
-        ):
-            place = Place(name, "input" if suffix else "output")
-            if trace.error is not None and not trace.n_calls[name, place.side]:
-                explain(trace.error, trace)
-            if problem := trace.problem(place):
-                raise ValueError(f"Layer {name!r} {problem}.")
-            places[name + suffix] = place
+        # After an error, the last call is not known.
+        calls = [None] if n_calls == 1 else ["0"] if trace.error else ["0", "-1"]
+        for first in (Name(module, call) for call in calls):
+            places |= {n: n.place for n in [first, *further_tensors(first, trace)]}
+    if trace.error is not None and not places:
+        explain(trace.error, trace)
     return places
 
 
-def _states_matching(pattern: str, trace: Trace) -> dict[str, Place]:
+def wants_states(patterns: Sequence[str] | None, runner: Runner) -> bool:
+    """Tell whether any of the layers are hidden states."""
+    if patterns is None:
+        return is_hugging_face(runner.model)
+    return any(is_state(pattern, runner) for pattern in patterns)
+
+
+def is_state(pattern: str, runner: Runner) -> bool:
+    """Tell whether a pattern asks for hidden states, and not for modules."""
+    module = parse(pattern, runner.modules).module
+    return module.startswith(STATE_PREFIXES) and not (
+        outermost_hugging_face(runner.model) == [] or module in runner.modules
+    )
+
+
+def _places_matching(text: str, trace: Trace) -> Iterator[tuple[Name, Place]]:
+    """Yield the layers that one pattern stands for."""
+    modules = trace.runner.modules
+    pattern = parse(text, modules)
+    if is_state(text, trace.runner):
+        layer = pattern._replace(head=None).text
+        for state in _states_matching(layer, trace):
+            yield Name(state, head=pattern.head), trace.states[state]
+        return
+    for of_module in with_each_module(pattern, modules):
+        n_calls = trace.n_calls[of_module.module, of_module.side]
+        if trace.error is not None and not n_calls:
+            explain(trace.error, trace)
+        for of_call in with_each_call(of_module, n_calls):
+            for name in _with_each_tensor(of_call, trace):
+                yield name, name.place
+
+
+def _with_each_tensor(pattern: Name, trace: Trace) -> list[Name]:
+    """Return the name of each tensor that is meant, of those that one call returns."""
+    if not pattern.path:
+        return [pattern]
+    names = [pattern._replace(path=path) for path in trace.paths(pattern.place)]
+    if pattern.path == (EVERY,) and names:
+        return names
+    if trace.has_tensor(pattern.place):
+        return [pattern]
+    hint = ""
+    if outermost_hugging_face(trace.runner.model):
+        hint = " Attention patterns need a model with attn_implementation='eager'."
+    raise ValueError(
+        f"There is no tensor {pattern.key!r}. That module returns "
+        f"{[name.key for name in names]}.{hint}"
+    )
+
+
+def _states_matching(pattern: str, trace: Trace) -> list[str]:
     prefix = pattern.partition("hidden_")[0] + "hidden_"
     if not any(name.startswith(prefix) for name in trace.states):
         if trace.error is not None:
@@ -141,18 +197,23 @@ def _states_matching(pattern: str, trace: Trace) -> dict[str, Place]:
             raise ValueError(
                 "This model returns no hidden states; name its modules in layers."
             )
-    return {
-        name: trace.states[name] for name in select_layers(pattern, list(trace.states))
-    }
+    return select_layers(pattern, list(trace.states))
 
 
-def layouts_by_layer(layout: Any, names: Collection[str]) -> dict[str, Any]:
+def layouts_by_layer(
+    layout: Any, names: Collection[Name], modules: Collection[str]
+) -> dict[Name, Any]:
     """Return each layer's layout, or None, from a ``layout`` argument."""
     if not isinstance(layout, Mapping):
         return dict.fromkeys(names, layout)
     layouts = dict.fromkeys(names)
-    for pattern, of_pattern in layout.items():
-        layouts |= dict.fromkeys(select_layers(pattern, list(names)), of_pattern)
+    by_text = {name.text: name for name in names}
+    for pattern, of_pattern in zip(
+        map(layer_name, layout), layout.values(), strict=True
+    ):
+        found = [text for text in by_text if matches(text, pattern, modules)]
+        for text in found or select_layers(pattern, list(by_text)):
+            layouts[by_text[text]] = of_pattern
     return layouts
 
 
@@ -168,11 +229,12 @@ def _runner_for(model: Any, batch: Batch, patterns: Sequence[str] | None) -> Run
         kind: names[id(tower)] for kind, tower in towers.items() if is_fed(tower, batch)
     }
     for kind, name in fed.items():
-        starts = (f"{name}.", f"{name}:", f"{kind}_hidden_", "hidden_")
+        starts = (f"{name}.", f"{kind}_hidden_", "hidden_")
         if patterns is None:
             holds_all = len(fed) == 1
         else:
-            holds_all = all(p == name or p.startswith(starts) for p in patterns)
+            modules = (parse(pattern, whole.modules).module for pattern in patterns)
+            holds_all = all(f"{module}.".startswith(starts) for module in modules)
         if holds_all:
             return Runner(model, name)
     return whole
@@ -208,67 +270,4 @@ def _is_past_the_encoder(trace: Trace) -> bool:
     return any(
         module is model.get_encoder() and trace.n_calls[name, "output"]
         for name, module in trace.runner.modules.items()
-    )
-
-
-def _blocks(module: Any, prefix: str = "") -> Iterator[str]:
-    """Yield the top-level modules, opening those that hold a list of blocks."""
-    from torch import nn
-
-    lists = nn.ModuleList | nn.ModuleDict
-    children = list(module.named_children())
-    for name, child in children:
-        holds_a_list = any(isinstance(part, lists) for part in child.modules())
-        is_a_stack = isinstance(child, nn.Sequential) and not isinstance(
-            module, nn.Sequential
-        )
-        is_the_whole = len(children) == 1 and any(True for _ in child.children())
-        if (holds_a_list or is_a_stack or is_the_whole) and not isinstance(
-            module, lists
-        ):
-            yield from _blocks(child, f"{prefix}{name}.")
-        elif not isinstance(child, nn.Dropout | nn.Flatten | nn.Identity):
-            yield prefix + name
-
-
-def as_patterns(layers: Any) -> list[str]:
-    """Return a ``layers`` argument as a list; None stands for all."""
-    single = isinstance(layers, str) or not isinstance(layers, Iterable)
-    patterns = ["*" if layers is None else layers] if single else list(layers)
-    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
-        raise ValueError(
-            f"layers must be a name, a pattern or a list of them, got {layers!r}."
-        )
-    return patterns
-
-
-def select_layers(layers: Any, known: Sequence[str]) -> list[str]:
-    """Return the known names that `layers` asks for, in the order asked."""
-    chosen = []
-    for pattern in as_patterns(layers):
-        found = (
-            [pattern] if pattern in known else [n for n in known if _fits(n, pattern)]
-        )
-        if not found:
-            near = get_close_matches(pattern, known, n=5, cutoff=0)
-            raise ValueError(
-                f"No layer matches {pattern!r}. The nearest names are {near}."
-            )
-        chosen += found
-    return list(dict.fromkeys(chosen))
-
-
-def matches(name: str, pattern: str) -> bool:
-    """Tell whether a name or pattern stands for a layer, which may be an input."""
-    is_alike = name.endswith(INPUT_SUFFIX) == pattern.endswith(INPUT_SUFFIX)
-    return name == pattern or (is_alike and _fits(name, pattern))
-
-
-def _fits(name: str, pattern: str) -> bool:
-    """Match part by part, so that a star never crosses a dot or takes the root."""
-    parts, wanted = name.split("."), pattern.split(".")
-    return (
-        bool(name)
-        and len(parts) == len(wanted)
-        and all(map(fnmatchcase, parts, wanted))
     )

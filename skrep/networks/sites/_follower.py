@@ -6,8 +6,8 @@ needless, or if it has no rows that could be taken.
 """
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,24 +24,19 @@ from ..running._call import Call, CallRunner
 from ..running._generation import Pace, noting_generations, present_generation
 from ..running._history import History, Step
 from ..running._hooks import Hooks, experimenting
+from ..running._markers import MarkerSearch
+from ..running._nested import map_tensors, unpack
 from ..running._padding import PaddingIds
-from ..running._places import (
-    COUPLING_SLACK,
-    Place,
-    Runner,
-    are_close,
-    is_sequence_first,
-    main_tensor,
-    map_tensors,
-    unpack,
-)
+from ..running._places import CallCounts, Place, Runner, is_sequence_first
+from ..running._shortcuts import COUPLING_SLACK, are_close
 from ..running._trace import body_of, towers_of
 from ._axis_survey import AxisSurvey
-from ._choose import INPUT_SUFFIX, as_patterns, choose_sites, is_state, select_layers
+from ._choose import choose_sites, is_state
+from ._names import EVERY, Name, as_patterns, parse, with_each_call, with_each_module
 from ._positions import ALL, Index, Position, Role, Selection
 from ._site import Site
 from ._whole_call import whole_call_writers
-from ._writer import SurveyedWriter, Writer
+from ._writer import SurveyedWriter, Writer, counted_from_last
 
 
 class ModelPart(NamedTuple):
@@ -52,9 +47,10 @@ class ModelPart(NamedTuple):
     is_encoder: bool = False  # of an encoder-decoder
     is_for_media: bool = False  # whether it prepares images or sounds for a decoder
 
-    def local_name(self, layer: str) -> str:
+    def local_name(self, state: Name) -> Name:
         """Return a state's name in a call of this part, in which a tower is alone."""
-        return layer if self.prefix == "decoder_" else layer.removeprefix(self.prefix)
+        prefix = "" if self.prefix == "decoder_" else self.prefix
+        return state._replace(module=state.module.removeprefix(prefix))
 
     def user_name(self, layer: str) -> str:
         """Undo `local_name`."""
@@ -125,6 +121,8 @@ class ThreadState:
         self.hooks = Hooks()
         self.is_running = False
         self.unreached: set[str] = set()
+        # For calls that are read with their rows first, and with their positions first.
+        self.searches = [MarkerSearch(), MarkerSearch()]
 
     def end(self) -> None:
         """End the present pass."""
@@ -139,7 +137,9 @@ class Follower:
     its own. So each of them is a part.
     """
 
-    def __init__(self, block: Block, part: ModelPart, layers: list[str] | None) -> None:
+    def __init__(
+        self, block: Block, part: ModelPart, layers: list[Name] | None
+    ) -> None:
         self.block = block
         self.part = part
         self.layers = layers
@@ -148,7 +148,7 @@ class Follower:
         self.positions_first = is_sequence_first(self.module)
         self.threads: dict[int, ThreadState] = {}
         # Calls with other arguments may take another way through the model.
-        self._writers: dict[frozenset[str], list[Writer]] = {}
+        self._writers: dict[tuple[Any, ...], list[Writer]] = {}
         self._are_calls_whole = block.keeps_calls_whole or block.layout is not None
         self._padding = PaddingIds(block.model)
 
@@ -157,10 +157,9 @@ class Follower:
         hooks.add(self.block.model, "input", self._note_ids)
         hooks.add(self.module, "input", self._start)
         for layer in self.layers or ():
-            if (name := layer.removesuffix(INPUT_SUFFIX)) in self.modules:
-                hooks.add(
-                    self.modules[name], "input", partial(self._check_running, layer)
-                )
+            if layer.module in self.modules:
+                check = partial(self._check_running, layer.text)
+                hooks.add(self.modules[layer.module], "input", check)
 
     def _thread(self) -> ThreadState:
         if threading.get_ident() not in self.threads:
@@ -178,7 +177,7 @@ class Follower:
     def _start(self, args: Any, kwargs: Any) -> Any:
         thread = self._thread()
         thread.end()  # an interrupt skips the end of a pass
-        call = Call(self.module, args, kwargs, self.positions_first)
+        call = self._read_call(args, kwargs, self.positions_first)
         call, writers = self._writers_for(call, args, kwargs)
         step = thread.history.advance(call)
         self._check_tokens_are_known(call, step)
@@ -201,20 +200,68 @@ class Follower:
             return map_tensors((args, kwargs), lambda key, tensor: tensor.clone())
         return None
 
+    def _read_call(self, args: Any, kwargs: Any, positions_first: bool) -> Call:
+        """Return a call, with what marks its padding."""
+        call = Call(self.module, args, kwargs, positions_first)
+        if self._are_calls_whole and call.ids is None and not call.is_packed:
+            # No experiment will tell the order, but a mask has the rows of its inputs.
+            other = Call(self.module, args, kwargs, not positions_first)
+            call = max(call, other, key=lambda each: len(each.batch.tensors))
+        search = self._thread().searches[call.positions_first]
+        if not call.is_packed and search.open_keys(call.batch):
+            runner = CallRunner(self.block.model, self.part.name, call)
+            search.examine(call.batch, runner, keeps_rows=self._are_calls_whole)
+        call.mark_padding(search)
+        return call
+
     def _writers_for(
         self, call: Call, args: Any, kwargs: Any
     ) -> tuple[Call, list[Writer]]:
         """Return a call as it is best read, and the layers that it reaches."""
         self._are_calls_whole |= call.is_packed
-        if self._key(call) not in self._writers:
-            call, writers = self._find_writers(call, args, kwargs)
+        layers = self._layers_of(call)
+        if self._key(call, layers) not in self._writers:
+            call, writers = self._find_writers(call, args, kwargs, layers)
             self.positions_first = call.positions_first
-            self._writers[self._key(call)] = writers
+            self._writers[self._key(call, layers)] = writers
             warn_of(self.block.selection.cautions(call.batch))
-        return call, self._writers[self._key(call)]
+        writers = self._writers[self._key(call, layers)]
+        counts = self._count_calls(call, counted_from_last(writers))
+        return call, [writer.in_pass(counts) for writer in writers]
 
-    def _key(self, call: Call) -> frozenset[str]:
-        return frozenset(() if self._are_calls_whole else call.batch.tensors)
+    def _key(self, call: Call, layers: Sequence[str] | None) -> tuple[Any, ...]:
+        arguments = frozenset(() if self._are_calls_whole else call.batch.tensors)
+        return arguments, call.batch.found, *(layers or ())
+
+    def _layers_of(self, call: Call) -> list[str] | None:
+        """Return the layers of a call, whose loops may differ from the last one's."""
+        if self.layers is None:
+            return None
+        points = {(n.module, n.side) for n in self.layers if n.call == EVERY}
+        counts = self._count_calls(call, points)
+        names = []
+        for name in self.layers:
+            n_calls = counts[name.module, name.side]
+            names += with_each_call(name, n_calls) if name.call == EVERY else [name]
+        return [name.text for name in names]
+
+    def _count_calls(
+        self, call: Call, points: Collection[tuple[str, str]]
+    ) -> CallCounts:
+        if not points:
+            return Counter()
+        with self._trying():
+            runner = CallRunner(self.block.model, self.part.name, call)
+            return runner.count_calls(call.batch, points)
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        """Run trial passes, which leave no trace in the user's own."""
+        import torch
+
+        model = self.block.model
+        with experimenting(), evaluating(model), torch.random.fork_rng(devices=[]):
+            yield
 
     @property
     def _counted_positions(self) -> list[Position]:
@@ -257,7 +304,7 @@ class Follower:
     def _arrive(self, thread: ThreadState, visit: Visit, value: Any) -> None:
         """Note that a pass has reached a layer, and check the positions against it."""
         thread.unreached.discard(visit.name)
-        tensor, _ = unpack(main_tensor(value))
+        tensor, _ = unpack(visit.writer.place.tensor_in(value))
         if tensor is None:
             raise ValueError(f"Layer {visit.name!r} has no tensor.")
         site, batch = visit.writer.locate(tensor, visit.step.batch)
@@ -287,36 +334,37 @@ class Follower:
             )
 
     def _find_writers(
-        self, call: Call, args: Any, kwargs: Any
+        self, call: Call, args: Any, kwargs: Any, layers: Sequence[str] | None
     ) -> tuple[Call, list[Writer]]:
-        import torch
-
         model = self.block.model
-        with experimenting(), evaluating(model), torch.random.fork_rng(devices=[]):
+        with self._trying():
             if not self._are_calls_whole:
                 try:
-                    return self._find_by_experiments(args, kwargs)
+                    return self._find_by_experiments(args, kwargs, layers)
                 except Exception:
                     # The rows of a user's own model may belong together.
                     if is_hugging_face(self.module):
                         raise
                     self._are_calls_whole = True
             runner = CallRunner(model, self.part.name, call)
-            return call, whole_call_writers(runner, self.layers, self.block.layout)
+            return call, whole_call_writers(runner, layers, self.block.layout)
 
-    def _find_by_experiments(self, args: Any, kwargs: Any) -> tuple[Call, list[Writer]]:
+    def _find_by_experiments(
+        self, args: Any, kwargs: Any, layers: Sequence[str] | None
+    ) -> tuple[Call, list[Writer]]:
         """Try the inputs with rows first, and then with positions first."""
         model = self.block.model
         errors = []
         for positions_first in (self.positions_first, not self.positions_first):
-            call = Call(self.module, args, kwargs, positions_first)
+            call = self._read_call(args, kwargs, positions_first)
             runner = CallRunner(model, self.part.name, call)
             try:
-                choice = choose_sites(model, call.sample(), self.layers, runner=runner)
+                choice = choose_sites(model, call.sample(), layers, runner=runner)
                 _check_rows_are_apart(choice.survey, Place(self.part.name))
             except Exception as error:
                 errors.append(error)
             else:
+                warn_of(choice.cautions)
                 return call, [SurveyedWriter(choice, site) for site in choice.sites]
         errors[0].add_note(
             "skrep was finding the layer's axes, by running two of the rows of this "
@@ -325,31 +373,33 @@ class Follower:
         raise errors[0]
 
 
-def _layers_by_part(block: Block) -> dict[ModelPart, list[str] | None]:
+def _layers_by_part(block: Block) -> dict[ModelPart, list[Name] | None]:
     """Return the layers that lie in each part. None stands for the default ones."""
     runner = Runner(block.model)
     if block.layers is None and not is_hugging_face(block.model):
         return {ModelPart(""): None}
     parts = _parts(runner)
     found: dict[ModelPart, Any] = defaultdict(list)
-    for pattern in as_patterns("hidden_*" if block.layers is None else block.layers):
-        if is_state(pattern, runner):
-            part = _part_with_state(runner, parts, pattern)
+    for text in as_patterns("hidden_*" if block.layers is None else block.layers):
+        pattern = parse(text, runner.modules)
+        if is_state(text, runner):
+            part = _part_with_state(runner, parts, pattern.module)
             found[part].append(part.local_name(pattern))
             continue
-        suffix = INPUT_SUFFIX if pattern.endswith(INPUT_SUFFIX) else ""
-        names = select_layers(pattern.removesuffix(suffix), list(runner.modules))
-        for name in names:
+        for name in with_each_module(pattern, runner.modules):
             around = [
                 part
                 for part in parts
-                if name.startswith(f"{part.name}.")
-                or (part.is_for_media and name + suffix == part.name)
+                if name.module.startswith(f"{part.name}.")
+                or (
+                    part.is_for_media
+                    and (name.module, name.side) == (part.name, "output")
+                )
             ]
             part = max(
                 around, key=lambda candidate: len(candidate.name), default=ModelPart("")
             )
-            found[part].append(name + suffix)
+            found[part].append(name)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..._inputs._options import check_int, check_option
@@ -47,6 +48,8 @@ class Splitter:
 
     def count_parts(self, site: Site, trace: Trace) -> int:
         """Return the number of parts of one layer."""
+        if site.head_units is not None:
+            raise ValueError(f"Layer {site.name} is one head, so leave split out.")
         width = site.shape[-1] if site.shape else 0
         split = self.split
         n_parts = split if isinstance(split, int) else self._count_heads(site, trace)
@@ -64,12 +67,24 @@ class Splitter:
             )
         return n_parts
 
+    def one_head(self, site: Site, trace: Trace, head: int) -> Site:
+        """Return the site of one of a layer's parts."""
+        n_parts = self.count_parts(site, trace)
+        if head >= n_parts:
+            raise ValueError(
+                f"There is no head {site.name}, since that layer has {n_parts}. Heads "
+                "count from 0."
+            )
+        width = site.shape[-1] // n_parts
+        units = slice(head * width, (head + 1) * width)
+        return replace(site, shape=(*site.shape[:-1], width), head_units=units)
+
     def _count_heads(self, site: Site, trace: Trace) -> int | None:
         attention = _attention_around(site.place, trace)
         if attention is None or not site.shape:
             return None
         *firsts, last = attention.projections
-        place, width = site.place, site.shape[-1]
+        place, width = site.place._replace(call=0), site.shape[-1]
         if place == Place(last, "input") or _returns_heads(place, attention, trace):
             return attention.n_heads
         is_separate = len(attention.projections) >= N_SEPARATE_PROJECTIONS

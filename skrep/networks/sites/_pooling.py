@@ -1,6 +1,7 @@
 """Reduce a site's values to one row for each input, leaving padding out."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from ..._core._types import Array
 from ..._inputs._arrays import unwrap
 from ..._inputs._options import takes_second_argument
 from ..running._batch import Batch
-from ..running._tokens import Tokens
 from ._positions import ALL, OneOfEach, Position, Selection
 from ._reader import Reader, SiteValues
 from ._site import Site
@@ -92,23 +92,38 @@ def selected(reading: SiteValues, positions: Iterable[Position]) -> SiteValues:
     positions = list(positions)
     if ALL in positions or not site.position_axes():
         return reading
+    if site.pattern_axes:
+        return _selected_queries(reading, positions)
     is_real = real_places(site, tensor, reading.mask)
-    tokens = site.tokens_in(batch, is_real) or Tokens(is_real)
-    chosen = np.any(
-        [position.select(tokens, batch.rows) for position in positions], axis=0
-    )
+    if tokens := site.tokens_in(batch, is_real):
+        by_place = [position.select(tokens, batch.rows) for position in positions]
+        chosen = tokens.placed(np.any(by_place, axis=0), is_real)
+    else:
+        each = [p.select_without_tokens(is_real, site, batch) for p in positions]
+        chosen = np.any(each, axis=0)
     axes = (0, *site.position_axes())
     shape = [size if axis in axes else 1 for axis, size in enumerate(tensor.shape)]
-    mask = torch.from_numpy(tokens.placed(chosen, is_real).reshape(shape))
+    mask = torch.from_numpy(chosen.reshape(shape))
     return reading._replace(mask=mask.to(tensor.device))
+
+
+def _selected_queries(reading: SiteValues, positions: Iterable[Position]) -> SiteValues:
+    """Select among an attention pattern's queries, each of which keeps its keys."""
+    site, mask = reading.site, reading.mask
+    queries, _ = site.pattern_axes
+    of_queries = reading._replace(
+        site=replace(site, positions=(queries,)),
+        mask=None if mask is None else mask.any(-1, keepdim=True),
+    )
+    chosen = selected(of_queries, positions).mask
+    return reading._replace(mask=chosen if mask is None else chosen & mask)
 
 
 def at_position(reading: SiteValues, position: Position) -> Array:
     """Return each row's mean over the tokens that a position selects."""
     values, is_chosen = by_position(selected(reading, [position]))
-    return unwrap(
-        _over_positions(values, is_chosen, "first" if position.is_single else "mean")
-    )
+    is_one = position.is_single and not reading.site.pattern_axes
+    return unwrap(_over_positions(values, is_chosen, "first" if is_one else "mean"))
 
 
 def positions_by_site(

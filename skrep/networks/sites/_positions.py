@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -16,10 +17,13 @@ from ..running._feed import Feed
 from ..running._hooks import experimenting
 from ..running._padding import configured_ids
 from ..running._tokens import ROLES, SPECIAL_MARK, UNKNOWN_ID, Tokens
+from ..running._trace import towers_of
 from ..text._chats import Template
 from ..text._encode import encode_texts
 from ..text._markup import special_ids
 from ._choose import choose_sites
+from ._images import find_added_tokens, images_in
+from ._site import Site
 
 FORMS = (
     "positions must be 'all', 'first', 'last', 'content', 'user', 'assistant', "
@@ -45,6 +49,10 @@ class Position:
                 f"{rows[is_empty][0]}.{self._hint()}"
             )
         return chosen
+
+    def select_without_tokens(self, is_real: Array, site: Site, batch: Batch) -> Array:
+        """Do the same for a layer whose positions are not those of any input."""
+        return self.select(Tokens(is_real), batch.rows)
 
     def check_rows(self, n_rows: int) -> None:
         """Refuse a rule that was given row by row, for another number of rows."""
@@ -207,12 +215,16 @@ class Phase(Position):
 
 
 class Content(Position):
-    """The tokens that are neither special nor the first that a decoder reads."""
+    """The tokens that are neither special nor the first that a decoder reads.
+
+    Of an image, they are the patches.
+    """
 
     name = "content"
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.is_decoder = looks_only_back(model)
+        self.model = model
+        self._added_tokens: dict[Any, dict[int, Array]] = {}  # by the images' shapes
         self.has_tokenizer = tokenizer is not None
         self.special_ids = (
             special_ids(tokenizer)
@@ -220,9 +232,37 @@ class Content(Position):
             else configured_ids(model, "bos", "eos", "pad")
         )
 
+    @cached_property
+    def is_decoder(self) -> bool:
+        """Whether each token sees only those before it."""
+        return looks_only_back(self.model)
+
+    def select_without_tokens(self, is_real: Array, site: Site, batch: Batch) -> Array:
+        shapes = tuple(batch.tensors[key].shape[1:] for key in images_in(batch))
+        has_text = any(tokens.ids is not None for tokens in batch.tokens.values())
+        is_mixed = (
+            has_text and len(towers_of(getattr(self.model, "base_model", None))) < 2
+        )
+        if not shapes or is_mixed:
+            return super().select_without_tokens(is_real, site, batch)
+        if shapes not in self._added_tokens:
+            self._added_tokens[shapes] = find_added_tokens(self.model, batch)
+        added = self._added_tokens[shapes]
+        n_positions = is_real.shape[1]
+        if len(site.position_axes()) > 1:  # a grid has only patches
+            return is_real
+        if n_positions in added:
+            return is_real & ~added[n_positions]
+        if added and n_positions not in [(~each).sum() for each in added.values()]:
+            raise ValueError(
+                f"No experiment tells which of the {n_positions} positions of layer "
+                f"{site.name!r} are patches. Pass a slice as positions."
+            )
+        return is_real
+
     def _choose(self, tokens: Tokens, rows: Array) -> Array:
-        is_decoder = self.is_decoder or tokens.is_of_decoder
         is_special = np.isin(_known_ids(tokens, self), self.special_ids)
+        is_decoder = self.is_decoder or tokens.is_of_decoder
         if SPECIAL_MARK in tokens.marks:
             is_special |= tokens.marks[SPECIAL_MARK]
         elif not (self.has_tokenizer or is_decoder):

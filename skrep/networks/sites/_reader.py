@@ -1,12 +1,14 @@
 """Read sites batch by batch, so that each row is what its input would give alone.
 
-Batching is only an optimisation. It is checked against a row that is run by itself, and
-given up step by step where the check fails.
+Batching is only an optimisation. It is checked against rows that are run by themselves,
+and given up step by step where the check fails.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from enum import IntEnum
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,8 +18,18 @@ from ..._core._wording import listing
 from ...exceptions import Caution, warn_of
 from ..running._batch import WHOLE_BATCHES, Batch, InputAxis
 from ..running._limits import check_length
-from ..running._places import COUPLING_SLACK, Place, Runner, are_close, unpack
+from ..running._nested import unpack
+from ..running._padding import axes_padded_with_zeros, way_out
+from ..running._places import Place, Runner
+from ..running._shortcuts import (
+    COUPLING_SLACK,
+    ShortcutFailed,
+    Shortcuts,
+    are_close,
+    spots,
+)
 from ._choose import choose_sites
+from ._heads import Splitter
 from ._site import PaddingUnknown, Site, along
 
 T = TypeVar("T")
@@ -46,13 +58,21 @@ class Reader:
     """The chosen sites of one model, and how far batching has been shown to be safe."""
 
     def __init__(
-        self, model: Any, first: Batch, layers: Any, layout: Any = None
+        self,
+        model: Any,
+        first: Batch,
+        layers: Any,
+        layout: Any = None,
+        *,
+        splitter: Splitter | None = None,
+        batching: Shortcuts[Batching] | None = None,
     ) -> None:
         try:
-            self.choice = choose_sites(model, first, layers, layout)
+            self.choice = choose_sites(model, first, layers, layout, splitter=splitter)
         except (IndexError, RuntimeError) as error:
             error.add_note(WHOLE_BATCHES)
             raise
+        warn_of(self.choice.cautions, stacklevel=5)
         self.runner = self.choice.runner
         self.sites = self.choice.sites
         survey = self.choice.survey
@@ -65,12 +85,14 @@ class Reader:
         self.takes_one_row = survey.takes_one_row
         # No experiment can shorten an axis of one position.
         self._untried = [axis for axis in self.fixed if first.size(axis) == 1]
-        self.batching = Batching.PADDED
-        # The most padding that a row has been checked with, or -1 before any check.
-        self._checked_padding = -1
+        self._keep_padding_of_odd_lengths(first)
+        self.batching = batching or Shortcuts(Batching)
+        self._is_known_to_run_alone = False
+        n_calls = self.choice.trace.n_calls
+        self._has_steps = any(n_calls[site.place.point] > 1 for site in self.sites)
         self.is_random = bool(survey.random)
-        if self.is_random:
-            self.batching = Batching.EQUAL_LENGTHS  # since nothing can be checked
+        if self.is_random and self.batching.way == Batching.PADDED:
+            self.batching.give_up()  # since nothing can be checked
         # A random place that gives no row for each input is not among the sites.
         if names := [site.name for site in self.sites if site.place in survey.random]:
             caution = Caution(
@@ -82,6 +104,31 @@ class Reader:
             )
             warn_of([caution], stacklevel=5)
 
+    def _keep_padding_of_odd_lengths(self, first: Batch) -> None:
+        """Stop cutting an axis that must hold whole patches, if its rows do not."""
+        survey = self.choice.survey
+        for axis in list(self.movable):
+            size = first.size(axis)
+            lengths = set(first.extents(axis)[1].tolist()) - {size}
+            takes = partial(survey.takes_size, axis)
+            if lengths and not takes(size - 1) and not all(map(takes, lengths)):
+                self._keep_padding(axis)
+
+    def _keep_padding(self, axis: InputAxis) -> None:
+        self.movable.remove(axis)
+        self.fixed.append(axis)
+
+    def refuse_unmarked_padding(self, rows: Batch) -> None:
+        """Refuse layers whose positions seem to include padding that nothing marks."""
+        survey, trace = self.choice.survey, self.choice.trace
+        for axis, site in product(axes_padded_with_zeros(rows), self.sites):
+            if survey.follows(site, axis, trace):
+                name = f"inputs[{axis.key!r}]" if axis.key else "inputs"
+                raise ValueError(
+                    f"The rows of {name} seem to be padded with zeros, which no input "
+                    f"marks, so they would count in layer {site.name!r}. {way_out()}"
+                )
+
     def keep_padding_needed_by(self, runner: Runner) -> None:
         """Stop cutting the padding of axes that a whole pass takes at one size only."""
         pair = self.choice.survey.pair
@@ -90,37 +137,55 @@ class Reader:
             try:
                 runner.run(pair.cropped(axis, shorter_size))
             except Exception:  # a refusal is the experiment's answer
-                self.movable.remove(axis)
-                self.fixed.append(axis)
+                self._keep_padding(axis)
 
     def is_outgrown_by(self, batch: Batch) -> bool:
         """Tell whether a batch can show what the first one was too short for."""
         return any(batch.size(axis) > 1 for axis in self._untried)
 
     def read(
-        self, batch: Batch, reduce: Callable[[SiteValues], T]
+        self, batch: Batch, reduce: Callable[[SiteValues], T], *, is_late: bool = False
     ) -> list[tuple[Array, dict[str, T]]]:
-        """Return each site's reduced values, for each set of rows that ran together."""
+        """Return each site's reduced values, for each set of rows that ran together.
+
+        The first batch that `is_late` in its job is checked too.
+        """
         for axis in self.movable:
             batch = batch.padded_on_the_right(axis)
-        while True:
-            try:
-                parts = [
-                    self._read_rows(batch, rows, reduce) for rows in self._cut(batch)
-                ]
-            except PaddingUnknown as error:
-                if self.batching != Batching.PADDED:
-                    raise ValueError(str(error)) from None
-            except _DiffersFromAlone:
-                pass
-            else:
-                return parts
-            self.batching = Batching(self.batching + 1)
-            self._checked_padding = -1
-            if self.batching == Batching.SINGLE_ROWS:
-                self._check_rows_can_run_alone(batch)
+        return self.batching.take(
+            partial(self._read_parts, batch, reduce), [is_late, *self._kinds_of(batch)]
+        )
 
-    def _check_rows_can_run_alone(self, batch: Batch) -> None:
+    def _kinds_of(self, batch: Batch) -> Iterator[Hashable]:
+        """Yield what may make a batch go wrong where earlier ones have not."""
+        yield "rows", batch.n_rows.bit_length()
+        lengths = self._lengths(batch)
+        # A little padding may do too little harm to show, so much more is checked anew.
+        yield "padding", int(_padding(lengths).max()).bit_length()
+        if self._has_steps:  # a short row may lack one of them
+            yield "shortest", *lengths.min(axis=0).tolist()
+
+    def _read_parts(
+        self, batch: Batch, reduce: Callable[[SiteValues], T], is_checked: bool
+    ) -> list[tuple[Array, dict[str, T]]]:
+        if self.batching.way == Batching.SINGLE_ROWS:
+            self.check_rows_can_run_alone(batch)
+        parts = self._cut(batch)
+        checked = max(parts, key=len) if is_checked and not self.is_random else None
+        try:
+            return [
+                self._read_rows(batch, rows, reduce, rows is checked and len(rows) > 1)
+                for rows in parts
+            ]
+        except PaddingUnknown as error:
+            if self.batching.way != Batching.PADDED:
+                raise ValueError(str(error)) from None
+            raise ShortcutFailed from None
+
+    def check_rows_can_run_alone(self, batch: Batch) -> None:
+        """Refuse rows that depend on each other, or caution once that they do."""
+        if self._is_known_to_run_alone:
+            return
         dependence = "The model's rows depend on each other"
         if not self.takes_one_row:
             raise ValueError(
@@ -131,7 +196,8 @@ class Reader:
         if all(t.ndim < 3 and t.is_floating_point() for t in batch.tensors.values()):
             raise ValueError(f"{dependence}. {WHOLE_BATCHES} {alone}")
         message = f"{dependence}, so each is run alone. {WHOLE_BATCHES}"
-        warn_of([Caution("rows_run_alone", message)], stacklevel=8)
+        warn_of([Caution("rows_run_alone", message)], stacklevel=10)
+        self._is_known_to_run_alone = True
 
     def without_padding(self, batch: Batch) -> list[tuple[Array, Batch]]:
         """Return the rows of each length, with their numbers in the batch."""
@@ -149,10 +215,12 @@ class Reader:
     def _cut(self, batch: Batch) -> list[Array]:
         """Return the sets of rows that may run together."""
         rows = np.arange(batch.n_rows)
-        if self.batching == Batching.SINGLE_ROWS:
+        if self.batching.way == Batching.SINGLE_ROWS:
             return list(rows[:, None])
         return (
-            [rows] if self.batching == Batching.PADDED else self._equal_lengths(batch)
+            [rows]
+            if self.batching.way == Batching.PADDED
+            else self._equal_lengths(batch)
         )
 
     def _equal_lengths(self, batch: Batch) -> list[Array]:
@@ -172,39 +240,38 @@ class Reader:
         return batch
 
     def _read_rows(
-        self, whole: Batch, rows: Array, reduce: Callable[[SiteValues], T]
+        self,
+        whole: Batch,
+        rows: Array,
+        reduce: Callable[[SiteValues], T],
+        is_checked: bool,
     ) -> tuple[Array, dict[str, T]]:
         batch = self._trimmed(whole, rows)
-        lengths = self._lengths(batch)
-        padding = (lengths.max(axis=0) - lengths).sum(axis=1)
+        padding = _padding(self._lengths(batch))
         shortest = int(padding.argmax())
-        # A little padding may do too little harm to show, so much more is checked anew.
-        is_unchecked = padding[shortest] > 2 * self._checked_padding
-        needs_check = is_unchecked and len(rows) > 1 and not self.is_random
-
+        checked = dict.fromkeys([shortest, *spots(len(rows))] if is_checked else ())
+        in_batch: dict[int, dict[str, Any]] = {row: {} for row in checked}
         found = {}
-        in_batch = {}
 
         def keep(reading: SiteValues) -> None:
-            if needs_check:
-                in_batch[reading.site.name] = _real_values(reading, shortest)
+            for row, by_site in in_batch.items():
+                by_site[reading.site.name] = _real_values(reading, row)
             found[reading.site.name] = reduce(reading)
 
         self._visit(batch, rows, keep)
-        if needs_check:
-            alone = self._trimmed(batch, [shortest])
-            if padding[shortest]:
-                is_right = self._gives(alone, in_batch, 1)
+        for row, by_site in in_batch.items():
+            alone = self._trimmed(batch, [row])
+            if row == shortest and padding[row]:
+                is_right = self._gives(alone, by_site, 1)
             else:
                 # An untrained net can amplify the rounding of another batch size's
                 # kernels without bound. A batch of copies takes the same kernels.
-                copies = batch.take([shortest] * len(rows))
-                is_right = self._gives(alone, in_batch, COUPLING_SLACK) or self._gives(
-                    copies, in_batch, 1
+                copies = batch.take([row] * len(rows))
+                is_right = self._gives(alone, by_site, COUPLING_SLACK) or self._gives(
+                    copies, by_site, 1
                 )
             if not is_right:
-                raise _DiffersFromAlone
-            self._checked_padding = int(padding[shortest])
+                raise ShortcutFailed
         return rows, {site.name: found[site.name] for site in self.sites}
 
     def _gives(self, batch: Batch, expected: Mapping[str, Any], slack: float) -> bool:
@@ -260,12 +327,15 @@ class Reader:
         if by_place:
             site = next(iter(by_place.values()))[0]
             raise ValueError(
-                f"Layer {site.name!r} is not called for some of the inputs."
+                f"Layer {site.name!r} is not called for some of the inputs. Of a loop "
+                "over rows of unequal lengths, name only the steps that all rows have, "
+                "or count from the last, as in 'cell@-1'."
             )
 
 
-class _DiffersFromAlone(Exception):
-    """A row in a batch is not what it is by itself."""
+def _padding(lengths: Array) -> Array:
+    """Return each row's padding, if its batch is cut to the longest on every axis."""
+    return (lengths.max(axis=0) - lengths).sum(axis=1)
 
 
 def _real_values(reading: SiteValues, row: int) -> Any:

@@ -34,6 +34,21 @@ class Site:
     one_to_one: dict[int, InputAxis]
     # For each axis that starts with PEFT's virtual tokens, their number.
     n_virtual: dict[int, int]
+    # The axes whose padding reaches the layer, at places that no experiment tells.
+    unmapped: tuple[InputAxis, ...] = ()
+    # Of one head, the units that it has among those of the last axis.
+    head_units: slice | None = None
+
+    @property
+    def pattern_axes(self) -> tuple[int, ...]:
+        """Of an attention pattern, the axes of its queries and keys; else none."""
+        axes = tuple(axis for axis in self.positions or () if axis in self.one_to_one)
+        is_last = axes == (len(self.shape) - 1, len(self.shape))
+        if not is_last:
+            return ()
+        queries, keys = (self.one_to_one[axis] for axis in axes)
+        is_of_an_image = queries != keys and queries.inputs & keys.inputs
+        return () if is_of_an_image else axes
 
     def rows_first(self, tensor: Any, n_rows: int) -> Any:
         """Return a view with one entry for each input, and without virtual tokens."""
@@ -48,7 +63,7 @@ class Site:
         tensor = tensor.movedim(self.row_axis, 0)
         for axis, count in self.n_virtual.items():
             tensor = tensor.narrow(axis, count, tensor.shape[axis] - count)
-        return tensor
+        return tensor if self.head_units is None else tensor[..., self.head_units]
 
     def tokens_in(self, batch: Batch, is_real: Array) -> Tokens | None:
         """Return the tokens that the layer has one real position for, if any."""
@@ -63,6 +78,14 @@ class Site:
 
         The model takes the axes in `fixed` at one size only, so their padding stays.
         """
+        for input_axis in self.unmapped:
+            if not batch.is_real(input_axis).all():
+                raise PaddingUnknown(
+                    f"No experiment tells where layer {self.name!r}, whose rows have "
+                    f"the shape {self.shape}, holds the padding that "
+                    f"{input_axis.mask!r} marks. Pass inputs without padding, or a "
+                    "layout in which only that axis is 'position'."
+                )
         mask = None
         for axis, input_axis in self.masked_by.items():
             is_real = batch.is_real(input_axis)
@@ -70,7 +93,7 @@ class Site:
             if is_real.all():
                 continue
             if input_axis in fixed and input_size % size == 0:
-                is_real = is_real[:, :: input_size // size]
+                is_real = is_real.unflatten(1, (size, -1)).any(2)
             elif axis not in self.one_to_one or size != input_size:
                 raise PaddingUnknown(
                     f"Layer {self.name!r} has {size} positions, which a mask of "

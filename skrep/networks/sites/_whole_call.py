@@ -7,13 +7,14 @@ has only one reading. Its rows are those of its own row axis.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._inputs._torch import is_hugging_face
 from ..running._batch import Batch, InputAxis, input_axes
 from ..running._call import CallRunner
 from ..running._hooks import experimenting
 from ..running._places import Place
 from ..running._trace import Trace
-from ._choose import INPUT_SUFFIX, find_places, is_state, layouts_by_layer
+from ._choose import find_places, is_state, layouts_by_layer, wants_states
+from ._heads import Splitter
+from ._names import Name, parse
 from ._site import Site, named_positions, roles_for
 from ._writer import Writer
 
@@ -22,14 +23,22 @@ class WholeCallWriter(Writer):
     """A layer whose axes are read off its tensor, anew in each pass."""
 
     def __init__(
-        self, runner: CallRunner, name: str, place: Place, layout: str | None
+        self,
+        runner: CallRunner,
+        name: Name,
+        place: Place,
+        layout: str | None,
+        trace: Trace | None,
     ) -> None:
-        is_a_state = is_state(name, runner)
+        is_a_state = is_state(name.text, runner)
         is_in_place = is_a_state and place.side == "input"
-        super().__init__(runner.modules, name, place, is_in_place=is_in_place)
+        super().__init__(runner.modules, name.text, place, is_in_place=is_in_place)
         self.layout = layout
         self.is_a_state = is_a_state
         self.has_text = runner.call.ids is not None
+        self.trace = trace
+        self.head = name.head
+        self._splitter = Splitter("heads")
 
     def locate(self, tensor: Any, batch: Batch) -> tuple[Site, Batch]:
         """Return the site of a tensor, and the batch that has its rows."""
@@ -66,15 +75,9 @@ class WholeCallWriter(Writer):
             one_to_one,
             n_virtual={},
         )
+        if self.head is not None and self.trace is not None:
+            site = self._splitter.one_head(site, self.trace, self.head)
         return site, batch
-
-    def repeated_call(self) -> None:
-        """Refuse a module that runs again. No trial pass has ruled that out."""
-        if not self.is_a_state:
-            raise ValueError(
-                f"Layer {self.name!r} is called several times in a forward pass; "
-                "choose a module around it or inside it."
-            )
 
     def _roles(
         self, shape: Sequence[int], batch: Batch, tokens: Sequence[InputAxis]
@@ -117,40 +120,38 @@ def _match_axes(
 def whole_call_writers(
     runner: CallRunner, layers: Sequence[str] | None, layout: Any
 ) -> list[Writer]:
-    """Return the layers of a call. Only hidden states and defaults need a pass."""
-    wants_states = (
-        is_hugging_face(runner.model)
-        if layers is None
-        else any(is_state(layer, runner) for layer in layers)
-    )
-    if layers is None or wants_states:
-        trace = Trace(runner, runner.call.batch, with_states=wants_states)
+    """Return the layers of a call. A module's plain name needs no pass."""
+    with_states = wants_states(layers, runner)
+    names = [parse(layer, runner.modules) for layer in layers or ()]
+    are_plain = all(name.head is None and not name.path for name in names)
+    trace = None
+    if layers is None or with_states or not are_plain:
+        trace = Trace(runner, runner.call.batch, with_states=with_states)
         places = find_places(trace, layers)
         places |= _embeddings_as_read(places, trace)
+        if layers is None:
+            places = {n: p for n, p in places.items() if trace.is_like_first(p)}
     else:
-        places = {
-            layer: Place(layer.removesuffix(INPUT_SUFFIX), "input")
-            if layer.endswith(INPUT_SUFFIX)
-            else Place(layer)
-            for layer in layers
-        }
-    layouts = layouts_by_layer(layout, places)
+        places = {name: name.place for name in names}
+    layouts = layouts_by_layer(layout, places, runner.modules)
     for name, place in places.items():
         if place.state is not None:
             raise ValueError(
-                f"No module takes or returns {name!r}, and the call is run as it is. "
-                "Name a module in its place."
+                f"No module takes or returns {name.key!r}, and the call is run as it "
+                "is. Name a module in its place."
             )
     return [
-        WholeCallWriter(runner, name, place, layouts[name])
+        WholeCallWriter(runner, name, place, layouts[name], trace)
         for name, place in places.items()
     ]
 
 
-def _embeddings_as_read(places: Mapping[str, Place], trace: Trace) -> dict[str, Place]:
+def _embeddings_as_read(
+    places: Mapping[Name, Place], trace: Trace
+) -> dict[Name, Place]:
     """Move the first state to the first block, since later calls may add images."""
-    if "hidden_0" not in places or "hidden_1" not in trace.states:
+    first = Name("hidden_0")
+    if first not in places or "hidden_1" not in trace.states:
         return {}
     block = trace.states["hidden_1"]._replace(side="input")
-    is_its_input = trace.origins.get(block) == places["hidden_0"]
-    return {"hidden_0": block} if is_its_input else {}
+    return {first: block} if trace.origins.get(block) == places[first] else {}

@@ -1,19 +1,22 @@
 """Read or write a site during a forward pass that is run elsewhere."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..._core._device import is_tensor
 from ..running._batch import Batch, InputAxis
 from ..running._hooks import Hooks, experimenting
-from ..running._places import Place, main_tensor, map_tensors, unpack
+from ..running._nested import item_at, main_tensor, map_tensors, unpack, with_item
+from ..running._places import CallCounts, Place
 from ._choose import Choice
+from ._names import parse, several_calls, with_each_call
 from ._pooling import selected
 from ._positions import ALL, Position
 from ._reader import SiteValues
@@ -26,6 +29,7 @@ class Change(NamedTuple):
     # Maps a site and its values, with rows first, to new values of that shape.
     function: Callable[[Site, Any], Any]
     positions: Collection[Position]  # where the new values are used
+    on_writing: Callable[[], None] | None = None  # called if any position is written
 
 
 class Writer:
@@ -42,14 +46,25 @@ class Writer:
         self.fixed: Collection[InputAxis] = ()
         # The axis of the inputs that a state is cut to, if the model pads it inside.
         self.tokens: InputAxis | None = None
-        self.has_written = False
+        # The calls of its module in a pass, where the layer's name depends on those.
+        self.n_calls: int | None = None
+        self._parsed = parse(name, modules)
+        if self._parsed.call is None and self._parsed.module == place.module:
+            self.n_calls = 1
+
+    def in_pass(self, counts: CallCounts) -> Self:
+        """Return the writer for one pass, in which the last call has a number."""
+        if self.place.call >= 0:
+            return self
+        writer = copy(self)
+        writer.n_calls = counts[self.place.point]
+        with_each_call(self._parsed, writer.n_calls)  # refuses a pass that lacks it
+        writer.place = self.place._replace(call=writer.n_calls + self.place.call)
+        return writer
 
     def locate(self, tensor: Any, batch: Batch) -> tuple[Site, Batch]:
         """Return the site of the layer's tensor, and the batch that has its rows."""
         raise NotImplementedError
-
-    def repeated_call(self) -> None:
-        """Hear that the module runs again, after the call that holds the layer."""
 
     def add_edit(
         self, hooks: Hooks, batch: Batch, change: Change, *, is_first: bool = True
@@ -67,7 +82,7 @@ class Writer:
         """Add a hook that shows `visitor` the site's values in the next pass."""
 
         def read(value: Any) -> None:
-            tensor, is_real = unpack(main_tensor(value))
+            tensor, is_real = unpack(self.place.tensor_in(value))
             visitor(self._values(tensor.detach(), batch, is_real, needs_mask=True))
 
         self.add_hook(hooks, read)
@@ -81,8 +96,8 @@ class Writer:
 
         def on_output(value: Any) -> Any:
             number = next(calls)
-            if number > place.call:
-                self.repeated_call()
+            if number == self.n_calls:
+                raise ValueError(self._one_call_more())
             return hook(value) if number == place.call else None
 
         def on_input(args: Any, kwargs: Any) -> Any:
@@ -91,9 +106,19 @@ class Writer:
         on_side = on_input if place.side == "input" else on_output
         hooks.add(self.modules[place.module], place.side, on_side, **options)
 
+    def _one_call_more(self) -> str:
+        if self._parsed.call is None:
+            return several_calls(self._parsed, "several")
+        return (
+            f"The module of layer {self.name!r} runs more often than in a trial of "
+            "this pass, so its last call is not known beforehand. Count the calls "
+            "from 0."
+        )
+
     def _edit_inside(self, value: Any, batch: Batch, change: Change) -> Any:
-        """Return a module's arguments or output, with the main tensor edited."""
-        old = main_tensor(value)
+        """Return a module's arguments or output, with the layer's tensor edited."""
+        place = self.place
+        old = place.tensor_in(value)
         if not is_tensor(old):
             new = self._edit_packed(old, batch, change)
             old = old.data
@@ -102,9 +127,11 @@ class Writer:
         if self.is_in_place:
             old.copy_(new)
             return None
-        value = map_tensors(value, lambda key, tensor: new if tensor is old else tensor)
-        place = self.place
-        if place.side == "output":
+        item = map_tensors(
+            item_at(value, place.path), lambda key, t: new if t is old else t
+        )
+        value = with_item(value, place.path, item)
+        if place.side == "output" and place.path in [(), ("0",)]:
             return with_matching_state(self.modules[place.module], value)
         return value
 
@@ -149,7 +176,8 @@ class Writer:
                 f"The edit gives NaN or infinity in layer {self.name!r}, which "
                 f"holds {values.dtype}."
             )
-        self.has_written = self.has_written or where is None or bool(where.any())
+        if change.on_writing is not None and (where is None or where.any()):
+            change.on_writing()
         self._view(reading.site, edited, reading.batch).copy_(new)
         return edited
 
@@ -174,11 +202,17 @@ class Writer:
         return SiteValues(site, np.arange(len(values)), batch, values, mask, ())
 
 
+def counted_from_last(writers: Iterable[Writer]) -> set[tuple[str, str]]:
+    """Return the points whose calls must be counted before `Writer.in_pass`."""
+    return {writer.place.point for writer in writers if writer.place.call < 0}
+
+
 class SurveyedWriter(Writer):
     """A layer whose site was found by experiments."""
 
     def __init__(self, choice: Choice, site: Site) -> None:
-        returned = choice.trace.returned_states.get(site.name)
+        layer = parse(site.name, choice.runner.modules).module
+        returned = choice.trace.returned_states.get(layer)
         is_copy = returned is not None and not _is_inside(site.place, returned.module)
         self.site = site
         if returned is not None and is_copy:
@@ -203,7 +237,7 @@ class SurveyedWriter(Writer):
 def _source_of(site: Site, choice: Choice, body: str) -> Site:
     """Return the first site with the values of a state that is only a copy."""
     state = choice.survey.values[site.place]
-    n_calls: Counter[tuple[str, str]] = Counter()
+    n_calls: CallCounts = Counter()
     sources: list[Site] = []
 
     def arrive(name: str, side: str, value: Any) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,17 @@ from ._markup import Markup
 END = "skrep0end0 "
 NUMBERED_TEXT = re.compile(r"skrep0text(\d+)0x")
 
-# These would make the template return something other than one text.
-RESERVED_OPTIONS = {"tokenize", "return_dict", "return_assistant_tokens_mask"}
+# These would make the template give something other than the ids of one whole chat.
+RESERVED_OPTIONS = {
+    "tokenize",
+    "return_dict",
+    "return_assistant_tokens_mask",
+    "truncation",
+    "max_length",
+    "tokenizer_kwargs",
+}
+# With this, a control token in a message is encoded as the text that it is.
+SANITIZE = "sanitize_control_tokens"
 
 
 class Template:
@@ -30,7 +39,13 @@ class Template:
         self.tokenizer = tokenizer
         self.options = dict(options or {})
         if reserved := sorted(self.options.keys() & RESERVED_OPTIONS):
-            raise ValueError(f"template_options cannot set {reserved}.")
+            raise ValueError(
+                f"template_options cannot set {reserved}. To cut or encode chats in "
+                "your own way, pass what apply_chat_template returns as the inputs."
+            )
+        self._sanitizes = self.options.pop(SANITIZE, None)
+        if self._sanitizes is None:
+            self._sanitizes = getattr(tokenizer, SANITIZE, False)
 
     @cached_property
     def markup(self) -> Markup:
@@ -46,28 +61,49 @@ class Template:
             )
         _refuse_media(chat, name)
         try:
-            text = self._text(list(chat))
+            ids = self._ids(list(chat))
         except Exception as error:
             error.add_note(f"{name} could not be put into the tokenizer's template.")
             raise
-        encoded = self.tokenizer(text, add_special_tokens=False, verbose=False)
-        return np.array(encoded["input_ids"], dtype=int)
+        return np.array(ids, dtype=int)
+
+    def _ids(self, chat: list[Any]) -> list[int]:
+        if self._sanitizes:
+            encode = partial(
+                self.tokenizer.apply_chat_template, chat, return_dict=False
+            )
+            options = self.options | {"return_tensors": None, "padding": False}
+            if encode(**options, **{SANITIZE: True}) != encode(
+                **options, **{SANITIZE: False}
+            ):
+                return encode(**self._ending(chat) | options | {SANITIZE: True})
+        text = self._text(chat)
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
+
+    def _ending(self, chat: list[Any]) -> dict[str, bool]:
+        """Return the options that end a chat where the assistant goes on."""
+        last = chat[-1]
+        if last["role"] != "assistant":
+            is_continued = self.options.get("continue_final_message")
+            return {"add_generation_prompt": not is_continued}
+        is_chosen = "continue_final_message" in self.options or self.options.get(
+            "add_generation_prompt"
+        )
+        if is_chosen or last.get("tool_calls") or last.get("content") is None:
+            return {}
+        return {"continue_final_message": True}
 
     def _render(self, chat: Sequence[Any], **defaults: Any) -> str:
         options = defaults | self.options
         return self.tokenizer.apply_chat_template(chat, tokenize=False, **options)
 
     def _text(self, chat: list[Any]) -> str:
+        if "continue_final_message" not in (options := self._ending(chat)):
+            return self._render(chat, **options)
         *earlier, last = chat
-        is_chosen = "continue_final_message" in self.options or self.options.get(
-            "add_generation_prompt"
-        )
-        if last["role"] != "assistant":
-            is_continued = self.options.get("continue_final_message")
-            return self._render(chat, add_generation_prompt=not is_continued)
-        content = last.get("content")
-        if is_chosen or last.get("tool_calls") or content is None:
-            return self._render(chat)
+        content = last["content"]
         # continue_final_message would refuse a reply whose reasoning is laid out anew.
         ending = END if isinstance(content, str) else [{"type": "text", "text": END}]
         marked = {**last, "content": content + ending}

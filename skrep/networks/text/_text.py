@@ -1,6 +1,6 @@
 """Run a Hugging Face model on texts, and pool the pieces of each span."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from .._store import collect
 from ..running._batch import Batch
 from ..running._feed import PaddedRows
 from ..running._limits import length_limit
+from ..sites._names import result_name
 from ..sites._pooling import by_position
 from ..sites._positions import looks_only_back
 from ..sites._reader import Reader, SiteValues
@@ -94,15 +95,20 @@ def extract_texts(
             reduce = partial(_pool_pieces, windows=some, pooling=pooling)
             parts = reader.read(as_batch([window.ids for window in some]), reduce)
             rows = [some[i].rows for numbers, _ in parts for i in numbers]
-            joined = {n: torch.cat([part[n] for _, part in parts]) for n in parts[0][1]}
+            joined = {
+                result_name(n): torch.cat([part[n] for _, part in parts])
+                for n in parts[0][1]
+            }
             return Output(joined, np.concatenate(rows))
 
         def identify() -> str:
             spans = [(w.ids, w.rows, [p.tolist() for p in w.pieces]) for w in windows]
             return fingerprint(fingerprint_of_model(model), spans, str(pooling), size)
 
-        starts = progress(range(0, len(windows), size), verbose, "Extracting")
-        jobs = (Job(partial(run, windows[start : start + size])) for start in starts)
+        def jobs() -> Iterator[Job]:
+            for start in progress(range(0, len(windows), size), verbose, "Extracting"):
+                yield Job(partial(run, windows[start : start + size]))
+
         n_rows = sum(len(window.rows) for window in windows)
         return collect(jobs, n_rows, out, dtype, identify=identify)[0]
 

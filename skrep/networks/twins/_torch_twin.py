@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -27,6 +27,9 @@ CALIBRATION_ROWS = 64
 
 # As many as torch itself runs when it adds a spectral norm.
 N_POWER_ITERATIONS = 15
+
+# In a matrix that was drawn, nearly all entries differ from those of its first row.
+MIN_SHARE_UNLIKE = 0.8
 
 # What adapters and the compiler put into the name of a parameter that they wrap.
 WRAPPERS = ("base_layer.", "original_module.", "_orig_mod.")
@@ -144,12 +147,23 @@ def _from_config(model: Any) -> Any:
             )
         if old.is_meta:  # offloaded
             continue
-        varies = new[name].requires_grad and old.numel() and old.min() < old.max()
-        if varies and new[name].equal(old.to(new[name])):
+        is_drawn = new[name].requires_grad and _is_irregular_matrix(old)
+        if is_drawn and new[name].equal(old.to(new[name])):
             raise ValueError(
                 f"Building the model from its config did not redraw {name!r}."
             )
     return twin
+
+
+def _is_irregular_matrix(weights: Any) -> bool:
+    """Tell whether weights look drawn or learned, and not set by a formula.
+
+    A formula gives vectors, equal rows or a diagonal, as Mamba's and RWKV's do.
+    """
+    matrix = weights.squeeze()
+    if matrix.ndim < 2 or not matrix.numel():
+        return False
+    return bool((matrix != matrix[0]).sum() > matrix[1:].numel() * MIN_SHARE_UNLIKE)
 
 
 def _base_tensors(model: Any, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -301,12 +315,27 @@ def reset_module(module: Any) -> None:
             reset()
     for name, drawn in wrapped.items():
         if not drawn.isnan().any():
-            setattr(module, name, drawn)
+            _set_originals(module.parametrizations[name], drawn)
             _settle_spectral_norms(module.parametrizations[name])
     for hook in module._forward_pre_hooks.values():
         _reset_older_wrapper(module, hook)
     if not any(resets) and getattr(module, "running_var", None) is not None:
         _reset_frozen_batch_norm(module)
+
+
+def _set_originals(wrappers: Any, drawn: Any) -> None:
+    """Set a weight's own parameters as adding its wrappers to a new weight would.
+
+    A wrapper that cannot be inverted takes the weight as it is.
+    """
+    for wrapper in reversed(wrappers):
+        with suppress(NotImplementedError):
+            drawn = getattr(wrapper, "right_inverse", lambda weight: weight)(drawn)
+    if is_tensor(drawn):
+        wrappers.original.copy_(drawn)
+    else:
+        for i, part in enumerate(drawn):
+            getattr(wrappers, f"original{i}").copy_(part)
 
 
 def _settle_spectral_norms(wrappers: Any) -> None:
