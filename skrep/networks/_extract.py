@@ -57,15 +57,22 @@ def extract_layers(
     inputs : array-like of shape (n_samples, ...), dict of them, DataLoader, or list
         What the model takes, or with a `tokenizer` a list of texts or of chats. A chat
         is a list of dicts with a ``role`` and a ``content``. A dict is passed by
-        keyword, less any ``labels``. Padding is marked by its ``attention_mask``,
-        ``decoder_attention_mask``, ``pixel_mask``, or torch's ``src_key_padding_mask``
-        and ``tgt_key_padding_mask``. A loader must not shuffle, and of its tuples the
-        first item is used.
+        keyword, less any ``labels``, and a single number in it goes to every batch.
+        Padding may be marked by a mask of any name, or by lengths. An
+        ``attention_mask`` can be added for a model that takes none. A loader must not
+        shuffle, and of its tuples the first item is used.
     layers : str or list of str, default=None
-        Any mix of hidden states ("hidden_3", "decoder_hidden_1"), modules by their name
-        in ``named_modules()``, and modules' inputs ("h.2.attn.c_proj:input"). A star
-        matches anything but a dot. None gives the hidden states of a scikit-learn or
-        Hugging Face model, and the top-level blocks of any other.
+        Any mix of these names, in which a star matches anything but a dot:
+
+        - Hidden states: "hidden_3" or "decoder_hidden_1".
+        - What a module of ``named_modules()`` returns, or takes: "h.2.mlp" or
+          "h.2.mlp:input".
+        - Calls of a module that runs several times: "cell@0", "cell@-1" or "cell@*".
+        - Other tensors that it returns, by index or key: "blocks.*[1]".
+        - One head, as the pair ``(layer, head)`` that `split` gives.
+
+        None gives the hidden states of a scikit-learn or Hugging Face model. Of any
+        other it gives each stream of the top-level blocks, at their last call.
     positions : str, int, array, slice or mapping, default="all"
         Which tokens, frames or pixels to read. Padding is never among them, and a layer
         without positions ignores this.
@@ -73,7 +80,8 @@ def extract_layers(
         - "all", "first", "last", an index, an index for each row, or a slice. Indices
           count real tokens, from the end if they are negative.
         - A boolean mask of the shape of ``input_ids``.
-        - "content": the tokens that are neither special nor a decoder's first.
+        - "content": the tokens that are neither special nor a decoder's first, or
+          the patches of an image.
         - "user", "assistant", "system" or "tool": the text of those messages in a chat.
           "assistant" is the visible reply, and "reasoning" what comes before it.
         - "prompt" or "generated", which differ only in `watch` and `intervene`.

@@ -58,8 +58,9 @@ def list_layers(
 ) -> LayerList:
     """List what `extract_layers` can read from a network, with shapes and axes.
 
-    The list has the hidden states, and then every module that runs once and gives one
-    row for each input. Add ":input" to a module's name to read what it takes instead.
+    The list has the hidden states, and then every tensor that a module returns with
+    one row for each input. A repeated module is listed by its first and last call. Add
+    ":input" to a module's name to read what it takes instead.
 
     Parameters
     ----------

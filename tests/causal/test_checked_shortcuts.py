@@ -24,7 +24,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-def test_checks_come_as_the_uses_double_and_a_late_failure_starts_over():
+def test_checks_come_ever_more_rarely_and_a_late_failure_starts_over():
     shortcuts, log = Shortcuts(["fast", "plain"]), []
 
     def run(is_checked):
@@ -36,7 +36,7 @@ def test_checks_come_as_the_uses_double_and_a_late_failure_starts_over():
         with attempt:
             for item in range(1, 21):
                 shortcuts.take(run, [item >= 6])
-    assert [item for _, item, is_checked in log if is_checked] == [1, 2, 4, 6, 8, 16]
+    assert [item for _, item, is_checked in log if is_checked] == [1, 4, 6, 16]
     assert [item for way, item, _ in log if way == "plain"] == list(range(1, 21))
 
 

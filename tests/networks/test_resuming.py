@@ -22,9 +22,9 @@ IDS = np.random.default_rng(0).integers(1, 50, size=(80, 6))
 MASK = np.arange(6) < np.random.default_rng(1).integers(2, 7, size=(80, 1))
 INPUTS = {"input": IDS, "attention_mask": MASK}
 N_BATCHES = 16
-# Beside the first stored batch, these run again: the 2nd, 4th and 8th, the last, and
-# the one with the largest value.
-N_CHECKED = 5
+# Beside the first stored batch, these run again: the 4th, the last, and the one with
+# the largest value.
+N_CHECKED = 3
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """Check a faster way to do a job against the plain way, on the real work.
 
 Batching, replay, ``logits_to_keep`` and resuming are such shortcuts. Each is checked at
-its first use, and again whenever its uses have doubled. The check takes rows from the
-start, the middle and the end of a full batch.
+its 1st, 4th and 16th use and so on. The check takes rows from the start, the middle and
+the end of a full batch.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -65,9 +65,10 @@ class Shortcuts(Generic[Way]):
         """
         kinds = set(kinds)
         while not self.is_plain:
-            has_doubled = (self._n_uses + 1).bit_count() == 1
+            use = self._n_uses + 1
+            is_due = use.bit_count() == 1 and use.bit_length() % 2 == 1  # a power of 4
             try:
-                result = run(has_doubled or not kinds <= self._checked_kinds)
+                result = run(is_due or not kinds <= self._checked_kinds)
             except ShortcutFailed:
                 self.give_up()
             else:

@@ -196,8 +196,9 @@ class AxisSurvey:
         rows = RowAxis(site.row_axis, site.is_folded)
         varying = self._changes_with_size(site.place, rows).varying
         units = set(range(1, len(site.shape) + 1)) - set(site.positions or ())
-        is_float = self.values[site.place].is_floating_point()
-        return is_float and not site.pattern_axes and bool(units - varying)
+        values = self.values[site.place]
+        has_floats = values.is_floating_point() and values.numel() > 0
+        return has_floats and not site.pattern_axes and bool(units - varying)
 
     def _changes_with_size(self, place: Place, rows: RowAxis) -> SizeChanges:
         """Compare a place's shape with its shapes for shorter inputs."""

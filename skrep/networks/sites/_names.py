@@ -132,7 +132,8 @@ def with_each_call(pattern: Name, n_calls: int) -> list[Name]:
     if not n_calls:
         raise ValueError(
             f"Layer {name!r} is called 0 times in a forward pass; choose a module "
-            "around it or inside it."
+            "around it or inside it. A call of its forward method does not count, "
+            "since that passes by all hooks."
         )
     if pattern.call == EVERY:
         return [pattern._replace(call=str(call)) for call in range(n_calls)]
