@@ -21,7 +21,7 @@ html_theme_options = {"page_width": "1100px"}
 sphinx_gallery_conf = {
     "examples_dirs": "../examples",
     "gallery_dirs": "gallery",
-    "ignore_pattern": r"(^|/)(?!plot_|llm_)\w+\.py$",
+    "ignore_pattern": r"(^|/)(?!plot_|llm_|choose_)\w+\.py$",
     "within_subsection_order": "FileNameSortKey",
     "abort_on_example_error": True,
     "download_all_examples": False,

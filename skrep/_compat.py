@@ -210,6 +210,10 @@ def _upgrade_from_6(class_names: set[str], state: dict[str, Any]) -> None:
     """Bring the state of an object of these classes from version 6 to version 7."""
     if "RidgeProbeClassifierCV" in class_names:
         state["readout"] = "largest"
+    if "NNErrorResult" in class_names:
+        state["layers"] = None
+    if "ProbeReport" in class_names:
+        state["selected"] = None  # which would need the twins' predictions
 
 
 UPGRADES = [

@@ -11,6 +11,7 @@ from ._core.search._sparse_index import SparseIndex
 from ._inputs._targets import Target
 from ._study.inference._evidence import Evidence, Sample
 from ._study.metrics._class_metrics import RecallAtFPR
+from .neighbors._metric_index import MetricIndex
 from .probing._selectivity import SelectivityScorer
 from .probing.studies._given import with_splines
 from .probing.studies._second_opinion import SecondOpinion
@@ -21,6 +22,7 @@ PARTS = (
     CKAStream,
     Evidence,
     FunctionMeasure,
+    MetricIndex,
     Moments,
     NeighborIndex,
     RecallAtFPR,

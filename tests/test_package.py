@@ -104,6 +104,6 @@ def test_docstrings(thing):
 def test_demo(capsys):
     main([])
     rows = [r for r in capsys.readouterr().out.splitlines() if r.startswith("hidden_")]
-    assert len(rows) == 3
+    assert len(rows) == 4  # three layers, and the selected one
     assert all(float(row.split()[1]) > 0.93 for row in rows)
-    assert rows[-1].endswith("above baselines")
+    assert rows[2].endswith("above baselines")

@@ -9,6 +9,7 @@ from collections.abc import (
     Set,
     ValuesView,
 )
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,40 @@ class Layers(Mapping[str, Any]):
         row, column = self._keys[name]
         return {"layer": name, "row": row, "column": column}
 
+    @cached_property
+    def by_model(self) -> dict[str, list[str]]:
+        """The names of each model's layers. A single model has an empty name."""
+        return {"": list(self)}
+
+
+class Models(Layers):
+    """The layers of several models. Each is named by the pair (model, layer)."""
+
+    def __init__(self, models: Mapping[str, Layers]) -> None:
+        self.models = models
+        pairs = [(model, layer) for model in models for layer in models[model]]
+        super().__init__(self._layer_of, {layer_name(pair): pair for pair in pairs})
+
+    def _layer_of(self, pair: tuple[str, str]) -> Any:
+        return self.models[pair[0]][pair[1]]
+
+    def columns_for(self, name: str) -> dict[str, Any]:
+        """Return the cells that name a layer in a table, with its model."""
+        return dict(zip(("model", "layer"), self._keys[name], strict=True))
+
+    @cached_property
+    def by_model(self) -> dict[str, list[str]]:
+        """The names of each model's layers."""
+        return {
+            model: [layer_name((model, layer)) for layer in layers]
+            for model, layers in self.models.items()
+        }
+
+
+def has_several_models(layers: Any) -> bool:
+    """Tell whether layers are nested by model. Only a dict is looked into."""
+    return isinstance(layers, dict) and any(map(has_named_layers, layers.values()))
+
 
 def layer_name(key: Any) -> str:
     """Return a user's key as text, in which NumPy's numbers look like Python's."""
@@ -72,6 +107,11 @@ def name_layers(layers: Any, name: str = "layers") -> Layers:
         raise TypeError(
             f"{name} must be a mapping from names to arrays, a list of arrays or one "
             f"array, got {type(layers).__name__}. Put it in a dict or a list."
+        )
+    if has_several_models(layers):
+        raise TypeError(
+            f"{name} holds mappings, where arrays were expected. Only probe_layers "
+            "takes several models, and their twins are then nested alike."
         )
     if not has_named_layers(layers):
         layers = dict(enumerate(layers if is_layer_list(layers) else [layers]))

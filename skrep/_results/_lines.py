@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._plots import SYMBOLS, Curve, Drawing
+from ._plots import CURVE_STYLES, SYMBOLS, Curve, Drawing
 from ._style import COLORS, GREY, finish, literal, panels, subplots
 from ._tables import Columns, bounds_of, has_values, rows_of, split_by
 
@@ -23,6 +23,7 @@ def plot_lines(curves: Sequence[Curve], drawing: Drawing, ax: Any) -> Any:
     for i, curve in enumerate(curves):
         panel = axes[min(i, len(axes) - 1)]
         _draw_layers(panel, curve.table, x, curve.value)
+        _draw_levels(panel, curve.beside if drawing.has_levels else {})
         panel.set_title(literal(curve.title, 48))
         finish(panel, literal(x), literal(curve.label, 48))
         if drawing.is_log:
@@ -36,6 +37,19 @@ def plot_lines(curves: Sequence[Curve], drawing: Drawing, ax: Any) -> Any:
     handles = {line.get_label(): line for line in axes[0].lines if line.get_gid()}
     axes[0].legend(handles.values(), handles, fontsize="small")
     return axes[0] if len(axes) == 1 else axes
+
+
+def _draw_levels(ax: Any, levels: Columns) -> None:
+    """Draw the baselines that all lines share, but for chance."""
+    for i, (name, values) in enumerate(levels.items()):
+        if name != "chance" and name not in CURVE_STYLES and np.isfinite(values[0]):
+            style = {
+                "ls": (0, (6, 2, i + 1, 2)),
+                "color": "k",
+                "lw": 1,
+                "gid": "legend",
+            }
+            ax.axhline(values[0], label=literal(name), **style)
 
 
 def _draw_layers(ax: Any, table: Columns, x: str, value: str) -> None:

@@ -88,6 +88,7 @@ class Drawing(NamedTuple):
     below: str | None = None  # a column whose lines get a second panel
     band: tuple[float, float] | None = None  # a noise ceiling
     is_one_network: bool = False  # then a line joins all dots, whatever their names
+    has_levels: bool = False  # whether lines have baselines that do not change along x
 
 
 BY_LAYER = Drawing()
@@ -408,6 +409,11 @@ def plot_estimates(labels: Sequence[str], table: Columns, value: str, ax: Any) -
         ax.plot(
             table[f"cautious_{value}"], y, "o", color=SKY, mfc="w", label="cautious"
         )
+        ax.legend(fontsize="small")
+    if has_values(table, random := f"random_{value}"):
+        ax.plot(table[random], y + 0.15, "s", color=ORANGE, ms=4, label="random")
+        if bounds := bounds_of(table, random):
+            ax.hlines(y + 0.15, table[bounds[0]], table[bounds[1]], color=ORANGE)
         ax.legend(fontsize="small")
     if "chance" in table:
         ax.plot(table["chance"], y, "|", color=GREY, label="chance")

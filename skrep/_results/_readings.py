@@ -24,9 +24,10 @@ FINDINGS = (
     "steers",
     "differs",
     "closer",
+    "exceeds_rate",
 )
 # Where two readings agree in their findings, the first of these words stands.
-WEAKEST_FIRST = ("undecided", "at chance", "within baselines")
+WEAKEST_FIRST = ("undecided", "exceeds rate", "at chance", "within baselines")
 # A gap between two readings' scores is worth a caution from this share of the declared
 # score's distance from chance.
 MIN_GAP_SHARE = 0.1

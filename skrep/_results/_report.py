@@ -319,7 +319,8 @@ class Report(Versioned):
     def _summary(self) -> list[Table]:
         """Return the medians of the columns that are printed, and the highest rows."""
         table = self.table
-        keys = [key for key in ("layer", self._split_by) if key in table]
+        first = "model" if any(table.get("model", ())) else "layer"
+        keys = [key for key in (first, self._split_by) if key in table]
         headers = {key: key for key in keys} | dict(self._headers(table))
         counts = {key: len(set(table[key].tolist())) for key in keys}
         size = " × ".join(

@@ -195,6 +195,7 @@ class Passes:
         if self.saving.way == Saving.NOTHING:
             self.reader.check_rows_can_run_alone(self.first)
         self._output_needs_all_logits = False
+        self._has_checked_an_edit = False
         self._telling_layers: set[str] = set()  # whose edits have changed the result
 
     @property
@@ -380,7 +381,9 @@ class Passes:
         # Unedited rows run alone. That leaves only the replay for edited ones to show.
         together = work.edits and n_rows > len(rows) and self.saving.way < Saving.ROWS
         groups = [rows] if together else [[row] for row in rows]
-        return all(self._are_as_plain(some, work, returned, layers) for some in groups)
+        agree = all(self._are_as_plain(some, work, returned, layers) for some in groups)
+        self._has_checked_an_edit |= agree and bool(work.edits)
+        return agree
 
     def _are_as_plain(
         self, rows: list[int], work: Pass, returned: Any, layers: list[Any]
@@ -389,10 +392,12 @@ class Passes:
         taken = rows
         if len(rows) == 1 and not self.reader.takes_one_row:
             taken = rows * (3 if n_rows == 2 else 2)
+        # The last logits are checked on unedited passes, and on the first edited one.
+        trusts_logits = bool(work.edits) and self._has_checked_an_edit
 
         def run(some: list[int]) -> list[Any]:
             seen: list[Any] = []
-            plain = self._run(work.of_rows(some).keeping(seen))
+            plain = self._run(work.of_rows(some).keeping(seen), saves=trusts_logits)
             if self._keeps_last_logits:
                 plain["logits"] = plain["logits"][:, -1:]
             return [*seen, *self._floats_of(plain, work.batch.rows[some])]

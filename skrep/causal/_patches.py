@@ -1,8 +1,9 @@
 """Write a source's activations into an input's forward pass, beside random edits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..networks.running._feed import Feed
 from ..networks.running._nested import map_tensors, tensors_in
 from ..networks.sites._heads import Splitter
 from ..networks.sites._pooling import by_position, real_places, selected
-from ..networks.sites._positions import ALL, Position
+from ..networks.sites._positions import ALL
 from ..networks.sites._reader import SiteValues
 from ._passes import Passes, Result, as_numbers_by_row
 from ._random_directions import PairDirections
@@ -69,16 +70,40 @@ class Jobs(NamedTuple):
 class UneditedPairs(NamedTuple):
     """What the unedited pairs show."""
 
-    outputs: Array  # (n_pairs, 2): of the inputs and of the sources
+    outputs: Array  # (n_pairs, 2): of the inputs and of the sources, or NaN for means
     estimated: Mapping[Patch, float]  # each cell's first-order changes, added up
     step: float  # of the output, in half precision; else 0
 
+    @property
+    def has_sources(self) -> bool:
+        """Whether the patches come from sources, and are not the inputs' means."""
+        return not np.isnan(self.outputs[0, 1])
+
+    @property
+    def gaps(self) -> Array:
+        """What each pair's changes are a share of.
+
+        Means have no output of their own. Their gap is a fall by the size of the
+        outputs, so that a patch which lowers them counts as one that recovers.
+        """
+        if self.has_sources:
+            return np.diff(self.outputs)[:, 0]
+        size = self.outputs[:, 0].std() or np.abs(self.outputs[0, 0]) or 1.0
+        return np.full(len(self.outputs), -size)
+
 
 class Patcher:
-    """Runs every patch on every pair. It keeps the sources of one batch at a time."""
+    """Runs every patch on every pair. It keeps the sources of one batch at a time.
+
+    Without sources, it patches in the means over the inputs.
+    """
 
     def __init__(
-        self, passes: Passes, sources: Feed, split: str | int | None, n_controls: int
+        self,
+        passes: Passes,
+        sources: Feed | None,
+        split: str | int | None,
+        n_controls: int,
     ) -> None:
         self.passes = passes
         self.sources = sources
@@ -88,6 +113,8 @@ class Patcher:
         self.changes: dict[Patch, Array] = {}
         # For each cell, the pairs whose two rows differ there.
         self.n_needed: Counter[Patch] = Counter()
+        # For each layer and position, the first input that has it, and its token's id.
+        self.token_ids: dict[tuple[str, int], tuple[int, int]] = {}
         self._only_batch: list[Pairs] = []
         trace = passes.reader.choice.trace
         splitter = None if split is None else Splitter(split)
@@ -102,6 +129,9 @@ class Patcher:
 
     def _read_all(self) -> Iterator[Pairs]:
         reader = self.passes.reader
+        if self.sources is None:
+            yield from (self._read(batch, None) for batch in self.passes.batches())
+            return
         for (_, inputs), (_, sources) in zip(
             self.passes.feed, self.sources, strict=False
         ):
@@ -116,36 +146,71 @@ class Patcher:
                             of_one_length.take(matching[some]), alike.take(some)
                         )
 
-    def _read(self, inputs: Batch, sources: Batch) -> Pairs:
-        positions = self.passes.selection.positions
+    def _chosen(self, reading: SiteValues) -> dict[Any, Array]:
+        """Return which places each named position selects, as (row, position)."""
+        return {
+            name: real_places(
+                reading.site, reading.tensor, selected(reading, [position]).mask
+            )
+            for name, position in self.passes.selection.positions.items()
+        }
+
+    @cached_property
+    def _means(self) -> dict[tuple[str, Any], Any]:
+        """By layer and selection, the mean of the inputs' k-th selected places."""
+        import torch
+
+        # Each is a list over k, of the sums and then the count of the rows.
+        totals: dict[tuple[str, Any], list[Any]] = defaultdict(list)
+        readings = {}
+
+        def keep(reading: SiteValues) -> None:
+            values = by_position(reading)[0].cpu().double()
+            readings[reading.site.name] = values, self._chosen(reading)
+
+        for batch in self.passes.batches():
+            self.passes.run(batch, keep)
+            is_first = ~_are_repeats(batch.rows)
+            for layer, (values, chosen) in readings.items():
+                counted = torch.nn.functional.pad(values, (0, 1), value=1.0)
+                for name, is_chosen in chosen.items():
+                    ranks = np.where(
+                        is_chosen & is_first[:, None], is_chosen.cumsum(1), 0
+                    )
+                    sums = totals[layer, name]
+                    sums += [0] * (ranks.max() - len(sums))
+                    for k in range(ranks.max()):
+                        sums[k] = sums[k] + counted[ranks == k + 1].sum(0)
+        stacked = {key: torch.stack(sums) for key, sums in totals.items()}
+        return {key: sums[:, :-1] / sums[:, -1:] for key, sums in stacked.items()}
+
+    def _read(self, inputs: Batch, sources: Batch | None) -> Pairs:
+        means = self._means if sources is None else {}
         kept = {}
         matches = {}
 
-        def places(reading: SiteValues, position: Position) -> Array:
-            return real_places(
-                reading.site, reading.tensor, selected(reading, [position]).mask
-            )
-
         def keep(reading: SiteValues) -> None:
-            chosen = {
-                name: places(reading, position) for name, position in positions.items()
-            }
-            kept[reading.site.name] = by_position(reading)[0].clone(), chosen
+            values = by_position(reading)[0].clone()
+            kept[reading.site.name] = values, self._chosen(reading)
 
         def match(reading: SiteValues) -> None:
             layer = reading.site.name
-            theirs, chosen = kept[layer]
             values, _ = by_position(reading)
-            for name, position in positions.items():
-                origins = _origins(
-                    places(reading, position), chosen[name], inputs.rows, layer
-                )
+            for name, is_chosen in self._chosen(reading).items():
+                if sources is None:
+                    theirs = means[layer, name].to(values).expand(len(values), -1, -1)
+                    origins = np.where(is_chosen, is_chosen.cumsum(axis=1) - 1, -1)
+                else:
+                    theirs, chosen = kept[layer]
+                    origins = _origins(is_chosen, chosen[name], inputs.rows, layer)
                 differs = _gathered(theirs, np.arange(len(origins)), origins) != values
                 by_head = unwrap(differs.unflatten(2, (self.n_heads[layer], -1)).any(3))
                 is_changed = by_head & (origins >= 0)[..., None]
                 matches[layer, name] = Match(layer, name, theirs, origins, is_changed)
 
-        of_sources = self.passes.run(sources, keep).numbers
+        of_sources = np.full(inputs.n_rows, np.nan)
+        if sources is not None:
+            of_sources = self.passes.run(sources, keep).numbers
         unedited = self.passes.run_for_edits(inputs, match)
         return Pairs(unedited, unedited.numbers, of_sources, list(matches.values()))
 
@@ -175,8 +240,8 @@ class Patcher:
             by_match = self._first_order_changes(pairs) if estimates else {}
             for number, match in enumerate(pairs.matches):
                 jobs = self.jobs(match)
-                is_first = rows[jobs.pairs] != np.roll(rows, 1)[jobs.pairs]
-                is_first |= jobs.pairs == 0  # a lone row may have run twice
+                is_first = ~_are_repeats(rows)[jobs.pairs]
+                self._note_tokens(pairs.unedited.batch, match)
                 for i, cell in enumerate(jobs.cells(match)):
                     self._changes_of(cell)[rows[jobs.pairs[i]], 0] = 0
                     self.n_needed[cell] += jobs.is_needed[i]
@@ -185,6 +250,20 @@ class Patcher:
             if len(set(rows)) == n_pairs:
                 self._only_batch = [pairs]
         return UneditedPairs(outputs, estimated, step)
+
+    def _note_tokens(self, batch: Batch, match: Match) -> None:
+        """Keep the tokens of a layer whose numbered positions are those of the text."""
+        ids = batch.tensors.get("input_ids")
+        if ids is None or "decoder_input_ids" in batch.tensors:
+            return
+        if self.passes.selection.is_each and ids.shape == match.origins.shape:
+            first = batch.rows.argmin()
+            for number, token in enumerate(
+                unwrap(ids[first])[match.origins[first] >= 0]
+            ):
+                found = int(batch.rows[first]), int(token)
+                key = match.layer, number
+                self.token_ids[key] = min(found, self.token_ids.get(key, found))
 
     def _changes_of(self, cell: Patch) -> Array:
         if cell not in self.changes:
@@ -284,6 +363,64 @@ class Patcher:
         edits = {match.layer: partial(_patched, match, jobs, directions)}
         edited = self.passes.run_edited(pairs.unedited, jobs.pairs, edits, [ALL])
         return edited.numbers - pairs.of_inputs[jobs.pairs]
+
+    def patch_sets(self, sets: Sequence[Collection[Patch]], verbose: bool) -> Array:
+        """Return how patching each set changes each output, as (n_pairs, n_sets)."""
+        changes = np.empty((self.passes.feed.n_rows, len(sets)))
+        with counting(verbose, "Patching sets", changes.size) as on_rows:
+            for pairs in self.pairs() if sets else ():
+                rows = pairs.unedited.batch.rows
+                marked = [(match, self._marks(match, sets)) for match in pairs.matches]
+                for some in self.passes.cut(len(sets) * len(rows)):
+                    numbers, members = np.divmod(some, len(rows))
+                    by_layer = defaultdict(list)
+                    for match, marks in marked:
+                        if marks.any():
+                            by_layer[match.layer].append((match, marks[numbers]))
+                    edits = {
+                        layer: partial(_patched_sets, parts, members)
+                        for layer, parts in by_layer.items()
+                    }
+                    edited = self.passes.run_edited(
+                        pairs.unedited, members, edits, [ALL]
+                    )
+                    found = edited.numbers - pairs.of_inputs[members]
+                    changes[rows[members], numbers] = found
+                    on_rows(len(some))
+        return changes
+
+    def _marks(self, match: Match, sets: Sequence[Collection[Patch]]) -> Array:
+        """Tell which of a match's cells each set has, as (n_sets, n_places, n_heads).
+
+        A selection that is patched as a whole is a single place.
+        """
+        _, n_positions, n_heads = match.differs.shape
+        is_each = self.passes.selection.is_each
+        places = range(n_positions) if is_each else [match.name]
+        cells = [Patch(match.layer, *cell) for cell in product(places, range(n_heads))]
+        marks = np.array([[cell in each for cell in cells] for each in sets])
+        return marks.reshape(len(sets), len(places), n_heads)
+
+
+def _are_repeats(rows: Array) -> Array:
+    """Tell which rows of a batch repeat the one before, as a lone row may have to."""
+    return np.diff(rows, prepend=-1) == 0
+
+
+def _patched_sets(
+    parts: Sequence[tuple[Match, Array]], pairs: Array, units: Any
+) -> Any:
+    """Patch each row at the places and heads that are marked for it."""
+    for match, marks in parts:
+        origins = match.origins[pairs]
+        is_chosen = origins >= 0
+        places = np.minimum(is_chosen.cumsum(axis=1) - 1, marks.shape[1] - 1)
+        by_head = np.take_along_axis(marks, places[..., None], 1) & is_chosen[..., None]
+        sources = _gathered(match.sources, pairs, origins)
+        where = sources.new_tensor(by_head).bool()
+        size = units.shape[2] // marks.shape[2]
+        units = sources.where(where.repeat_interleave(size, dim=2), units)
+    return units
 
 
 def _origins(is_chosen: Array, in_sources: Array, rows: Array, layer: str) -> Array:

@@ -1,16 +1,16 @@
 """Where does a model hold what tells an input from its source? Patch each place."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core._types import Array, Seed
 from .._inputs._arrays import check_n_rows, check_row_order
-from .._inputs._options import Default, check_int, check_real, check_rng
-from .._results._plots import Drawing
+from .._inputs._options import Default, check_flag, check_int, check_real, check_rng
+from .._results._plots import Curve, Drawing, plot_estimates
 from .._results._readings import conclude
 from .._results._report import Report, single_values
 from .._results._tables import Columns, Table, columns_of, rows_of
@@ -18,43 +18,17 @@ from .._study._study import Study
 from .._study.design._design import Design, declared_design
 from .._study.design._discovery import designs_of_means, with_exact_copies
 from .._study.inference._corrections import Standard
-from .._study.inference._effects import differs_from_zero, side_of_shares
-from .._study.inference._evidence import (
-    NO_INTERVAL,
-    RESOLUTION,
-    Evidence,
-    ratio_evidence,
-    tail_for,
-)
 from ..exceptions import Caution, warn_of
 from ..networks.running._shortcuts import attempts
 from ..networks.sites._heads import check_split
 from ._passes import check_experiment, running
-from ._patches import Patch, Patcher, UneditedPairs
-from ._random_directions import PairDirections
-from ._screen import Screen
+from ._patch_map import MapStudy
+from ._patch_sets import SetStudy, check_sets, layers_of
+from ._patch_verdicts import Judge, check_gap, check_rounding
+from ._patches import Patcher, UneditedPairs
 
 # Heads are patched at all positions at once, unless the user asks for "each".
 EACH = Default("each")
-
-# A cell that cannot get a verdict has only this many controls, which go opposite ways.
-FEWEST_CONTROLS = 2
-# Steps of rounding rival the gap if they are over this share of it, as those of
-# bfloat16 logits can. It only decides a caution.
-MAX_SHARE_OF_A_STEP = 0.05
-
-ONE_DIRECTION = (
-    "Make every source differ from its input in the same direction, or let output take "
-    "the pairs' numbers and give each pair its own sign."
-)
-UNPATCHED = {
-    "recovered": np.nan,
-    "random_recovered": np.nan,
-    **NO_INTERVAL.columns("effect"),
-    "used": False,
-    "opposes": False,
-    "undecided": True,
-}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,21 +39,29 @@ class PatchingReport(Report):
     ----------
     table : dict of str to ndarray of shape (n_cells,)
         A row for each ``layer``, ``position`` and, with `split`, ``head``. It plots as
-        a map.
+        a map. With a tokenizer, ``token`` is the first input's text at a numbered
+        position. With `sets`, there is a row for each ``set``, with its ``size`` in
+        cells and the number ``n_random`` of random sets.
 
         - ``recovered``: (patched − input) / (source − input), of the mean outputs.
-        - ``random_recovered``: the same after the random edits.
+        - ``random_recovered``: the same after the random edits. For sets,
+          ``random_recovered_low`` and ``random_recovered_high`` are the extremes.
         - ``effect``, from ``effect_low`` to ``effect_high``: their difference. The
           interval is not corrected.
         - ``used`` and ``opposes``: whether ``recovered`` and ``effect`` are both above
-          0, or both below, corrected for the table.
+          0, or both below, corrected for the table. A set must also lie beyond all its
+          random sets. With `complement`, it is ``used`` if ``effect`` is below 0.
         - ``undecided``: there is no clear gap to recover, as with only one pair. Or the
           cell has no controls, or was screened out.
         - ``estimate``: with `screen`, the first-order estimate of ``recovered``.
+
+        With ``sources="mean"``, ``change`` and ``random_change`` stand in place of the
+        shares, in the units of the output. ``used`` then means that the patch lowers
+        the output, or that a set whose complement is patched keeps it higher.
     input_output : float
         The mean output of the inputs.
     source_output : float
-        The mean output of the sources.
+        The mean output of the sources, or NaN for means.
     agreement : float or None
         With ``screen``, the correlation of the estimates with the patches.
     n_missed : int or None
@@ -120,13 +102,16 @@ class PatchingReport(Report):
     cautions: tuple[Caution, ...]
 
     _heading = "Patching"
-    _value = "recovered"
     _has_cautious_value = False
 
     @property
     def chance(self) -> float:
         """The effect of an edit that does what random ones do, which is 0."""
         return 0.0
+
+    @property
+    def _value(self) -> str:
+        return "recovered" if "recovered" in self.table else "change"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -141,16 +126,37 @@ class PatchingReport(Report):
         """The rows to print. After a screen, they are those patched, largest first."""
         if "estimate" not in self.table:
             return self.table
-        recovered = self.table["recovered"]
+        recovered = self._values
         order = np.argsort(-np.abs(recovered), kind="stable")
         return rows_of(self.table, order[: np.count_nonzero(~np.isnan(recovered))])
 
     @property
     def _drawing(self) -> Drawing:
+        position = "position"
+        if "token" in self.table:
+            position = "position, with the first input's token"
         if "head" not in self.table:
-            return Drawing("map", "position", "layer")
+            return Drawing("map", position, "layer")
         has_positions = len(set(self.table["position"].tolist())) > 1
-        return Drawing("map", "position: head" if has_positions else "head", "layer")
+        return Drawing("map", f"{position}: head" if has_positions else "head", "layer")
+
+    def _curves(self) -> list[Curve]:
+        (curve,) = super()._curves()
+        table = self.table
+        if "token" not in table:
+            return [curve]
+        labels = []
+        for row, (position, token) in enumerate(
+            zip(table["position"], table["token"], strict=True)
+        ):
+            head = f": {table['head'][row]}" if "head" in table else ""
+            labels.append(f"{position} {token.strip()}{head}")
+        return [curve._replace(table={**table, "column": np.array(labels)})]
+
+    def _draw(self, ax: Any) -> Any:
+        if "set" not in self.table:
+            return super()._draw(ax)
+        return plot_estimates(self.table["set"].tolist(), self.table, self._value, ax)
 
 
 def patching_test(
@@ -162,6 +168,8 @@ def patching_test(
     layers: Any = None,
     positions: Any = EACH,
     split: str | int | None = None,
+    sets: Mapping[Any, Any] | None = None,
+    complement: bool = False,
     tokenizer: Any = None,
     template_options: Mapping[str, Any] | None = None,
     groups: ArrayLike | None = None,
@@ -186,12 +194,14 @@ def patching_test(
     inputs, sources : array-like of shape (n_pairs, ...), dict, DataLoader, or list
         What the model takes, or texts or chats, as in `extract_layers`. The two rows of
         a pair must have equally many selected positions. Pairs may differ in length.
+        ``sources="mean"`` patches in the mean over the inputs instead. Each row's k-th
+        selected position gets the mean of those of all rows that have one.
     output : callable
         Maps what the model returns to one number for each row, such as a difference of
         two logits. Rows run without padding, so position -1 is the last real token. If
         it takes a second argument, that is the pairs' numbers.
     layers : str or list of str, default=None
-        As in `extract_layers`.
+        As in `extract_layers`. With `sets`, None is the layers that they name.
     positions : str, int, array, slice or mapping, default="each"
         As in `extract_layers`, in both rows of a pair. Each entry of a mapping is
         patched by itself. "each" counts from the start, and a position is measured on
@@ -199,6 +209,13 @@ def patching_test(
     split : "heads" or int, default=None
         Patches each head by itself, as in `extract_layers`. A head is patched at all
         positions at once, unless `positions` is given.
+    sets : mapping of str to list, default=None
+        Sets whose members are patched together, beside random sets of as many cells of
+        `layers`. A member is a layer, a pair of a layer and a position or head, or a
+        triple of all three. Test a set on other pairs than those that chose it.
+    complement : bool, default=False
+        Whether to patch all cells of `layers` but those of each set, which asks whether
+        the set is enough.
     tokenizer : transformers tokenizer, default=None
         The model's own, if the inputs are texts or chats.
     template_options : dict, default=None
@@ -215,7 +232,8 @@ def patching_test(
         `output` must then be differentiable.
     n_controls : int, default=5
         The number of random edits. A cell that does not clearly recover anything gets
-        only two. 0 gives the bare map, with no verdicts.
+        only two. 0 gives the bare map, with no verdicts. A set that lies beyond this
+        many random ones gets as many more as a verdict takes: 20 for each set at 95%.
     confidence : float, default=0.95
         The level of the two-sided intervals.
     layout : str or mapping of layer to str, default=None
@@ -266,228 +284,108 @@ def patching_test(
         model, inputs, output, positions, tokenizer, template_options, batch_size
     )
     n_pairs = experiment.feed.n_rows
-    source_feed = experiment.feed_of(sources)
-    check_n_rows(source_feed.n_rows, n_pairs, "sources")
+    source_feeds = []
+    if not (isinstance(sources, str) and sources == "mean"):
+        source_feeds = [experiment.feed_of(sources)]
+        check_n_rows(source_feeds[0].n_rows, n_pairs, "sources")
     check_row_order(inputs=inputs, sources=sources, groups=groups)
     declared = declared_design(n_pairs, groups, order, may_cross=False)
     n_controls = check_int(n_controls, "n_controls", 0)
     size = None if screen is None else check_int(screen, "screen")
     confidence = check_real(confidence, "confidence", below=1)
+    complement = check_flag(complement, "complement")
+    members = None if sets is None else check_sets(sets)
+    if complement and members is None:
+        raise ValueError("complement=True needs sets=, whose other cells it patches.")
+    if members is not None and size is not None:
+        raise ValueError("screen estimates single cells, so it cannot go with sets.")
+    if members is not None and layers is None:
+        layers = layers_of(members)
     rng = check_rng(random_state)
 
     for attempt in attempts():
         with attempt, running(experiment, layers, layout) as passes:
-            patcher = Patcher(passes, source_feed, split, n_controls)
-            design, repeats = with_exact_copies(declared, passes.copies(source_feed))
-            controls = PairDirections(passes, n_controls, rng) if n_controls else None
+            patcher = Patcher(passes, next(iter(source_feeds), None), split, n_controls)
+            design, repeats = with_exact_copies(declared, passes.copies(*source_feeds))
             survey = patcher.survey(estimates=size is not None)
+            work: MapStudy | SetStudy
+            has_heads = split is not None
+            if members is None:
+                work = MapStudy(
+                    patcher, survey, size, tokenizer, rng, has_heads=has_heads
+                )
+            else:
+                work = SetStudy(
+                    patcher, members, has_heads=has_heads, is_complement=complement
+                )
             cautions = [
                 *passes.cautions(),
-                *_check_gap(survey.outputs, design, confidence),
-                *_check_rounding(survey),
+                *check_gap(survey, design, confidence),
+                *check_rounding(survey),
             ]
             warn_of(cautions)
 
-            changes = patcher.changes
-            gaps = np.diff(survey.outputs)[:, 0]
-            patched = list(changes)
-            screened = None
-            if size is not None:
-                estimates = _estimates(survey, patcher)
-                differing = {c: e for c, e in estimates.items() if patcher.n_needed[c]}
-                screened = Screen.of(differing, size, rng)
-                patched = [*screened.largest, *screened.sampled]
-            patcher.patch(dict.fromkeys(patched, range(1)), None, verbose)
-
-            effects = np.nan_to_num([changes[cell][:, 0] for cell in patched])
-            designs = designs_of_means(design, repeats, np.vstack([gaps, *effects]).T)
-            study = Study.of(designs, Standard(confidence, n_claims=len(changes)), rng)
-            judge = Judge(gaps, survey.step, study)
-            if controls is not None:
-                counts = {
-                    cell: n_controls
-                    if judge.recovers(changes[cell])
-                    else FEWEST_CONTROLS
-                    for cell in patched
-                }
-                edits = {c: range(1, 1 + min(n, n_controls)) for c, n in counts.items()}
-                patcher.patch(edits, controls, verbose)
+            work.patch(verbose)
+            effects = np.nan_to_num([each[:, 0] for each in work.changes.values()])
+            values = np.vstack([survey.gaps, *effects]).T
+            standard = Standard(confidence, n_claims=work.n_claims)
+            study = Study.of(designs_of_means(design, repeats, values), standard, rng)
+            if n_controls:
+                judge = Judge(survey.gaps, survey.step, study)
+                work.add_controls(n_controls, judge, rng, verbose)
             unread = passes.unread_layers()
 
     def report(reading: Study) -> PatchingReport:
-        design = reading.design
-        judge = Judge(gaps, survey.step, reading)
-        judged = {cell: judge.figures(changes[cell]) for cell in patched}
+        found = work.findings(Judge(survey.gaps, survey.step, reading))
+        table = columns_of(found.rows)
+        of_gap = check_gap(survey, reading.design, confidence)
+        late_cautions = [caution for caution in of_gap if caution not in cautions]
+        opening = _describe(survey, n_controls, confidence, reading.design)
         input_output, source_output = survey.outputs.mean(axis=0).tolist()
-        notes = [
-            f"The mean output is {input_output:.4g} for the inputs and "
-            f"{source_output:.4g} for the sources. "
-            + _describe_effect(n_controls, confidence, design)
-        ]
-        if any(np.isnan(of_cell[:, 0]).any() for of_cell in changes.values()):
-            notes.append(
-                "Late positions are measured on the pairs that are long enough."
-            )
-        late_cautions = [
-            c
-            for c in _check_gap(survey.outputs, design, confidence)
-            if c not in cautions
-        ]
-        agreement = n_missed = None
-        if screened is not None:
-            recovered = {cell: figures["recovered"] for cell, figures in judged.items()}
-            agreement = screened.agreement(recovered)
-            n_missed = len(screened.missed(recovered))
-            notes.append(screened.describe(recovered))
-            late_cautions += screened.cautions(recovered)
-
-        names = list(passes.writers)
-        n_positions = len({cell.position for cell in changes})
-        rows = []
-        for cell in sorted(changes, key=lambda cell: names.index(cell.layer)):
-            row = _names(cell, split is not None, n_positions) | judged.get(
-                cell, UNPATCHED
-            )
-            rows.append(
-                row if screened is None else row | {"estimate": estimates[cell]}
-            )
         return PatchingReport(
-            table=columns_of(rows),
+            table=table if survey.has_sources else _as_changes(table, survey.gaps[0]),
             input_output=input_output,
             source_output=source_output,
-            agreement=agreement,
-            n_missed=n_missed,
+            agreement=found.agreement,
+            n_missed=found.n_missed,
             n_pairs=n_pairs,
             n_controls=n_controls,
             confidence=confidence,
-            design=design.describe("pair"),
-            notes=tuple(notes),
-            cautions=(*cautions, *unread, *late_cautions),
+            design=reading.design.describe("pair"),
+            notes=(opening, *found.notes),
+            cautions=(*cautions, *unread, *late_cautions, *found.cautions),
         )
 
     return conclude(study, study.each(report), warned=cautions)
 
 
-def _estimates(survey: UneditedPairs, patcher: Patcher) -> dict[Patch, float]:
-    """Return each cell's estimated share of the gap, in the pairs that have it."""
-    gaps = np.diff(survey.outputs)[:, 0]
-    with np.errstate(all="ignore"):
-        return {
-            cell: survey.estimated[cell] / gaps[~np.isnan(changes[:, 0])].sum()
-            for cell, changes in patcher.changes.items()
-        }
+def _as_changes(table: Columns, gap: float) -> dict[str, Array]:
+    """Turn shares of a negative gap into changes of the output."""
+    changes = {}
+    for name, column in table.items():
+        if column.dtype.kind == "f":
+            stem, _, end = name.rpartition("_")
+            other_end = {"low": f"{stem}_high", "high": f"{stem}_low"}.get(end, name)
+            column = gap * table[other_end]
+        changes[name.replace("recovered", "change")] = column
+    return changes
 
 
-def _describe_effect(n_controls: int, confidence: float, design: Design) -> str:
+def _describe(
+    survey: UneditedPairs, n_controls: int, confidence: float, design: Design
+) -> str:
+    """Say what the outputs are without any patch, and what the effect is."""
+    of_inputs, of_sources = survey.outputs.mean(axis=0)
+    outputs = f"The mean output is {of_inputs:.4g}"
+    effect = "the change in it that patching in the mean makes"
+    if survey.has_sources:
+        outputs += f" for the inputs and {of_sources:.4g} for the sources"
+        effect = "the share of that gap that a patch recovers"
     if not n_controls:
-        return "Without random edits there are no verdicts."
+        return f"{outputs}. Without random edits there are no verdicts."
     return (
-        "The effect is the share of that gap that a patch recovers beyond random edits "
-        f"of its size, with a {100 * confidence:g}% interval over "
+        f"{outputs}. The effect is {effect} beyond random edits of its size, with a "
+        f"{100 * confidence:g}% interval over "
         f"{design.unit_name.replace('rows', 'pairs')}. Each yes is corrected for the "
         "table."
     )
-
-
-def _check_rounding(survey: UneditedPairs) -> Iterator[Caution]:
-    gap = abs(np.diff(survey.outputs).mean())
-    if survey.step > MAX_SHARE_OF_A_STEP * gap:
-        yield Caution(
-            "coarse_output",
-            f"In half precision the output moves in steps of about {survey.step:.2g}, "
-            f"and the gap is only {gap:.2g}. Small shares of it are rounding, and get "
-            "no verdict. Run the model in float32.",
-        )
-
-
-def _check_gap(outputs: Array, design: Design, confidence: float) -> Iterator[Caution]:
-    """Refuse pairs with nothing to recover, and yield a caution if that is in doubt."""
-    gaps = np.diff(outputs)[:, 0]
-    groups = design.clusters[0] if design.clusters else None
-    if abs(gaps.mean()) <= RESOLUTION * np.abs(outputs).mean():
-        raise ValueError(
-            f"inputs and sources give the same mean output, {outputs.mean():.4g}, so "
-            f"there is nothing to recover. {ONE_DIRECTION}"
-        )
-    yield from filter(
-        None, [design.obstacle or _doubt_of_gap(gaps, groups, confidence)]
-    )
-
-
-def _doubt_of_gap(
-    gaps: Array, units: Array | None, confidence: float
-) -> Caution | None:
-    """Return a caution unless some pairs' outputs clearly differ."""
-    gap = ratio_evidence(gaps, np.ones(len(gaps)), units)
-    if differs_from_zero(gap, Standard(confidence)):
-        return None
-    return Caution(
-        "nothing_to_recover",
-        f"The mean outputs of inputs and sources differ by {gaps.mean():.3g}, which is "
-        "not clearly different from 0, so there may be nothing to recover and the "
-        f"verdicts are undecided. {ONE_DIRECTION}",
-    )
-
-
-def _names(patch: Patch, has_heads: bool, n_positions: int) -> dict[str, Any]:
-    """Return the cells that name a patch, and give its place on the map."""
-    position = (
-        patch.position if isinstance(patch.position, int) else str(patch.position)
-    )
-    names = {"layer": patch.layer, "position": position, "row": patch.layer}
-    if not has_heads:
-        return names | {"column": position}
-    column = patch.head if n_positions == 1 else f"{position}: {patch.head}"
-    return names | {"head": patch.head, "column": column}
-
-
-class Judge(NamedTuple):
-    """What the changes of every cell are judged by."""
-
-    gaps: Array  # between each pair's source and input
-    step: float  # of the output's rounding
-    study: Study
-
-    def _share(self, changes: Array) -> Evidence:
-        """Return some changes as a share of the gap, in the pairs that have them."""
-        rows = np.flatnonzero(~np.isnan(changes))
-        return ratio_evidence(changes[rows], self.gaps[rows], self._units(rows))
-
-    def _units(self, rows: Array) -> Array | None:
-        clusters = self.study.design.clusters
-        return clusters[0][rows] if clusters else None
-
-    def _side(self, shares: Sequence[Evidence], rows: Array) -> int:
-        # A step up or down in each pair, at random, leaves this much in their sum.
-        rounding = self.step * np.sqrt(len(rows)) / abs(self.gaps[rows].sum())
-        return side_of_shares(shares, rounding, self.study.standard)
-
-    # The pairs of a late position may have no gap.
-    @np.errstate(all="ignore")
-    def recovers(self, changes: Array) -> bool:
-        """Tell whether a cell could get a verdict, given its patch alone."""
-        rows = np.flatnonzero(~np.isnan(changes[:, 0]))
-        return bool(self._side([self._share(changes[:, 0])], rows))
-
-    @np.errstate(all="ignore")
-    def figures(self, changes: Array) -> dict[str, Any]:
-        """Return the figures of one cell.
-
-        Each pair has its own controls, so an interval over pairs holds their luck too.
-        """
-        rows = np.flatnonzero(~np.isnan(changes[:, 0]))
-        recovered = self._share(changes[:, 0])
-        controls = changes[:, 1:][:, ~np.isnan(changes[rows[0], 1:])]
-        if not controls.size:
-            return UNPATCHED | {"recovered": recovered.score}
-        effect = self._share(changes[:, 0] - controls.mean(axis=1))
-        side = self._side([recovered, effect], rows)
-        confidence = self.study.standard.confidence
-        row = {
-            "recovered": recovered.score,
-            "random_recovered": recovered.score - effect.score,
-            **effect.interval(tail_for(confidence)).columns("effect"),
-        }
-        doubt = _doubt_of_gap(self.gaps[rows], self._units(rows), confidence)
-        findings = {"used": side > 0, "opposes": side < 0}
-        return row | self.study.decide(findings, doubt).columns()

@@ -223,21 +223,30 @@ class Record:
         is_comparable = before is not None and _is_of_tokens(args, kwargs)
         if not is_comparable or args[0].shape != (len(rows), *before.shape[1:]):
             return forward(*args, **kwargs)
-        has_changed = (args[0] != before[rows]).any(dim=2)
+        has_changed = (args[0] != _take(before, rows)).any(dim=2)
         with _standing_in(None):
             if has_changed.all():
                 return forward(*args)
-            output = self._outputs[module][rows]
+            output = _take(self._outputs[module], rows).contiguous()
             if has_changed.any():
-                output[has_changed] = forward(args[0][has_changed][None])[0]
+                changed = has_changed.flatten().nonzero()[:, 0]
+                tokens = args[0].flatten(0, 1).index_select(0, changed)
+                output.flatten(0, 1).index_copy_(0, changed, forward(tokens[None])[0])
             return output
+
+
+def _take(tensor: Any, rows: list[int]) -> Any:
+    """Return ``tensor[rows]``, which would take several times as long."""
+    import torch
+
+    return tensor.index_select(0, torch.tensor(rows, device=tensor.device))
 
 
 def rows_of(value: Any, rows: list[int], n_rows: int) -> Any:
     """Return copies of some rows of each tensor, or all of one that has no rows."""
 
     def take(key: str, tensor: Any) -> Any:
-        return tensor[rows] if tensor.shape[:1] == (n_rows,) else tensor.clone()
+        return _take(tensor, rows) if tensor.shape[:1] == (n_rows,) else tensor.clone()
 
     return map_tensors(value, take)
 

@@ -10,25 +10,33 @@ from numpy.typing import ArrayLike
 from .._core._memory import check_memory
 from .._core._rows import subsample
 from .._core._types import Array, Seed
+from .._core.search._neighbor_scores import chance_errors
 from .._inputs._arrays import RowOrder, check_enough_rows, check_matrix
 from .._inputs._doubts import refuse_doubtful_labels
-from .._inputs._labels import check_groups, check_labels, groups_of
+from .._inputs._labels import check_groups, check_labels, groups_of, is_categorical
 from .._inputs._layers import name_layers
 from .._inputs._options import check_int, check_option, check_real, check_rng
-from .._inputs._targets import Target, require_classes
+from .._inputs._targets import Target, check_targets, require_classes
 from .._results._plots import BY_LAYER, MAP, Curve, plot_curves
 from .._results._report import Report
 from .._results._tables import Columns, Table, columns_of, has_values, number
 from .._study._sweep import Source, Sweep, network_then_twins
 from .._study.design._controls import shuffled_targets
 from ..exceptions import Caution, warn_of
-from ._description import LABEL_FREE, LABELLED, Describer, description_memory
+from ._description import (
+    LABEL_FREE,
+    LABELLED,
+    OF_A_QUANTITY,
+    Describer,
+    description_memory,
+)
 
 TITLES = {
     "effective_rank": "effective rank",
     "intrinsic_dimension": "intrinsic dimension",
     "coding_rate": "coding rate (bits)",
     "knn_accuracy": "k-NN accuracy",
+    "knn_error": "neighbours' error",
     "rate_reduction": "ΔR (bits)",
     "collapse": "within-class spread",
 }
@@ -49,12 +57,15 @@ class LayerDescription(Report):
         - ``knn_accuracy``: how often a row's Euclidean neighbours vote for its class.
         - ``rate_reduction``: `rate_reduction` of the rows at unit length.
         - ``collapse``: ``within_class`` of `neural_collapse`, which is 0 at collapse.
+        - ``knn_error``: the mean of ``|y − neighbour's y|``, as in `nn_error`.
 
-        The last three need labels, and each has a column such as ``shuffled_collapse``
-        with its mean over shuffled labels. Every column also has one such as
-        ``random_collapse`` with the twins' mean, or NaN without twins.
+        The last one needs a quantity, and the three before it classes. Each has a
+        column such as ``shuffled_collapse`` with its mean over shuffles of y. Every
+        column also has one such as ``random_collapse`` with the twins' mean, or NaN
+        without twins.
     chance : float
-        The share of the largest class, or NaN without labels.
+        The share of the largest class, or the error of a neighbour that is drawn at
+        random. It is NaN without y.
     n_samples : int
         The number of rows that were used.
     n_twins : int
@@ -84,8 +95,8 @@ class LayerDescription(Report):
         Parameters
         ----------
         ax : Axes, or one Axes for each figure, default=None
-            Where to draw. None makes a new figure. One Axes gets ``knn_accuracy``, or
-            ``effective_rank`` if there are no labels.
+            Where to draw. None makes a new figure. One Axes gets ``knn_accuracy`` or
+            ``knn_error``, or ``effective_rank`` if there is no y.
 
         Returns
         -------
@@ -94,7 +105,7 @@ class LayerDescription(Report):
         """
         names = [name for name in TITLES if name in self.table]
         if ax is not None and np.size(ax) == 1:
-            names = ["knn_accuracy"] if "knn_accuracy" in names else names[:1]
+            names = [name for name in names if name.startswith("knn_")] or names[:1]
         curves = [curve for curve in self._curves() if curve.value in names]
         return plot_curves(curves, ax, MAP if "column" in self.table else BY_LAYER)
 
@@ -134,7 +145,9 @@ class LayerDescription(Report):
         note = (
             f"The figures are for {self.n_samples:,} rows, and depend on that number."
         )
-        if not np.isnan(self.chance):
+        if "knn_error" in self.table:
+            note += f" A neighbour drawn at random errs by {self.chance:.3g}."
+        elif self.table.keys() & LABELLED:
             note += f" The largest class has a share of {number(self.chance)}."
         return [note]
 
@@ -164,7 +177,7 @@ def describe_layers(
     layers : mapping of str to array-like of shape (n_samples, ...)
         The layers of one network, or one layer of several checkpoints or encoders.
     y : array-like of shape (n_samples,), default=None
-        The class of each row.
+        The class of each row, or a quantity, which is floats that are not all whole.
     random_layers : mapping, or iterable of mappings, default=None
         The layers of one untrained twin, or of several.
     groups : array-like of shape (n_samples,), default=None
@@ -174,7 +187,7 @@ def describe_layers(
     figures : str or list of str, default=None
         The figures to compute, by their names in `LayerDescription`. None is all.
     n_neighbors : int, default=10
-        The number of neighbours that vote.
+        The number of neighbours that vote, or whose errors are averaged.
     eps : float, default=0.5
         The distortion allowed, as in `coding_rate`.
     n_shuffles : int, default=5
@@ -220,25 +233,32 @@ def describe_layers(
     group_codes = groups_of(check_groups(groups, n_rows), rows)
     units = np.arange(len(rows)) if group_codes is None else group_codes
     row_order = RowOrder(y=y, groups=groups)
-    known = LABEL_FREE if y is None else (*LABEL_FREE, *LABELLED)
+    values = None if y is None else _codes_or_quantity(y, n_rows, rows)
+    is_quantity = values is not None and values.dtype.kind == "f"
+    known: Sequence[str] = LABEL_FREE
+    if values is not None:
+        known = (*LABEL_FREE, *(OF_A_QUANTITY if is_quantity else LABELLED))
     asked = known if figures is None else np.atleast_1d(figures).tolist()
     figures = [check_option(name, "figures", known) for name in asked]
 
     labelings = []
     chance = np.nan
-    if y is not None:
-        codes = _class_codes(y, n_rows, rows)
+    if values is not None:
         n_others = len(rows) - np.bincount(units).max()
-        if "knn_accuracy" in figures and n_neighbors > n_others:
+        if {"knn_accuracy", "knn_error"} & set(figures) and n_neighbors > n_others:
             raise ValueError(
                 f"n_neighbors={n_neighbors}, but a row has only {n_others} rows "
                 "outside its own group."
             )
         shuffles = shuffled_targets(
-            codes, group_codes, n_shuffles, rng, has_classes=True
+            values, group_codes, n_shuffles, rng, has_classes=not is_quantity
         )
-        labelings = [codes, *shuffles]
-        chance = float(np.bincount(codes).max() / len(codes))
+        labelings = [values, *shuffles]
+        if is_quantity:
+            errors = chance_errors([values], [values], ["regression"], units)
+            chance = float(errors.mean())
+        else:
+            chance = float(np.bincount(values).max() / len(values))
 
     def check(data: Any, source: Source) -> Array:
         row_order.check(data, source.label)
@@ -270,14 +290,11 @@ def describe_layers(
     )
 
 
-def _class_codes(y: ArrayLike, n_rows: int, rows: Array) -> Array:
-    """Return the classes of the rows that are used, counted from 0."""
+def _codes_or_quantity(y: ArrayLike, n_rows: int, rows: Array) -> Array:
+    """Return the classes of the rows that are used, counted from 0, or their floats."""
     classes, codes = check_labels(y, "y", n_rows)
-    if classes.dtype.kind == "f" and (classes % 1).any():
-        raise ValueError(
-            "y holds continuous values; expected class labels. For a quantity, use "
-            "probe_layers or nn_error."
-        )
+    if classes.dtype.kind == "f" and (classes % 1).any() and not is_categorical(y):
+        return check_targets(y, n_rows)[0].values[rows]
     refuse_doubtful_labels({"y": y}, [Target("y", codes, classes)])
     present, codes = np.unique(codes[rows], return_inverse=True)
     require_classes(present)

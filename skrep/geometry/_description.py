@@ -15,7 +15,7 @@ from .._core._subspaces import singular_values
 from .._core._types import Array
 from .._core.search._dimension import two_neighbor_dimension
 from .._core.search._index import NeighborIndex
-from .._core.search._neighbor_scores import Neighborhoods
+from .._core.search._neighbor_scores import Neighborhoods, neighbor_errors
 from .._study._carriers import carrier_cautions
 from .._study._sweep import Source
 from ..exceptions import Caution
@@ -24,6 +24,7 @@ from ._collapse import measure_collapse
 
 LABEL_FREE = ("effective_rank", "intrinsic_dimension", "coding_rate")
 LABELLED = ("knn_accuracy", "rate_reduction", "collapse")
+OF_A_QUANTITY = ("knn_error",)
 
 
 def description_memory(n_rows: int, width: int) -> float:
@@ -47,7 +48,7 @@ class Describer:
     """Finds the same figures of any layer."""
 
     names: Sequence[str]
-    # Empty, or the class codes and then shuffles of them.
+    # Empty, or the class codes or the quantity, and then shuffles of it.
     labelings: Sequence[Array]
     groups: Array
     n_neighbors: int
@@ -55,14 +56,14 @@ class Describer:
 
     def __call__(self, layer: Array, source: Source) -> Description:
         """Return a layer's figures; all are NaN if it has no variance."""
-        shuffled = [f"shuffled_{name}" for name in self.names if name in LABELLED]
+        shuffled = [f"shuffled_{name}" for name in self.names if name not in LABEL_FREE]
         figures = dict.fromkeys([*self.names, *shuffled], np.nan)
         centred = centred_copy(layer)
         if not centred.size:
             return Description(figures, [CONSTANT_LAYER])
         centred /= np.abs(centred).max()
         unit = _directions(centred)
-        if "intrinsic_dimension" in figures or "knn_accuracy" in figures:
+        if figures.keys() & {"intrinsic_dimension", "knn_accuracy", "knn_error"}:
             index = NeighborIndex(layer)
 
         if "effective_rank" in figures:
@@ -77,6 +78,12 @@ class Describer:
                 near.accuracy_of_votes, groups=self.groups, k=self.n_neighbors
             )
             figures |= self._beside_shuffles("knn_accuracy", vote)
+        if "knn_error" in figures:
+            found = index.search(layer, self.n_neighbors, self.groups)
+            values, tasks = self.labelings, ["regression"] * len(self.labelings)
+            errors = neighbor_errors(index, found, values, values, tasks, self.groups)
+            figures["knn_error"] = float(errors[:, 0].mean())
+            figures["shuffled_knn_error"] = float(errors[:, 1:].mean())
         if "rate_reduction" in figures:
             whole = rate_of_unit_rows(unit, self.eps)
             figures |= self._beside_shuffles(

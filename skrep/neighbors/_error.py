@@ -1,6 +1,6 @@
 """Leave-one-out neighbour error."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,13 +12,15 @@ from .._core._types import Array, Rows
 from .._core.search._index import NeighborIndex, Neighbors, index_memory
 from .._core.search._neighbor_scores import chance_errors, neighbor_errors
 from .._core.search._sparse_index import SparseIndex, sparse_index_memory
-from .._inputs._arrays import IN_MEMORY, check_matrix, check_row_order
+from .._inputs._arrays import IN_MEMORY, RowOrder, check_matrix
 from .._inputs._doubts import refuse_doubtful_labels
 from .._inputs._labels import check_groups
-from .._inputs._options import check_flag, check_int, check_option
+from .._inputs._layers import has_named_layers, name_layers
+from .._inputs._options import check_flag, check_int
 from .._inputs._targets import Target, check_targets, named_columns
 from .._results._report import ChanceByRow
-from ..exceptions import Caution, warn_of
+from ..exceptions import Caution, prefixed, warn_of
+from ._metric_index import MetricIndex
 
 # One column that holds most of the distance is suspect among at least this many.
 MANY_COLUMNS = 8
@@ -30,12 +32,14 @@ class NNErrorResult(ChanceByRow):
 
     Attributes
     ----------
-    error : ndarray of shape (n_targets,)
+    error : ndarray of shape (n_targets,) or (n_layers, n_targets)
         The mean of ``|y − neighbour's y|``, or for classes the rate of mismatches.
     chance_error : ndarray of shape (n_targets,)
         Its exact expectation for a neighbour drawn at random.
     targets : list of str
         The names of the targets.
+    layers : list of str or None
+        The names of the layers, if `nn_error` got a mapping.
     cautions : tuple of Caution
         The warnings that were issued.
 
@@ -51,25 +55,41 @@ class NNErrorResult(ChanceByRow):
     error: Array
     chance_error: Array
     targets: list[str]
+    layers: list[str] | None = field(default=None, kw_only=True)
     cautions: tuple[Caution, ...] = field(default=(), kw_only=True)
 
     @property
     def table(self) -> dict[str, Array]:
-        """The columns ``target``, ``error`` and ``chance``."""
-        targets = np.array(self.targets)
-        return {"target": targets, "error": self.error, "chance": self.chance_error}
+        """The columns ``target``, ``error`` and ``chance``, after any ``layer``."""
+        n_layers = len(self.layers or [None])
+        table = {
+            "target": np.tile(self.targets, n_layers),
+            "error": self.error.ravel(),
+            "chance": np.tile(self.chance_error, n_layers),
+        }
+        if self.layers is None:
+            return table
+        return {"layer": np.repeat(self.layers, len(self.targets)), **table}
 
 
 def build_index(
-    X: Rows, metric: str, standardize: bool, columns: Sequence[Any] | None = None
+    X: Rows, metric: Any, standardize: bool, columns: Sequence[Any] | None = None
 ) -> NeighborIndex:
     """Index checked rows, with a warning if one column decides the distances."""
-    cosine = check_option(metric, "metric", ("euclidean", "cosine")) == "cosine"
-    standardize = check_flag(standardize, "standardize")
-    kind: Any = SparseIndex if isinstance(X, SparseRows) else NeighborIndex
-    index = kind(X, cosine=cosine, standardize=standardize)
+    index = index_of(X, metric, standardize)
     warn_of(dominant_column(index, columns), stacklevel=3)
     return index
+
+
+def index_of(X: Rows, metric: Any, standardize: bool) -> NeighborIndex:
+    """Return the kind of index that suits some checked rows and a metric."""
+    standardize = check_flag(standardize, "standardize")
+    kind: Any = SparseIndex if isinstance(X, SparseRows) else NeighborIndex
+    if metric == "precomputed":
+        raise ValueError("metric='precomputed' is not taken; pass the rows themselves.")
+    if metric in ("euclidean", "cosine"):
+        return kind(X, cosine=metric == "cosine", standardize=standardize)
+    return MetricIndex(X, metric, standardize=standardize)
 
 
 def dominant_column(
@@ -138,7 +158,7 @@ def nn_error(
     groups: Any = None,
     n_neighbors: int = 1,
     task: str | Mapping[Any, str] | None = None,
-    metric: str = "euclidean",
+    metric: str | Callable[..., float] = "euclidean",
     standardize: bool = False,
     verbose: bool = False,
 ) -> NNErrorResult:
@@ -149,8 +169,8 @@ def nn_error(
 
     Parameters
     ----------
-    X : array-like of shape (n_samples, ...)
-        The representation.
+    X : array-like of shape (n_samples, ...), or mapping of str to such
+        The representation, or several layers.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
         The targets. In a mapping, floats of shape (n_samples, k) are one target, whose
         error is the Euclidean distance.
@@ -161,8 +181,9 @@ def nn_error(
     task : {"regression", "classification", "angle"} or mapping, default=None
         None takes floats for quantities, and all else for classes. The error of an
         angle is in radians, the shorter way round.
-    metric : {"euclidean", "cosine"}, default="euclidean"
-        The distance.
+    metric : str or callable, default="euclidean"
+        The distance. Any but "euclidean" and "cosine" is handed to scikit-learn's
+        ``pairwise_distances``, on dense rows. "jaccard" suits fingerprints.
     standardize : bool, default=False
         Whether to centre the columns and scale them to unit variance first.
     verbose : bool, default=False
@@ -171,7 +192,7 @@ def nn_error(
     Returns
     -------
     NNErrorResult
-        The error and its chance level for each target.
+        The error and its chance level for each target, and each layer.
 
     See Also
     --------
@@ -186,17 +207,49 @@ def nn_error(
     >>> result.error.round(2), result.chance_error.round(2)
     (array([0.01]), array([0.9]))
     """
-    check_row_order(X=X, y=y, groups=groups)
-    columns = getattr(X, "columns", None)
-    X = check_matrix(
-        X, "X", cost=index_memory, keeps=IN_MEMORY, sparse_cost=sparse_index_memory
+    row_order = RowOrder(y=y, groups=groups)
+    n_targets = len(named_columns(y))
+
+    def measure(data: Any, name: str) -> NNErrorResult:
+        row_order.check(data, name)
+        columns = getattr(data, "columns", None)
+        rows = check_matrix(
+            data,
+            name,
+            cost=index_memory,
+            keeps=IN_MEMORY,
+            sparse_cost=sparse_index_memory,
+        )
+        targets = check_targets(
+            y, len(rows), task=task, must_vary=n_targets == 1, allows_columns=True
+        )
+        if task is None:
+            refuse_doubtful_labels(y, targets)
+        codes = check_groups(groups, len(rows))
+        index = index_of(rows, metric, standardize)
+        found = leave_one_out(index, rows, targets, n_neighbors, codes, verbose=verbose)
+        return replace(found, cautions=tuple(dominant_column(index, columns)))
+
+    if not has_named_layers(X):
+        result = measure(X, "X")
+    else:
+        layers = name_layers(X, "X")
+        result = _joined({n: measure(layers[n], f"Layer {n!r}") for n in layers})
+    warn_of(result.cautions)
+    return result
+
+
+def _joined(by_layer: Mapping[str, NNErrorResult]) -> NNErrorResult:
+    """Return one result with a row for each layer."""
+    first = next(iter(by_layer.values()))
+    return NNErrorResult(
+        np.array([result.error for result in by_layer.values()]),
+        first.chance_error,
+        first.targets,
+        layers=list(by_layer),
+        cautions=tuple(
+            prefixed(f"In layer “{name}”:", caution)
+            for name, result in by_layer.items()
+            for caution in result.cautions
+        ),
     )
-    targets = check_targets(
-        y, len(X), task=task, must_vary=len(named_columns(y)) == 1, allows_columns=True
-    )
-    if task is None:
-        refuse_doubtful_labels(y, targets)
-    groups = check_groups(groups, len(X))
-    index = build_index(X, metric, standardize, columns)
-    result = leave_one_out(index, X, targets, n_neighbors, groups, verbose=verbose)
-    return replace(result, cautions=tuple(dominant_column(index, columns)))

@@ -1,5 +1,6 @@
 """Neighbour error as an estimator and as a scorer."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -43,8 +44,8 @@ class NNErrorScorer(Versioned, BaseEstimator):
     task : {"regression", "classification", "angle"}, default="regression"
         Whether the error is ``|y − neighbour's y|``, a mismatch, or radians the shorter
         way round. Classification takes one target, and makes scikit-learn stratify.
-    metric : {"euclidean", "cosine"}, default="euclidean"
-        The distance.
+    metric : str or callable, default="euclidean"
+        The distance, as in `nn_error`.
     standardize : bool, default=False
         Whether to centre the columns and scale them to unit variance first.
     relative : bool, default=False
@@ -84,7 +85,7 @@ class NNErrorScorer(Versioned, BaseEstimator):
         n_neighbors: int = 1,
         *,
         task: str = "regression",
-        metric: str = "euclidean",
+        metric: str | Callable[..., float] = "euclidean",
         standardize: bool = False,
         relative: bool = False,
     ) -> None:
@@ -163,7 +164,7 @@ class NNErrorScorer(Versioned, BaseEstimator):
         Returns
         -------
         distances : ndarray of shape (n_queries, n_neighbors)
-            Ascending: Euclidean, or 1 less the cosine.
+            Ascending. For "cosine" they are 1 less the cosine.
         indices : ndarray of shape (n_queries, n_neighbors)
             The positions of the training rows.
         """

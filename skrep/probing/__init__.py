@@ -17,6 +17,7 @@ from .studies._probe_curve import ProbeCurve, probe_curve
 from .studies._probe_layers import probe_layers
 from .studies._probe_report import ClassReport, ProbeReport
 from .studies._probe_transfer import TransferReport, probe_transfer
+from .studies._selected import SelectedLayers
 
 __all__ = [
     "ClassReport",
@@ -36,6 +37,7 @@ __all__ = [
     "RidgeProbeClassifierCV",
     "RunComparison",
     "ScoreDifferences",
+    "SelectedLayers",
     "SequenceProbe",
     "TransferReport",
     "compare_reports",

@@ -13,7 +13,9 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from .._core._memory import float64_bytes
 from .._core._progress import inner_progress
+from .._core._quiet import without_repeats
 from .._core._sequences import Sequences
+from .._core._sparse import SparseRows
 from .._core._statistics import LayerStatistics
 from .._core._types import Array
 from .._inputs._arrays import Kinds
@@ -84,11 +86,11 @@ class EstimatorModel:
 class EstimatorFitter:
     """Fit a clone of any scikit-learn estimator to each target and control."""
 
-    keeps: Kinds = ()
-
     def __init__(self, probe: Any, seed: int) -> None:
+        self.keeps: Kinds = (SparseRows,) if get_tags(probe).input_tags.sparse else ()
         self.probe = probe
         self.seed = seed
+        self._warnings_seen: set[str] = set()  # since every fit would repeat them
         self.offers: Collection[OutputKind] = offered_outputs(probe)
 
     def memory(self, plan: Plan, n_rows: int, width: int) -> float:
@@ -136,10 +138,16 @@ class EstimatorFitter:
         classes = labels_for_estimators(target.classes)
         y = target.values[rows] if classes is None else classes[target.values[rows]]
         X = layer.X[rows]
-        X = X.items if isinstance(X, Sequences) else widen(np.asarray(X))
+        X = (
+            _copy_for_probe(X)
+            if isinstance(X, Sequences | SparseRows)
+            else widen(np.asarray(X))
+        )
         training_groups = None if groups is None else groups[rows]
         try:
-            return _fit(seeded_clone(probe, self.seed), X, y, None, training_groups)
+            with without_repeats(self._warnings_seen):
+                probe = seeded_clone(probe, self.seed)
+                return _fit(probe, X, y, None, training_groups)
         except ValueError as error:
             # The tag cannot refuse beforehand, since a search does not pass it on.
             if y.ndim > 1 and not get_tags(probe).target_tags.multi_output:
@@ -150,8 +158,10 @@ class EstimatorFitter:
             raise
 
 
-def _copy_for_probe(block: Array | Sequences) -> Any:
+def _copy_for_probe(block: Array | Sequences | SparseRows) -> Any:
     """Return rows that a probe may overwrite, or else a list of sequences."""
+    if isinstance(block, SparseRows):
+        return block.matrix.copy()
     return block.items if isinstance(block, Sequences) else block.copy()
 
 

@@ -88,8 +88,9 @@ def audit_model(
         The number of untrained twins. Nothing is credited to training with under two.
     output : callable, default=None
         Maps what the model returns to a prediction for each row, as in
-        `intervention_test`. Each class target is then swapped in each layer, to see
-        where that changes those predictions. Several columns are read as scores of
+        `intervention_test`. Classes are then swapped in each layer, and quantities
+        erased, to see where that changes those predictions.
+        Several columns are read as scores of
         classes, so return only one of a regressor's. It takes 11 passes for each layer
         and target, and rows must not be words. For an MLP, it needs the ``torch``
         extra, and gets what ``predict_proba`` or a regressor's ``predict`` returns.

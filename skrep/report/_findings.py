@@ -53,10 +53,12 @@ def about_use(target: str, report: InterventionReport) -> str:
     table = report.table
     if table["undecided"].any() and not table["used"].any():
         return f"Whether the model uses {target} is undecided, as the cautions explain."
+    is_swap = report.method == "swap"
     if not table["used"].any():
+        edit = "Swapping the class of" if is_swap else "Erasing"
         return (
-            f"Swapping the class of {target} in any one layer does not clearly change "
-            "more of the model's predictions than random edits of the same size do."
+            f"{edit} {target} in any one layer does not clearly change more of the "
+            "model's predictions than random edits of the same size do."
         )
     top = np.where(table["used"], table["effect"], -np.inf).argmax()
     names = table["layer"].tolist()
@@ -70,11 +72,12 @@ def about_use(target: str, report: InterventionReport) -> str:
     if report.has_given:
         what = f"what {target} adds to the given columns"
     loss = f"{number(table['effect'][top])} of {metric_title(report.metric)}"
-    swap = f"Swapping its class there costs {loss}"
+    edit = "Swapping its class" if is_swap else "Erasing it"
+    cost = f"{edit} there costs {loss}"
     if table["used"].sum() > 1:
-        swap = f"Swapping its class costs most in layer “{names[top]}”: {loss}"
+        cost = f"{edit} costs most in layer “{names[top]}”: {loss}"
     return (
-        f"The model uses {what} in {where}. {swap}. That is measured against the "
+        f"The model uses {what} in {where}. {cost}. That is measured against the "
         "model's own predictions, and beyond random edits of the same size."
     )
 
@@ -103,8 +106,8 @@ def _about_target(
         return
     layers = table["layer"].tolist()
     readable = table["readable"]
-    top = np.where(readable | ~readable.any(), table["score"], -np.inf).argmax()
-    row = {name: column[top] for name, column in table.items()}
+    row = _selected_row(probes, target, table)
+    top = layers.index(row["layer"])
     score = _with_chance(row["metric"], row["score"], row["chance"])
     if table["reversed"].any():
         where = name_all(layers, table["reversed"])
@@ -147,6 +150,8 @@ def _about_target(
     joined = " with the given columns" * has_given
     opening = f"{target} can be read from layer “{row['layer']}”{joined} ({score})"
     yield opening + _against_baselines(probes, row)
+    if number(row["score"]) != number(table["score"][top]):
+        yield f"That score allows for choosing among {len(layers)} layers."
     ties = table["best"] & readable
     ties[top] = True
     if ties.sum() > 1:
@@ -154,7 +159,7 @@ def _about_target(
         yield f"The scores of {where} cannot be told apart after correction."
     if len(layers) > 1 and table["learned"].all():
         yield "Every layer is above its baselines."
-    elif table["learned"].sum() > row["learned"]:
+    elif table["learned"].sum() > (row["learned"] and table["learned"][top]):
         learned = name_all(layers, table["learned"])
         yield f"The score is above the baselines in {learned}."
     if (only_twins := table["above_twins"] & ~table["learned"]).any():
@@ -172,6 +177,34 @@ def _about_target(
             f"The same probe scores {number(row['control_score'])} on the type "
             f"control, which leaves a selectivity of {number(row['selectivity'])}."
         )
+
+
+def _selected_row(
+    probes: ProbeReport, target: str, table: dict[str, Array]
+) -> dict[str, Any]:
+    """Return the row of a target's best layer, with the figures of choosing it.
+
+    A layer that is only faintly readable may score under one that is not. It is then
+    the one to name, and its score is no higher than the selected one.
+    """
+    assert probes.selected is not None
+    of_target = split_by(probes.selected.table, "target")[target]
+    selected = {name: column[0] for name, column in of_target.items()}
+    readable = table["readable"]
+    is_named = readable | ~readable.any()
+    is_selected = is_named & (table["layer"] == selected["layer"])
+    top = np.where(
+        is_selected if is_selected.any() else is_named, table["score"], -np.inf
+    )
+    row = {name: column[top.argmax()] for name, column in table.items()}
+    if not is_selected.any():
+        return row | {"score": min(row["score"], selected["score"])}
+    selectivity = row["selectivity"] + selected["score"] - row["score"]
+    return (
+        row
+        | selected
+        | {"random_score": selected["untrained"], "selectivity": selectivity}
+    )
 
 
 def _about_lookup(row: dict[str, Any]) -> Iterator[str]:

@@ -193,6 +193,12 @@ def _sentences(
             "Comparisons with the baselines were paired, allowed for the spread "
             "between untrained networks, and were corrected for their number too."
         )
+    if n_layers > 1:
+        yield (
+            "The score of the best layer was corrected for its choice, by choosing on "
+            "one half of the held-out predictions and scoring on the other (after "
+            "Tsamardinos, Greasidou and Borboudakis, 2018)."
+        )
     rows = (
         "all rows" if n_surveyed == probes.n_samples else f"{n_surveyed:,} random rows"
     )
@@ -202,11 +208,18 @@ def _sentences(
 def describe_interventions(uses: Mapping[str, InterventionReport]) -> str:
     """Return the sentences that the methods gain from tests of use."""
     report = next(iter(uses.values()))
+    edits = {
+        "swap": "added the difference of class means that moves a held-out row to "
+        "another class",
+        "erase": "erased a quantity from the held-out rows by LEACE (Belrose and "
+        "others, 2023)",
+    }
+    made = dict.fromkeys(edits[use.method] for use in uses.values())
     return (
-        "To test use, we added to one layer at a time the difference of class means "
-        f"that moves a held-out row to another class ({report.n_test:,} rows). We "
-        "scored the model against its own unedited predictions, and compared that with "
-        f"{report.n_controls} random edits of the same size."
+        f"To test use, in one layer at a time we {', or '.join(made)} "
+        f"({report.n_test:,} rows). We scored the model against its own unedited "
+        f"predictions, and compared that with {report.n_controls} random edits of the "
+        "same size."
     )
 
 

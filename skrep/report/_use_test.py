@@ -1,4 +1,4 @@
-"""The part of `audit_model` that asks where the model uses each class target."""
+"""The part of `audit_model` that asks where the model uses each target."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ from ._subject import Subject
 
 
 class UseTest:
-    """Swaps of each class target, scored against the model's own predictions."""
+    """Swaps of classes and erasures of quantities, and what they do to predictions."""
 
     def __init__(
         self,
@@ -60,7 +60,6 @@ class UseTest:
             "positions": positions,
             "tokenizer": reading["tokenizer"] if is_module(model) else None,
             "template_options": reading["template_options"],
-            "method": "swap",
             "random_state": seed,
             **_pick(options, "cv", "groups", "order", "given", "confidence"),
         }
@@ -71,13 +70,10 @@ class UseTest:
             task=options.get("task"),
             missing=options.get("missing", "raise"),
         )
-        self.concepts = [target for target in questions.targets if target.n_classes]
+        self.concepts = questions.targets
 
     def add_to(self, audit: Audit, advance: Callable[[], Any]) -> Audit:
         """Return an audit with where each target is used, or why that is not tested."""
-        if not self.concepts:
-            caution = _untested(", since no target has classes")
-            return replace(audit, cautions=[*audit.cautions, caution])
         # The audit's names hold the position too, if there are several.
         layers = self.layers if "row" in audit.probes.table else audit.cka.rows
         predictions, n_columns = unedited_predictions(
@@ -92,11 +88,12 @@ class UseTest:
                 uses[target.name] = intervention_test(
                     self.model,
                     self.inputs,
-                    {target.name: target.labels(target.values)},
+                    {target.name: target.as_given},
                     output=self.output,
                     y=predictions,
                     layers=layers,
-                    task="classification",
+                    method="swap" if target.n_classes else "erase",
+                    task=target.task,
                     **self.options,
                 )
                 cautions += uses[target.name].cautions
@@ -128,7 +125,7 @@ def _pick(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
 def _lost_in_the_mean(
     name: str, audit: Audit, use: InterventionReport
 ) -> list[Caution]:
-    """Return a caution if the swaps miss a target that the audit's probes can read."""
+    """Return a caution if the edits miss a target that the audit's probes can read."""
     is_readable = split_by(audit.probes.table, "target")[name]["readable"]
     is_lost = is_readable & ~use.table["readable"] & ~use.table["used"]
     is_pooled_alike = audit.settings.get("pooling", "mean") in ("mean", "first", "last")
@@ -138,7 +135,7 @@ def _lost_in_the_mean(
         Caution(
             "lost_in_the_mean",
             f"In {listing(use.table['layer'][is_lost].tolist())}, {name} cannot be "
-            "read clearly from the mean over positions, to which the swaps are fitted. "
+            "read clearly from the mean over positions, to which the edits are fitted. "
             "Finding no use there says little. For single positions, use "
             "intervention_test.",
         )
@@ -149,6 +146,8 @@ def _obstacle(target: Target, predictions: Array) -> Caution | None:
     """Return the caution that says why a target's use cannot be tested, if any."""
     if target.is_known is not None:
         return _untested(f" for {target.name}, which some rows lack")
+    if target.values.ndim > 1:
+        return _untested(f" for {target.name}, which is an angle or several columns")
     if (predictions == predictions[0]).all():
         return _untested(", since output is the same for all rows")
     return None

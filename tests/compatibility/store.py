@@ -222,6 +222,9 @@ def make_results(net, layers, X, y, metadata):
             random_state=0,
         ),
         *read_twice(X),
+        skrep.probe_layers({"net": layers, "X": X}, y, keep=True, random_state=0),
+        skrep.nn_error(layers, y),
+        skrep.describe_layers(layers, X[:, 0], random_state=0),
     ]
 
 

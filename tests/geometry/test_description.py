@@ -9,6 +9,7 @@ from skrep import (
     SkrepWarning,
     coding_rate,
     describe_layers,
+    mutual_knn,
     neural_collapse,
     nn_error,
     rate_reduction,
@@ -137,6 +138,22 @@ def test_form_of_the_data_does_not_matter(rng, disguise):
     assert found == pytest.approx(expected, rel=1e-5, nan_ok=True)
 
 
+@pytest.mark.parametrize("groups", [None, np.arange(300) // 3])
+def test_a_quantity_is_described_by_its_neighbours_error(rng, groups, pyplot):
+    X, twin = rng.normal(size=(2, 300, 3))
+    y = 40 + 5 * X[:, 0]
+    result = describe_layers({"a": X}, y, random_layers={"a": twin}, groups=groups)
+    own, untrained = (nn_error(Z, y, n_neighbors=10, groups=groups) for Z in (X, twin))
+    table = result.table
+    assert table["knn_error"] == pytest.approx(own.error)
+    assert table["random_knn_error"] == pytest.approx(untrained.error)
+    assert result.chance == pytest.approx(own.chance_error[0])
+    assert table["shuffled_knn_error"] == pytest.approx(result.chance, rel=0.05)
+    assert "rate_reduction" not in table
+    assert "drawn at random errs" in repr(result)
+    assert len(result.plot()) == 4
+
+
 def test_bad_input(rng):
     X, y = rng.normal(size=(30, 3)), np.arange(30) % 3
     with pytest.warns(SkrepWarning, match="For layer “b”, no column varies"):
@@ -147,13 +164,12 @@ def test_bad_input(rng):
     for args, words in [
         (({"a": X, "b": X[:9]},), "Layer 'b' has 9 rows"),
         ((X * np.inf,), "infinity"),
-        ((X, X[:, 0]), "continuous"),
         ((X, 0 * y), "one class"),
         ((X[:9], y[:9]), "n_neighbors=10"),
     ]:
         with pytest.raises(ValueError, match=words):
             describe_layers(*args)
     with pytest.raises(TypeError, match=r"takes one array.*describe_layers"):
-        nn_error({"a": X}, y)
+        mutual_knn({"a": X}, X)
     with pytest.raises(TypeError, match="describe_layers"):
         coding_rate({"a": X})

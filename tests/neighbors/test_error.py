@@ -1,3 +1,4 @@
+import pickle
 import tracemalloc
 from unittest.mock import patch
 
@@ -6,12 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn import config_context
 from sklearn.datasets import load_iris
 from sklearn.decomposition import PCA
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
-from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.neighbors import (
+    KNeighborsClassifier,
+    KNeighborsRegressor,
+    NearestNeighbors,
+)
 from sklearn.pipeline import make_pipeline
 
 from skrep import NNErrorScorer, SkrepWarning, get_config, mutual_knn, nn_error
@@ -176,7 +182,7 @@ def test_errors_and_the_named_column(rng):
             "Row 3 of X",
         ),
         (lambda: nn_error(X, y, groups=[0] * 20), "only 0 rows outside"),
-        (lambda: nn_error(X, y, metric="l1"), "metric must be one of"),
+        (lambda: nn_error(X, y, metric="taxicab"), "'metric' parameter"),
         (lambda: NNErrorScorer().fit(X, ["a"] * 20), "task='classification'"),
         (lambda: NNErrorScorer(21).fit(X, y).predict(X), "n_neighbors=21"),
     ]:
@@ -244,3 +250,48 @@ def test_pruned_and_mirrored_searches_are_exact(rng, monkeypatch, decay, k, sear
         ways = [call.args[0] for call in spy.call_args_list]
         assert any(way.pruner for way in ways) == (decay > 0)
         assert any(way.table is not None for way in ways) == (search != "queries")
+
+
+@pytest.mark.parametrize(
+    "metric", ["jaccard", "manhattan", "hamming", lambda a, b: np.abs(a - b).max()]
+)
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_other_metrics_share_ties_and_skip_the_own_group(rng, metric, form):
+    X, y = rng.random((60, 6)) < 0.4, rng.normal(size=60)
+    groups = np.arange(60) % 20
+    distances = cdist(
+        1.0 * X, 1.0 * X, "cityblock" if metric == "manhattan" else metric
+    )
+    distances[groups[:, None] == groups] = np.inf
+    is_nearest = np.isclose(distances, distances.min(axis=1, keepdims=True))
+    expected = (np.abs(y[:, None] - y) * is_nearest).sum(1) / is_nearest.sum(1)
+    result = nn_error(form(X), y, groups=groups, metric=metric)
+    assert result.error[0] == pytest.approx(expected.mean())
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_another_metric_finds_the_neighbours_of_scikit_learn(rng, standardize):
+    X, y = rng.normal(size=(80, 3)) * [1, 5, 20] + 9, rng.normal(size=60)
+    scorer = NNErrorScorer(3, metric="manhattan", standardize=standardize).fit(
+        X[:60], y
+    )
+    Z = (X - X[:60].mean(0)) / X[:60].std(0) if standardize else X
+    expected = NearestNeighbors(n_neighbors=3, p=1).fit(Z[:60]).kneighbors(Z[60:])
+    assert_allclose(pickle.loads(pickle.dumps(scorer)).kneighbors(X[60:]), expected)
+
+
+def test_metrics_that_do_not_suit_the_rows_are_refused():
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        nn_error([[0, 2], [1, 1], [1, 0]], [0.5, 1, 2], metric="jaccard")
+    with pytest.raises(ValueError, match="undefined"):
+        nn_error([[0, 2], [1, 1], [1, 0]], [0.5, 1, 2], metric="correlation")
+
+
+def test_several_layers_give_a_row_each(rng):
+    layers = dict(zip("ab", rng.normal(size=(2, 50, 3)), strict=True))
+    y = {"u": layers["a"][:, 0], "v": layers["b"][:, 0] > 0}
+    result = nn_error(layers, y)
+    assert_allclose(result.error, [nn_error(X, y).error for X in layers.values()])
+    assert result.table["layer"].tolist() == ["a", "a", "b", "b"]
+    assert result.table["target"].tolist() == ["u", "v", "u", "v"]
+    assert "chance" in repr(result)

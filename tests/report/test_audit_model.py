@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from skrep import (
     RandomReLUFeatures,
+    SkrepWarning,
     audit_model,
     config_context,
     extract_layers,
@@ -236,3 +237,19 @@ def test_a_target_that_the_mean_over_positions_loses_gets_a_caution(rng):
         random_state=0,
     )
     assert "cannot be read clearly from the mean over positions" in result.cautions[-1]
+
+
+def test_the_use_of_a_quantity_is_tested_by_erasure():
+    torch = pytest.importorskip("torch")
+    X = torch.randn(400, 4, generator=torch.manual_seed(0))
+    model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Tanh())
+    y = {"read": X[:, 0], "unread": X[:, 1], "place": X[:, 2:]}
+    options = {"layers": "0", "n_twins": 0, "random_state": 0}
+    with pytest.warns(SkrepWarning, match="not tested for place"):
+        result = audit_model(model, X, y, output=lambda out: out[:, 0], **options)
+    assert {name: use.table["used"][0] for name, use in result.uses.items()} == {
+        "read": True,
+        "unread": False,
+    }
+    assert "The model uses read" in " ".join(result.findings)
+    assert "LEACE" in result.methods

@@ -20,7 +20,7 @@ def count_tries(rng, network):
         skrep.probe_layers(
             layers, y > 0, random_layers=twins, n_controls=0, cv=3, random_state=0
         )
-    return _verdicts._effective_number_of_tests(*spy.call_args.args)
+    return _verdicts._effective_number_of_tests(*spy.call_args_list[0].args)
 
 
 def test_copies_of_a_layer_are_one_try(rng):

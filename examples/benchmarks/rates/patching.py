@@ -63,6 +63,42 @@ def patching(
     return (table["used"] | table["opposes"])[2:].any(), table["used"][1]
 
 
+def sets(rng, weights, is_real, complement=False, sources=None, n_sets=1):
+    """Return whether any set is `used`. It has the 4 largest of 40 cells, or any 4."""
+    weights = {
+        "normal": rng.normal(1, 1, size=40),
+        "heavy": rng.standard_t(1, size=40) ** 2,
+        "sparse": 1.0 * (np.arange(40) < 4),
+    }[weights]
+    inputs, others = torch.tensor(rng.normal(size=(2, 30, 40, 2)) / 2)
+    chosen = [
+        np.argsort(-weights)[:4] if is_real else rng.choice(40, 4, replace=False)
+        for _ in range(n_sets)
+    ]
+    return (
+        patching_test(
+            IDENTITY,
+            inputs,
+            sources or others + 1,
+            output=lambda out: (
+                (out[..., 0] ** 2 if sources else out[..., 0]) @ torch.tensor(weights)
+            ),
+            sets={i: [("0", k) for k in cells] for i, cells in enumerate(chosen)},
+            complement=complement,
+            random_state=rng,
+            **OPTIONS,
+        )
+        .table["used"]
+        .any()
+    )
+
+
+def rates_of_sets(n_trials, **design):
+    return [
+        rates(sets, n_trials, is_real=is_real, **design)[0] for is_real in (False, True)
+    ]
+
+
 def screening(rng, n_saturated, n_positions=60, screen=10):
     """Return whether a saturated path is left out, and whether the report says so.
 
@@ -157,6 +193,14 @@ PATCHING = {
     "The sources are skewed": {"noise": "skewed", "share": 0.3},
     "12 groups of 5 pairs": {"n_pairs": 60, "group_size": 5, "share": 0.5},
 }
+SETS = {
+    "Cells matter by normal amounts": {"weights": "normal"},
+    "A few matter far more": {"weights": "heavy"},
+    "Only four matter": {"weights": "sparse"},
+    "Three sets": {"weights": "normal", "n_sets": 3},
+    "`complement=True`": {"weights": "normal", "complement": True},
+    '`sources="mean"`': {"weights": "normal", "sources": "mean"},
+}
 STEERING = {
     "64 units, whose variances fall as 1/k": {},
     "Equal variances": {"decay": 0},
@@ -179,6 +223,15 @@ is `used` or `opposes`.
         ["Design", "False", "Found"],
         {name: partial(rates, patching, **design) for name, design in PATCHING.items()},
         n_trials=300,
+    ),
+    "Patched sets": Table(
+        """
+`patching_test` with `sets` of 4 among 40 cells, on 30 pairs. "False" is how often a set
+that was drawn at random is `used`, and "Found" is for the four that matter most.
+""",
+        ["Design", "False", "Found"],
+        {name: partial(rates_of_sets, **design) for name, design in SETS.items()},
+        n_trials=400,
     ),
     "Screens": Table(
         """

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import arranged
 import batches
+import choosing
 import clusters
 import designs
 import draws
@@ -33,6 +34,7 @@ TABLES = (
     | undeclared.TABLES
     | batches.TABLES
     | draws.TABLES
+    | choosing.TABLES
     | transfer.TABLES
     | monitors.TABLES
     | similarity.TABLES

@@ -110,10 +110,7 @@ class NeighborIndex:
         values = _values_of(X)
         if cosine:
             self._check_directions(values)
-        self.point_of_row = _number_distinct_rows(values)
-        self.rows = np.argsort(self.point_of_row, kind="stable")  # point by point
-        self.counts = np.bincount(self.point_of_row)
-        self.starts = self.counts.cumsum() - self.counts
+        self._set_points(number_distinct_rows(values))
         self.points = values[self.rows[self.starts]]
 
         self.centre = np.zeros(X.shape[1])
@@ -128,6 +125,13 @@ class NeighborIndex:
     def __getstate__(self) -> dict[str, Any]:
         """Return the attributes as arrays, so that no device is needed to load them."""
         return {name: to_host(value) for name, value in vars(self).items()}
+
+    def _set_points(self, point_of_row: Array) -> None:
+        """Note which rows each distinct point stands for."""
+        self.point_of_row = point_of_row
+        self.rows = np.argsort(point_of_row, kind="stable")  # point by point
+        self.counts = np.bincount(point_of_row)
+        self.starts = self.counts.cumsum() - self.counts
 
     def _set_scales(
         self, X: Rows, moments: Moments, cosine: bool, standardize: bool, name: str
@@ -439,7 +443,7 @@ def _values_of(X: Any) -> Matrix:
     return X if isinstance(X, np.ndarray) else read(X)
 
 
-def _number_distinct_rows(X: Matrix) -> Array:
+def number_distinct_rows(X: Matrix) -> Array:
     """Return a number for each row, from 0 on, which its copies share."""
     if is_tensor(X):
         return to_host(X.unique(dim=0, return_inverse=True)[1])
@@ -480,6 +484,24 @@ def _nearest_first(
     kept = np.flatnonzero(squared <= reach[query])
     kept = kept[np.lexsort((squared[kept], query[kept]))]
     return query[kept], point[kept], squared[kept]
+
+
+def nearest_of_all(
+    squared: Array, block: slice, counts: Array, barring: OwnGroups | None, k: int
+) -> Neighbors:
+    """Return a block's neighbours, given its squared distances to every point."""
+    if barring is not None:
+        squared[barring.barred_points(block).nonzero()] = np.inf
+    # Each point stands for at least one row, so the nearest k points suffice.
+    last = min(k, len(counts)) - 1
+    reach = np.partition(squared, last, axis=1)[:, [last]] * (1 + 2 * TIE)
+    query, point = np.nonzero((squared <= reach) & np.isfinite(squared))
+    order = np.lexsort((squared[query, point], query))
+    query, point = query[order], point[order]
+    counts = counts[point]
+    if barring is not None:
+        counts = counts - barring.n_barred_rows(block.start + query, point)
+    return share_places(block, query, point, squared[query, point], counts, k, 0)
 
 
 def share_places(

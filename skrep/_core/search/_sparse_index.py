@@ -13,11 +13,10 @@ from .._types import Array, Rows
 from .._wide import Standardised
 from ._index import (
     MAX_CANDIDATES,
-    TIE,
     NeighborIndex,
     Neighbors,
     OwnGroups,
-    share_places,
+    nearest_of_all,
 )
 
 # A squared distance under this share of the rows' squared lengths is rounding.
@@ -47,10 +46,7 @@ class SparseIndex(NeighborIndex):
             matrix.indices[start:stop].tobytes() + matrix.data[start:stop].tobytes()
             for start, stop in pairwise(matrix.indptr)
         )
-        self.point_of_row = np.array([places.setdefault(k, len(places)) for k in keys])
-        self.rows = np.argsort(self.point_of_row, kind="stable")
-        self.counts = np.bincount(self.point_of_row)
-        self.starts = self.counts.cumsum() - self.counts
+        self._set_points(np.array([places.setdefault(k, len(places)) for k in keys]))
         self.matrix = matrix[self.rows[self.starts]]
         if cosine:
             variances = self._variances_of_unit_rows(X)
@@ -101,16 +97,4 @@ class SparseIndex(NeighborIndex):
                 sizes[:] = 2
             squared = sizes - 2 * products
             squared[squared < ROUNDING * sizes] = 0
-            if barring is not None:
-                squared[barring.barred_points(block).nonzero()] = np.inf
-
-            # Each point stands for at least one row, so the nearest k points suffice.
-            last = min(k, len(of_points)) - 1
-            reach = np.partition(squared, last, axis=1)[:, [last]] * (1 + 2 * TIE)
-            query, point = np.nonzero((squared <= reach) & np.isfinite(squared))
-            order = np.lexsort((squared[query, point], query))
-            query, point = query[order], point[order]
-            counts = self.counts[point]
-            if barring is not None:
-                counts = counts - barring.n_barred_rows(start + query, point)
-            yield share_places(block, query, point, squared[query, point], counts, k, 0)
+            yield nearest_of_all(squared, block, self.counts, barring, k)

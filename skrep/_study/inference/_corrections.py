@@ -4,11 +4,12 @@ Random draws that all cells share are corrected by their maximum, as by Westfall
 Young. Bounds of intervals are corrected by Bonferroni's method, through `tail_for`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
+from scipy.stats import false_discovery_control
 
 from ..._core._types import Array
 from ..._inputs._options import check_option, check_real
@@ -52,6 +53,12 @@ class Standard(NamedTuple):
     def rejects(self, pvalues: Any) -> Any:
         """Tell which corrected p-values are findings."""
         return pvalues <= self.level * (1 + 1e-9)
+
+    def rejects_among(self, pvalues: Sequence[float]) -> Array:
+        """Tell which of a table's p-values are findings, once corrected."""
+        if self.correction == "fdr":
+            return self.rejects(false_discovery_control(pvalues))
+        return self.rejects(np.array(pvalues) * len(pvalues))
 
 
 def check_standard(confidence: Any, correction: Any = "fwer") -> Standard:

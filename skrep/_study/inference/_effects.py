@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 from scipy.stats import false_discovery_control
 
 from ._corrections import Standard, least_tail
@@ -137,6 +137,22 @@ def side_of_shares(
     if not (np.abs(values) > -ndtri(tail) * rounding).all():
         return 0
     return int((lows > LEAST_RECOVERED).all()) - int((highs < -LEAST_RECOVERED).all())
+
+
+def units_needed(shares: Sequence[Evidence], standard: Standard) -> int | None:
+    """Return how many units would give `side_of_shares` a power of 80%.
+
+    It is None unless the shares are clear of 0 before the correction.
+    """
+    alone = Standard(standard.confidence)
+    if not side_of_shares(shares, 0.0, alone):
+        return None
+    n_units = shares[0].sample.n_effective
+    error = max(np.linalg.norm(each.influence) / abs(each.score) for each in shares)
+    counts = np.arange(int(n_units) + 1, 100 * n_units)
+    margins = ndtri(0.8) - stdtrit(counts - 1, _tail(standard, n_sides=2))
+    is_enough = margins * error * np.sqrt(n_units / counts) < 1
+    return int(counts[is_enough.argmax()]) if is_enough.any() else None
 
 
 def effect_of_direction(

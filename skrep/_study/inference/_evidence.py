@@ -105,8 +105,8 @@ class Evidence:
     score: float
     influence: Array  # (n_units,)
     sample: Sample
-    # How far small folds may have pulled the score down. The upper bound allows for it,
-    # which R² on 40 rows needs.
+    # How far small folds, or the correction for a choice, may have pulled the score
+    # down. The upper bound allows for it, which R² on 40 rows needs.
     bias: float = 0.0
     # For each other factor that is sampled, such as training runs or subjects: the
     # variance that it adds, and its degrees of freedom.
@@ -155,7 +155,7 @@ class Evidence:
         if np.isinf(highest):
             margin = critical * np.sqrt(variance + self.sample.one_miss**2)
             low = self.score - margin
-            high = self.score + margin
+            high = self.score + margin + self.bias
         elif np.isfinite(lowest):
             span = highest - lowest
             share = (self.score - lowest) / span

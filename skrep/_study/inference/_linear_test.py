@@ -15,6 +15,7 @@ import numpy as np
 from ..._core._moments import moments_of
 from ..._core._residuals import Regressors
 from ..._core._rows import derive, side_by_side, take_rows, work_dtype
+from ..._core._sparse import SparseRows
 from ..._core._statistics import GRAM, LayerStatistics
 from ..._core._types import Array, Rows
 from ..._inputs._targets import Target
@@ -47,12 +48,17 @@ MAX_LEVERAGE = 0.9
 # Maps the number of a round to the statistic at each alpha, and to that round's draws.
 Draw = Callable[[int], tuple[Array, Array]]
 
+# Beside a probe that is not linear, this test only helps out the interval. It finds
+# nothing in a sparse layer with more rows and columns than this, since it would take
+# far longer than the probe.
+MAX_SPARSE_RANK = 4096
+
 
 class Outcome(NamedTuple):
     """One cell's statistic in standard deviations, at its highest and lowest alpha."""
 
     highest: float = 0.0
-    lowest: float = 0.0
+    lowest: float = np.inf  # which every draw reaches, if there is no statistic
     pvalue: float = 1.0  # of `highest`, not corrected
     # For a series: the share of the circular shifts that do as well, and whether the
     # filter has failed.
@@ -83,6 +89,7 @@ class LinearTest:
         *,
         given: Rows | None = None,
         is_between: bool = False,
+        is_linear: bool = True,
     ) -> None:
         """Test some tasks on one layer, and keep the outcomes under their keys.
 
@@ -90,6 +97,10 @@ class LinearTest:
         Given columns that are too many for a regression leave a task untested.
         """
         layer = statistics.X
+        is_vast = isinstance(layer, SparseRows) and min(layer.shape) > MAX_SPARSE_RANK
+        if is_vast and not is_linear:
+            self.outcomes |= dict.fromkeys(tasks, Outcome())
+            return
         together = defaultdict(list)
         for key, task in tasks.items():
             together[id(task.splits)].append(key)

@@ -52,7 +52,7 @@ LASTING_MEMORY = Caution(
 class Claim(NamedTuple):
     """One score of a table, with all that it is judged by."""
 
-    question: Any  # the claims of all layers about one target share it
+    question: Any  # the claims of one network's layers about one target share it
     plan: Plan
     task: Task
     evidence: Evidence
@@ -70,6 +70,11 @@ class Claim(NamedTuple):
         """Return the lower bound of what the layer adds to chance or to the given."""
         leads = [self.evidence.lead_over([other], tail).low for other in self.given]
         return min([self.interval(tail).low - self.task.chance, *leads])
+
+    def gains(self, tail: float) -> tuple[Interval, Interval]:
+        """Return the lead over the strongest baseline, and that over the twins."""
+        twins = [self.twins] if self.twins else []
+        return _gain(self, _rivals(self), tail), _gain(self, twins, tail)
 
 
 class Verdict(NamedTuple):
@@ -130,8 +135,7 @@ def judge(
     tail = tail_for(standard.confidence)
     for i, claim in enumerate(claims):
         score = claim.interval(tail)
-        gain = _gain(claim, _rivals(claim), tail)
-        twin_gain = _gain(claim, [claim.twins] if claim.twins else [], tail)
+        gain, twin_gain = claim.gains(tail)
         is_reversed = not is_readable[i] and _is_reversed(claim, lowest, standard)
         findings = {
             "readable": is_readable[i],
@@ -158,6 +162,38 @@ def judge(
             words = _against_baselines(claim, is_ahead or learned[i], has_twins)
         pvalue = np.nan if decision.is_undecided else pvalues[i]
         verdicts.append(Verdict(score, gain, twin_gain, words, pvalue, decision))
+    return verdicts
+
+
+def judge_choices(
+    study: Study,
+    claims: Sequence[Claim],
+    of_layers: Sequence[Verdict],
+    *,
+    has_twins: bool,
+) -> list[Verdict]:
+    """Judge the scores of choosing layers, given the chosen layers' own verdicts.
+
+    Those are corrected for every layer, so that `readable` stands whichever is chosen.
+    """
+    is_readable = np.array([own.decision.findings["readable"] for own in of_layers])
+    above_twins = learned = np.zeros(len(claims), dtype=bool)
+    if has_twins:
+        above_twins, learned = is_readable & _are_ahead(claims, study.standard)
+    tail = tail_for(study.standard.confidence)
+    verdicts = []
+    for i, (claim, own) in enumerate(zip(claims, of_layers, strict=True)):
+        gain, twin_gain = claim.gains(tail)
+        ahead = {"above_twins": above_twins[i] | learned[i], "learned": learned[i]}
+        decision = study.decide({**own.decision.findings, **ahead}, own.decision.reason)
+        verdicts.append(
+            own._replace(
+                score=claim.interval(tail),
+                gain=gain,
+                twin_gain=twin_gain,
+                decision=decision,
+            )
+        )
     return verdicts
 
 

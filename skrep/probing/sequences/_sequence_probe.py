@@ -65,8 +65,7 @@ class SequenceProbe(AccuracyMixin, Versioned, BaseEstimator):
         maximum. It is negative if the telling tokens are those of ``classes_[0]``.
     threshold_ : float
         With two classes, the `decision_function` above which ``classes_[1]`` is
-        predicted. It is 0 without `fpr`, unless a study by `recall_at_fpr` has set it
-        for a probe that it keeps.
+        predicted. It is 0 without `fpr`. `calibrate` sets it again.
     n_features_in_ : int
         The number of units.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -170,13 +169,54 @@ class SequenceProbe(AccuracyMixin, Versioned, BaseEstimator):
             self.threshold_ = 0.0
             if fpr is not None:
                 negatives = np.flatnonzero(is_held_out & (codes != positive))
-                sign = 1 if positive else -1
-                scores = sign * self._pooled(sequences[negatives])[:, 0]
-                threshold = conformal_threshold(
-                    scores, fpr, groups_of(groups, negatives)
+                self._set_threshold(
+                    sequences[negatives], fpr, groups_of(groups, negatives)
                 )
-                self.threshold_ = boundary_for(threshold, sign)
         return self
+
+    def calibrate(self, negatives: Any, groups: Any = None) -> Self:
+        """Set `threshold_` again, so that `fpr` holds for another source.
+
+        The tokens' scores stay as they are.
+
+        Parameters
+        ----------
+        negatives : list of array-like of shape (n_tokens, n_units)
+            Negative sequences of that source, which `fit` has not seen. It takes about
+            ``1 / fpr`` of them or more.
+        groups : array-like of shape (n_sequences,), default=None
+            Sequences that belong together, as in `fit`. It then takes as many groups.
+
+        Returns
+        -------
+        self
+            The probe, with its new threshold.
+        """
+        check_is_fitted(self)
+        if self.fpr is None:
+            raise ValueError(
+                "calibrate needs a rate of false alarms: call set_params(fpr=...)."
+            )
+        fpr = check_real(self.fpr, "fpr", below=1)
+        check_row_order(negatives=negatives, groups=groups)
+        sequences = self._check(negatives, reset=False)
+        groups = check_groups(groups, len(sequences), for_estimator=True)
+        n_units = len(sequences) if groups is None else len(np.unique(groups))
+        if n_units < (n_needed := count_needed(fpr)):
+            kind = "negative sequences" if groups is None else "groups of negatives"
+            raise ValueError(
+                f"fpr={fpr:g} needs at least {n_needed:,} {kind}, and there are "
+                f"{n_units:,}. Collect more, or raise fpr."
+            )
+        self._set_threshold(sequences, fpr, groups)
+        return self
+
+    def _set_threshold(
+        self, negatives: Sequences, fpr: float, groups: Array | None
+    ) -> None:
+        sign = 1 if self._positive_class() else -1
+        scores = sign * self._pooled(negatives)[:, 0]
+        self.threshold_ = boundary_for(conformal_threshold(scores, fpr, groups), sign)
 
     def _fit_scores(
         self,

@@ -23,7 +23,7 @@ from ._differences import (
     compare_readings,
     difference_row,
 )
-from ._probe_report import ProbeReport
+from ._probe_report import ProbeReport, full_names
 
 
 def compare_reports(
@@ -318,10 +318,10 @@ def _compare_runs(
 
 def _names_of(layer: str, report: ProbeReport) -> dict[str, Any]:
     """Return the cells that name a layer, with the parts of a pair."""
-    row = report.table["layer"].tolist().index(layer)
+    row = full_names(report.table).tolist().index(layer)
     return {
         name: report.table[name][row]
-        for name in ("layer", "row", "column")
+        for name in ("model", "layer", "row", "column")
         if name in report.table
     }
 
@@ -355,7 +355,7 @@ def _check_recipes(recipes: Any) -> dict[Any, list[ProbeReport]]:
 def _is_undecided(report: ProbeReport, layer: str, target: str) -> bool:
     if "pvalue" not in report.table:  # it was stored by an earlier release
         return False
-    is_cell = (report.table["layer"] == layer) & (report.table["target"] == target)
+    is_cell = (full_names(report.table) == layer) & (report.table["target"] == target)
     is_undecided = is_cell & report.table.get("undecided", False)
     # Where two readings merely differ, each still has its own verdict.
     return bool(np.isnan(report.table["pvalue"][is_undecided]).any())

@@ -32,6 +32,7 @@ def with_scored_threshold(probe: Any, task: Task, predictions: Predictions) -> A
     threshold = conformal_threshold(negatives, metric.fpr)
     sign = 1 if metric.positive else -1
     if request.kind == "scores" and isinstance(probe, SequenceProbe):
+        probe.set_params(fpr=metric.fpr, pos_label=metric.pos_label)
         probe.threshold_ = boundary_for(threshold, sign)
     elif request.kind == "scores" and is_built_in(probe):
         probe.intercept_ = probe.intercept_ - boundary_for(threshold, sign)

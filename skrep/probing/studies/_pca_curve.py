@@ -409,7 +409,7 @@ def _judge(
 def _memory(prober: Prober, n_rows: int, width: int) -> float:
     """Estimate the bytes that a curve takes."""
     rank = min(n_rows, width)
-    is_streamed = bool(prober.keeps)
+    is_streamed = prober.is_linear
     projections = 0 if is_streamed else float64_bytes(n_rows * rank, n_copies=4)
     outputs = max(job.predictions().memory() for job in prober.jobs)
     n_points = rank.bit_length() + 1

@@ -1,8 +1,9 @@
 """The main job: probe every layer against its baselines."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ..._core._types import Seed
@@ -10,23 +11,25 @@ from ..._inputs._arrays import RowOrder
 from ..._inputs._layers import Layers
 from ..._inputs._options import check_flag, check_int, draw_seed
 from ..._results._readings import join_readings
+from ..._results._tables import rows_of
 from ..._study._study import Study
 from ..._study._sweep import Sweep
 from ..._study.design._plan import Plan
 from ..._study.inference._corrections import check_standard
 from ...exceptions import Caution, warn_of
 from ._differences import cautions_about_training
-from ._probe_report import ProbeReport
+from ._probe_report import ProbeReport, full_names
 from ._probe_scores import ProbeScores
 from ._prober import LayerScores, Prober
 from ._questions import (
     Questions,
     length_baseline,
     plan_probes,
-    read_layers,
+    read_models,
     read_targets,
     study_of_layers,
 )
+from ._selected import SelectedLayers
 from ._sources import ProbeSources
 
 
@@ -66,6 +69,7 @@ def probe_layers(
         The layers. A list gets the names "0", "1", ...; one array is one layer. If
         the names are pairs, such as (layer, head), the report's plot is a map. For a
         `SequenceProbe`, a layer is a list of sequences, whose lengths are a baseline.
+        A dict of such mappings holds several models, whose layers need not match.
     y : array-like of shape (n_samples,) or (n_samples, n_targets), mapping or DataFrame
         The targets. Floats are quantities. Integers, booleans, strings and
         categoricals are classes. One of several that is constant gets NaN and a
@@ -75,7 +79,7 @@ def probe_layers(
         read by a linear probe of their TF-IDF and their length.
     random_layers : mapping, or iterable of mappings, default=None
         The layers of one untrained twin, or of several. A generator of twins is read
-        one twin at a time.
+        one twin at a time. With several models, map each to as many twins.
     probe : regressor or classifier, default=None
         None is `RidgeProbeCV`, or for classes `RidgeProbeClassifierCV` with
         ``readout="logistic"``. Each has ``standardize="robust"``, and chooses alpha
@@ -119,8 +123,8 @@ def probe_layers(
         categoricals are categories. Up to 8 columns are also expanded into splines and
         products. A probe that chooses its alpha chooses another for them.
     keep : bool, default=False
-        Whether to keep what `ProbeReport.per_class` and `ProbeReport.get_probe` need.
-        It costs one more fit for each layer and target.
+        Whether to keep what the report's `predictions`, `per_class` and `get_probe`
+        need. It costs one more fit for each layer and target.
     n_controls : int, default=5
         The number of control tasks for each target; 0 for none.
     n_random : int, default=5
@@ -142,7 +146,8 @@ def probe_layers(
     Returns
     -------
     ProbeReport
-        A row for each layer and target, with its baselines and a verdict.
+        A row for each layer and target, with its baselines and a verdict. Its
+        ``selected`` has the layer to use, and the score to report for it.
 
     See Also
     --------
@@ -170,7 +175,7 @@ def probe_layers(
     questions = read_targets(
         y, probe=probe, scoring=scoring, task=task, missing=missing
     )
-    layers, random_layers = read_layers(layers, random_layers, probe, questions)
+    layers, random_layers = read_models(layers, random_layers, probe, questions)
     row_order = RowOrder(y=y, groups=groups, types=types, order=order)
     study = study_of_layers(
         layers,
@@ -276,8 +281,27 @@ def run_probes(
     report = join_readings(reports, study.question, study.standard.level)
     scores = ProbeScores(sweeps[0], probers[0], layers, list(sources.shared))
     report = scores.with_advice(report)
+    report = report._with(selected=_selected_in_both(study, report, reports))
     warn_of((c for c in report.cautions if c not in early_cautions), stacklevel=3)
     return report
+
+
+def _selected_in_both(
+    study: Study, report: ProbeReport, readings: Sequence[ProbeReport]
+) -> SelectedLayers:
+    """Join the readings' selected layers, given the report that joins their tables."""
+    of_readings = [reading.selected for reading in readings if reading.selected]
+    joined = join_readings(of_readings, study.question, study.standard.level)
+    # The cautious reading may have chosen another layer, which vouches for nothing.
+    readable = rows_of(report.table, report.table["readable"])
+    cells = set(zip(full_names(readable), readable["target"], strict=True))
+    table = dict(joined.table)
+    chosen = zip(full_names(table), table["target"], strict=True)
+    is_open = table["readable"] & np.array([cell not in cells for cell in chosen])
+    for flag in ("readable", "above_twins", "learned", "best"):
+        table[flag] = table[flag] & ~is_open
+    table["undecided"] = table["undecided"] | is_open
+    return joined._with(table=table, cautions=report.cautions)
 
 
 def _cautions_about_plan(plan: Plan) -> list[Caution]:
@@ -295,7 +319,8 @@ def _report(
     sweep, plan = scores.sweep, scores.plan
     standard = scores.prober.study.standard
     has_twins = sweep.twins_differ and not stand_ins
-    table, of_verdicts = scores.table(targets, has_twins=has_twins)
+    table, selected, of_verdicts = scores.tables(targets, has_twins=has_twins)
+    cautions = (*_cautions_about_plan(plan), *sweep.cautions(), *of_verdicts)
     kept = None
     if keep:
         probes = scores.by_cell("probes").items()
@@ -304,6 +329,7 @@ def _report(
                 key: sources.taking_given(probe, key[0]) for key, probe in probes
             },
             "classes": scores.class_table(),
+            "outputs": scores.by_cell("outputs"),
         }
     return ProbeReport(
         table=table,
@@ -313,7 +339,10 @@ def _report(
         n_splits=len(plan.splits),
         n_twins=sweep.n_twins,
         stand_ins=stand_ins,
-        cautions=(*_cautions_about_plan(plan), *sweep.cautions(), *of_verdicts),
+        cautions=cautions,
+        selected=SelectedLayers(
+            selected, standard.confidence, plan.describe(), cautions
+        ),
         baselines=scores.of_named_baselines(),
         correction=standard.correction,
         evidence=scores.by_cell("evidence"),

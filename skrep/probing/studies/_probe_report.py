@@ -10,11 +10,13 @@ import numpy as np
 from ..._core._types import Array
 from ..._inputs._layers import layer_name
 from ..._inputs._options import check_option
-from ..._results._plots import MAX_PANELS, Curve, Scale, plot_map
+from ..._results._lines import plot_lines
+from ..._results._plots import MAX_PANELS, Curve, Drawing, Scale, plot_map
 from ..._results._report import ByLayer, ChanceByRow
 from ..._results._style import literal, panels
 from ..._results._tables import (
     Columns,
+    Table,
     columns_of,
     has_odd_units,
     has_values,
@@ -22,6 +24,7 @@ from ..._results._tables import (
     split_by,
 )
 from ..._study.inference._evidence import Evidence
+from ..._study.metrics._outputs import METHODS
 from ..._study.metrics._scoring import metric_title
 from ...exceptions import Caution
 from ._differences import (
@@ -31,6 +34,7 @@ from ._differences import (
     difference_row,
 )
 from ._second_opinion import SecondOpinion
+from ._selected import SelectedLayers
 
 UNSUPPORTED = "*"
 
@@ -48,6 +52,26 @@ BESIDE_BASELINES = {
 # A score is printed as faint if it goes less than this share of the way from chance to
 # a perfect score. That only chooses a word, and changes no column.
 FAINT_SHARE = 0.1
+
+
+def full_names(table: Columns) -> Array:
+    """Return the name of each row's layer, with that of its model if it has one."""
+    if not any(table.get("model", ())):
+        return table["layer"]
+    pairs = zip(table["model"].tolist(), table["layer"].tolist(), strict=True)
+    return np.array([layer_name(pair) for pair in pairs])
+
+
+def _by_depth(table: Columns) -> dict[str, Array]:
+    """Return one target's rows as a line for each model, from depth 0 to depth 1."""
+    sizes = [len(rows["layer"]) for rows in split_by(table, "model").values()]
+    depths = np.concatenate([np.linspace(1, 0, size)[::-1] for size in sizes])
+    return {
+        **table,
+        "layer": table["model"],
+        "relative depth": depths,
+        "untrained": table["random_score"],
+    }
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -137,7 +161,8 @@ class ProbeReport(ByLayer):
         that could not be scored, whose verdict is "undefined". The columns:
 
         - ``layer``, ``target``, ``metric``, and ``n_test``, the rows that were scored.
-          Layers that are named by pairs also have ``row`` and ``column``.
+          Layers that are named by pairs also have ``row`` and ``column``. With several
+          models there is ``model``, and methods take a layer as (model, layer).
         - ``score``, the mean over folds, from ``score_low`` to ``score_high``.
         - ``cautious_score``: the same in the cautious reading, or NaN without one. The
           attribute ``cautious`` is that reading's whole report, or None.
@@ -182,6 +207,9 @@ class ProbeReport(ByLayer):
         Whether those were random ReLU networks and not true twins.
     cautions : tuple of Caution
         The warnings that the study raised.
+    selected : SelectedLayers or None
+        For each target and model, the layer to use and the score of choosing it. It is
+        None only in a report that an earlier release stored.
     baselines : dict of str to dict of str to float
         For each of the study's own ``baselines``, its score on each target.
     second_opinions : dict of str to named tuple
@@ -190,7 +218,7 @@ class ProbeReport(ByLayer):
     evidence : dict of (str, str) to object
         For each layer and target, what paired differences are computed from.
     kept : dict or None
-        With ``keep=True``, what `per_class` and `get_probe` return.
+        With ``keep=True``, what `predictions`, `per_class` and `get_probe` return.
     correction : str
         How the verdicts are corrected for the table, "fwer" or "fdr".
     design : str
@@ -217,6 +245,7 @@ class ProbeReport(ByLayer):
     stand_ins: bool
     cautions: tuple[Caution, ...]
     _: KW_ONLY
+    selected: SelectedLayers | None = None
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     second_opinions: dict[str, SecondOpinion] = field(default_factory=dict)
     evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
@@ -273,7 +302,7 @@ class ProbeReport(ByLayer):
         ClassReport
             A row for each layer, class target and class.
         """
-        table = self._kept("per_class")["classes"]
+        table = self._kept("per_class", "classes")
         if not table:
             raise ValueError("per_class needs a target of classes; all are quantities.")
         return ClassReport(table)
@@ -304,16 +333,58 @@ class ProbeReport(ByLayer):
         estimator
             The fitted probe.
         """
-        probes = self._kept("get_probe")["probes"]
+        return self._kept_for("get_probe", "probes", layer, target)
+
+    def predictions(
+        self, layer: str, target: str | None = None, *, method: str = "predict"
+    ) -> Array:
+        """Return each row's output while it was held out; needs ``keep=True``.
+
+        They are those of scikit-learn's ``cross_val_predict`` on the study's folds. A
+        row that several folds hold out has the output of the first of them.
+
+        Parameters
+        ----------
+        layer : str
+            The name of the layer.
+        target : str, default=None
+            The name of the target, which may be left out if there is only one.
+        method : {"predict", "decision_function", "predict_proba"}, default="predict"
+            The kind of output. The last two are kept if the study's metric scored them,
+            as "roc_auc" does the first and "neg_log_loss" the second.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_columns)
+            The outputs, in the order of the rows. An angle is from −π to π. A row that
+            no fold scored is NaN, or None among labels that are not floats.
+        """
+        outputs = self._kept_for("predictions", "outputs", layer, target)
+        if check_option(method, "method", METHODS.values()) not in outputs:
+            raise ValueError(
+                f"The study kept only {sorted(outputs)} for this target, since its "
+                f"metric does not score {method}. Pass a scoring= that does, such as "
+                "'roc_auc' for decision_function or 'neg_log_loss' for predict_proba."
+            )
+        return outputs[method].copy()
+
+    def _kept_for(self, method: str, part: str, layer: Any, target: Any) -> Any:
+        """Return one thing that was kept for a layer and a target."""
+        by_cell = self._kept(method, part)
         if target is None and len(self._metrics) == 1:
             (target,) = self._metrics
-        if (key := self._key(layer, target)) not in probes:
+        if (key := self._key(layer, target)) not in by_cell:
             raise ValueError(f"Target {target!r} was not scored; see the cautions.")
-        return probes[key]
+        return by_cell[key]
 
     @property
     def _layers(self) -> list[str]:
-        return list(dict.fromkeys(self.table["layer"].tolist()))
+        return list(dict.fromkeys(full_names(self.table).tolist()))
+
+    @property
+    def _has_choice(self) -> bool:
+        """Whether there are selected layers that say more than the table does."""
+        return self.selected is not None and len(self._layers) > 1
 
     @property
     def _metrics(self) -> dict[str, str]:
@@ -326,6 +397,8 @@ class ProbeReport(ByLayer):
         return [target for target, metric in self._metrics.items() if metric]
 
     def _key(self, layer: Any, target: Any) -> tuple[str, str]:
+        if "model" in self.table and isinstance(layer, tuple) and len(layer) == 2:
+            layer = str(layer[0]), layer_name(layer[1])
         return (
             check_option(layer_name(layer), "layer", self._layers),
             check_option(str(target), "target", self._metrics),
@@ -339,19 +412,47 @@ class ProbeReport(ByLayer):
             )
         return self.evidence.get(self._key(layer, target))
 
-    def _kept(self, method: str) -> dict[str, Any]:
+    def _kept(self, method: str, part: str) -> Any:
         if self.kept is None:
             raise ValueError(
                 f"{method} needs a report from probe_layers(..., keep=True)."
             )
-        return self.kept
+        if part not in self.kept:
+            raise ValueError(
+                f"This report was stored by a release that kept nothing for {method}. "
+                "Run probe_layers again."
+            )
+        return self.kept[part]
+
+    def _tables(self) -> list[Table]:
+        tables = super()._tables()
+        if self.selected is not None and self._has_choice:
+            tables += self.selected._tables()
+        return tables
+
+    def _summary(self) -> list[Table]:
+        medians, highest = super()._summary()
+        if self.selected is None or not self._has_choice:
+            return [medians, highest]
+        return [medians, self.selected._printed()[0][-1]]
+
+    def _draw(self, ax: Any) -> Any:
+        if "model" not in self.table:
+            return super()._draw(ax)
+        curves = [
+            curve._replace(table=_by_depth(curve.table)) for curve in self._curves()
+        ]
+        return plot_lines(
+            curves, Drawing("lines", "relative depth", has_levels=True), ax
+        )
 
     def _worded(self, table: Columns) -> Columns:
         if "readable" not in table:  # stored by a release without corrected verdicts
             return table
+        named = {**table, "layer": full_names(table)}
         rows = (
-            dict(zip(table, row, strict=True))
-            for row in zip(*table.values(), strict=True)
+            dict(zip(named, row, strict=True))
+            for row in zip(*named.values(), strict=True)
         )
         return {
             **table,
@@ -386,6 +487,7 @@ class ProbeReport(ByLayer):
 
     def _headers(self, table: Columns) -> dict[str, str]:
         headers = {
+            "model": "model",
             "layer": "layer",
             "score": "score",
             "cautious_score": "cautious",
@@ -442,11 +544,12 @@ class ProbeReport(ByLayer):
     def _units(self) -> dict[str, str]:
         """Say for each target how many rows, and groups if any, were scored."""
         units = {}
+        first = self._layers[0]
         for target in self._scored_targets:
             n_rows = self.n_samples
             n_groups = self.n_groups
             if self.evidence:
-                sample = self.evidence[self.table["layer"][0], target].sample
+                sample = self.evidence[first, target].sample
                 n_rows = sample.n_rows
                 n_groups = sample.n_groups
             units[target] = f"{n_rows:,} rows"
@@ -472,6 +575,8 @@ class ProbeReport(ByLayer):
             yield "Gain is the score less the strongest baseline."
         if len(self._layers) > 1 and np.any(self.table.get("readable", False)):
             yield "Best marks the readable layers that no other clearly beats."
+        if self.selected is not None and self._has_choice:
+            yield from self.selected._how_to_read()
         if has_values(self.table, "given_score"):
             yield (
                 "Scores are of each layer joined with the given columns, and readable "

@@ -19,9 +19,10 @@ from ..._study.inference._evidence import selectivity
 from ..._study.inference._verdicts import Claim, Verdict, cautions_about, judge
 from ..._study.metrics._metric import mean_of_defined
 from ...exceptions import Caution
-from ._probe_report import ProbeReport
+from ._probe_report import ProbeReport, full_names
 from ._prober import LayerScores, Prober
 from ._second_opinion import SecondOpinion, second_opinion
+from ._selected import select_layers
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,10 @@ class ProbeScores:
         """The tasks and their folds."""
         return self.prober.plan
 
-    def table(
+    def tables(
         self, targets: Sequence[str], *, has_twins: bool
-    ) -> tuple[dict[str, Array], list[Caution]]:
-        """Return a row for each layer and target, and what limits their verdicts.
+    ) -> tuple[dict[str, Array], dict[str, Array], list[Caution]]:
+        """Return the table of layers, that of the selected, and what limits verdicts.
 
         `has_twins` means two true ones.
         """
@@ -66,13 +67,18 @@ class ProbeScores:
                 study.standard.confidence,
                 chance=task.chance,
             )
-        for (task, name), verdict, is_best in zip(
-            cells, verdicts, are_best, strict=True
+        judged = {}
+        for (task, name), claim, verdict, is_best in zip(
+            cells, claims, verdicts, are_best, strict=True
         ):
             rows[name, task.name] = self._row(name, task, verdict, is_best)
+            judged[name, task.name] = claim, verdict
         table = columns_of(list(rows.values()))
         table["best"] &= ~table["undecided"]
-        return table, list(cautions_about(verdicts))
+        selected = select_layers(
+            study, self.layers, targets, judged, has_twins=has_twins
+        )
+        return table, selected, list(cautions_about(verdicts))
 
     def _claim(self, name: str, task: Task) -> Claim:
         baselines = {
@@ -80,6 +86,7 @@ class ProbeScores:
             for source in self.shared
         }
         return self.prober.claim(self.sweep.of_layer(name), task)._replace(
+            question=(task.name, self.layers.columns_for(name).get("model")),
             baselines=list(baselines.values()),
             twins=[twin.evidence[task.name] for twin in self.sweep.of_twins(name)],
             given=[baselines[source] for source in baselines if source.kind == "given"],
@@ -139,8 +146,9 @@ class ProbeScores:
 
     def with_advice(self, report: ProbeReport) -> ProbeReport:
         """Return a finished report, with the cautions that follow from its verdicts."""
-        opinions = self._second_opinions(report.table)
-        advice = [*_cautions_about_reversal(report.table)]
+        table = report.table | {"layer": full_names(report.table)}
+        opinions = self._second_opinions(table)
+        advice = [*_cautions_about_reversal(table)]
         advice += [opinion.caution for opinion in opinions.values()]
         return report._with(
             cautions=(*report.cautions, *advice), second_opinions=opinions

@@ -21,11 +21,12 @@ from ..._results._style import literal
 from ..._results._tables import Columns, columns_of, has_values, split_by
 from ..._study._study import Study
 from ..._study._sweep import Source, Sweep, network_then_twins
-from ..._study.inference._corrections import check_standard
+from ..._study.inference._corrections import Standard, check_standard
 from ..._study.inference._verdicts import Claim, cautions_about, judge
 from ..._study.metrics._metric import Metric, mean_of_defined
 from ..._study.metrics._scoring import METRICS, metric_title
 from ...exceptions import Caution, warn_of
+from ._moved_monitor import at_moved_threshold, columns_of_rate
 from ._questions import length_baseline, read_layers, read_targets, study_of_layers
 from ._transfer import Route, Transfer, TransferScores, check_domains
 from ._twin_scales import TwinScales
@@ -51,6 +52,16 @@ class TransferReport(ChanceByRow):
         domain. Between domains, ``readable`` also needs a score above chance, and the
         bounds of a score also allow for the luck of the training rows. They reach
         chance if the probe is at chance in its own domain.
+
+        With `recall_at_fpr`, the threshold comes from the training domain. Between
+        domains the score is the recall at that threshold, and chance is at least
+        ``fpr``. The bounds of both are for these probes at this threshold.
+
+        - ``fpr``, from ``fpr_low`` to ``fpr_high``: the share of the test domain's
+          negatives that the threshold flags.
+        - ``exceeds_rate``: that is clearly more than negatives like those of the
+          training domain would give, corrected for the table. The verdict is then
+          "exceeds rate", and nothing is ``learned`` or ``above_twins``.
     confidence : float
         The level of the intervals and verdicts.
     n_twins : int
@@ -127,7 +138,10 @@ class TransferReport(ChanceByRow):
     def _headers(self, table: Columns) -> dict[str, str]:
         headers = {name: name for name in ["layer", "train", "test", "score"]}
         headers["cautious_score"] = "cautious"
-        headers |= {name: name for name in ["chance", "readable", "undecided"]}
+        headers["chance"] = "chance"
+        if has_values(table, "fpr"):
+            headers |= {"fpr": "false alarms", "exceeds_rate": "exceeds rate"}
+        headers |= {name: name for name in ["readable", "undecided"]}
         if "reversed" in self.table and self.table["reversed"].any():
             headers["reversed"] = "reversed"
         if has_values(self.table, "input_score"):
@@ -141,16 +155,23 @@ class TransferReport(ChanceByRow):
         return headers
 
     def _notes(self) -> list[str]:
-        return [
+        notes = [
             *self._design_note(),
             f"The intervals are at {100 * self.confidence:g}%. Each yes is corrected "
             "for the whole table. Between domains, it also allows for the luck of the "
             "training rows.",
         ]
+        if "fpr" in self.table:
+            notes.append(
+                "A monitor's threshold comes from the training domain. Where it "
+                "exceeds its rate, set it again on negatives of the test domain."
+            )
+        return notes
 
 
 def _mean_transfer(table: dict[str, Array]) -> float:
-    return float(table["score"][table["train"] != table["test"]].mean())
+    leads = table["score"] - table["chance"]
+    return float(leads[table["train"] != table["test"]].mean())
 
 
 def probe_transfer(
@@ -204,7 +225,8 @@ def probe_transfer(
         As in `probe_layers`.
     scoring : str, scorer, Metric or mapping of target to one, default=None
         As in `probe_layers`. "roc_auc" and "pearson" ignore a shift between domains,
-        which "accuracy" and "r2" count as a failure.
+        which "accuracy" and "r2" count as a failure. `recall_at_fpr` keeps the training
+        domain's threshold, and adds the rate of false alarms to the table.
     task : {"regression", "classification", "angle"} or mapping, default=None
         What kind the targets are, in place of the rule by dtype.
     missing : {"raise", "drop"}, default="raise"
@@ -323,6 +345,7 @@ def _report(
             **verdict.columns(),
             "n_test": claim.evidence.sample.n_rows,
         }
+    _add_alarms(rows, dict(zip(cells, claims, strict=True)), sweep, study.standard)
     cautions = [*sweep.cautions(), *cautions_about(verdicts)]
     return TransferReport(
         columns_of(list(rows.values())),
@@ -333,16 +356,50 @@ def _report(
     )
 
 
+def _add_alarms(
+    rows: dict[tuple[str, Route], dict[str, Any]],
+    claims: Mapping[tuple[str, Route], Claim],
+    sweep: Sweep[TransferScores],
+    standard: Standard,
+) -> None:
+    """Give the rows of monitors their false alarms, and the scores with those."""
+    found = {
+        (name, route): sweep.of_layer(name).alarms[route]
+        for name, route in claims
+        if route in sweep.of_layer(name).alarms
+    }
+    for cell, alarms in found.items():
+        rows[cell] |= columns_of_rate(alarms, standard)
+    between = [(name, route) for name, route in found if route.train != route.test]
+    are_high = standard.rejects_among([found[cell].pvalue for cell in between])
+    for (name, route), is_high in zip(between, are_high, strict=True):
+        row = rows[name, route]
+        if of_inputs := sweep.results.get(INPUTS):
+            row["input_score"] = of_inputs.alarms[route].recall.score
+        rows[name, route] = at_moved_threshold(
+            row,
+            claims[name, route],
+            found[name, route],
+            baselines=[baseline.alarms[route] for baseline in _baselines(sweep)],
+            twins=[twin.alarms[route] for twin in sweep.of_twins(name)],
+            exceeds_rate=bool(is_high),
+            confidence=standard.confidence,
+        )
+
+
+def _baselines(sweep: Sweep[TransferScores]) -> list[TransferScores]:
+    """Return the scores of the baselines that all layers share."""
+    kinds = ("layer", "twin")
+    return [
+        found for source, found in sweep.results.items() if source.kind not in kinds
+    ]
+
+
 def _claim(
     transfer: Transfer, sweep: Sweep[TransferScores], name: str, route: Route
 ) -> Claim:
     """Return what one layer is judged by on one route."""
     scores = sweep.of_layer(name)
-    baselines = [
-        found
-        for source, found in sweep.results.items()
-        if source.kind not in ("layer", "twin")
-    ]
     return Claim(
         question=route,
         plan=transfer.probers[route.train, route.test].plan,
@@ -351,7 +408,7 @@ def _claim(
         interval=partial(transfer.interval, scores, route),
         outcome=scores.test.outcomes.get(route),
         is_linear=transfer.is_linear,
-        baselines=[baseline.evidence[route] for baseline in baselines],
+        baselines=[baseline.evidence[route] for baseline in _baselines(sweep)],
         twins=[twin.evidence[route] for twin in sweep.of_twins(name)],
         is_between=route.train != route.test,
         obstacle=scores.obstacle,

@@ -12,8 +12,9 @@ from ..._core._memory import check_memory, memory_limit
 from ..._core._progress import inner_progress
 from ..._core._rows import derive, is_worth_keeping, side_by_side, work_dtype
 from ..._core._sequences import Sequences
+from ..._core._sparse import SparseRows
 from ..._core._statistics import LayerStatistics
-from ..._core._types import Rows
+from ..._core._types import Array, Rows
 from ..._inputs._arrays import check_matrix
 from ..._inputs._targets import Target
 from ..._study._predictions import ClassCounts, Predictions
@@ -31,6 +32,7 @@ from .._linear_probe import fitter_for, is_built_in
 from ..ridge._held_out import is_gcv_safe
 from ..ridge._ridge_cv import RidgeProbeClassifierCV, RidgeProbeCV
 from ..ridge._ridge_fitter import RidgeFitter
+from ._held_out_rows import outputs_by_row
 from ._kept_threshold import with_scored_threshold
 from ._second_opinion import second_metric
 from ._words import Words, WordsFitter
@@ -54,6 +56,7 @@ class LayerScores:
     second_scores: dict[str, float] = field(default_factory=dict)
     class_counts: dict[str, ClassCounts] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, dict[str, Array]] = field(default_factory=dict)
     test: Any = None  # the `LinearTest` of the targets that are not plain
     obstacle: Caution | None = None  # to the verdicts of this layer alone
 
@@ -158,12 +161,15 @@ class Prober:
 
     def check_layer(self, layer: ArrayLike, name: str) -> Rows:
         """Validate a layer against the plan's rows and the memory limit."""
+        # What another library's probe needs for a sparse matrix is its own affair.
+        is_left_sparse = SparseRows in self.keeps and not self.is_linear
         rows = check_matrix(
             layer,
             name,
             n_rows=self.plan.n_rows,
             cost=self._cost,
             keeps=self.keeps,
+            sparse_cost=(lambda n, _: self._cost(n, 1)) if is_left_sparse else None,
         )
         return layer if isinstance(layer, Sequences) else rows
 
@@ -220,7 +226,7 @@ class Prober:
             job = job.for_width(layer.X.shape[1])
             plan = job.plan
             fitter = job.fitter.with_given(n_given, layer.X.shape[1])
-            predictions = job.predictions(with_labels=count_classes)
+            predictions = job.predictions(with_labels=count_classes or keep_probes)
             scores.cautions |= job.study.fit_and_predict(fitter, layer, [predictions])
             for task in plan.tasks:
                 scores.control_scores[task.name] = predictions.control_score(task)
@@ -247,6 +253,7 @@ class Prober:
                     )
                     probe = with_scored_threshold(probe, task, predictions)
                     scores.probes[task.name] = probe
+                    scores.outputs[task.name] = outputs_by_row(predictions, task)
         return scores
 
     def obstacle_in(self, layer: Rows) -> Caution | None:
@@ -281,7 +288,9 @@ class Prober:
                 has_given=given is not None,
             )
         }
-        scores.test.add_tasks(layer, self.plan, in_doubt, given=given)
+        scores.test.add_tasks(
+            layer, self.plan, in_doubt, given=given, is_linear=self.is_linear
+        )
 
     def claim(self, scores: LayerScores, task: Task) -> Claim:
         """Return what a tested layer is judged by on one task, its baselines aside."""

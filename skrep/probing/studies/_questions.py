@@ -1,7 +1,8 @@
 """Turn the arguments of a probing study into a `Prober`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,14 @@ from ..._core._sequences import Sequences
 from ..._core._types import Array, Rows, Seed
 from ..._inputs._doubts import doubts_about
 from ..._inputs._labels import check_labels, is_categorical
-from ..._inputs._layers import Layers, name_layers
+from ..._inputs._layers import (
+    Layers,
+    Models,
+    has_named_layers,
+    has_several_models,
+    name_layers,
+    read_twins,
+)
 from ..._inputs._options import check_rng
 from ..._inputs._sequences import layers_of_sequences, twins_of_sequences
 from ..._inputs._targets import Target, check_targets, named_columns, option_by_target
@@ -109,6 +117,56 @@ def read_layers(
     if random_layers is not None:
         random_layers = twins_of_sequences(random_layers, n_rows)
     return layers_of_sequences(layers, n_rows), random_layers
+
+
+def read_models(
+    layers: Any, random_layers: Any, probe: Any, questions: Questions
+) -> tuple[Layers, Any]:
+    """Do what `read_layers` does, for one model or for a dict of several.
+
+    Among several, a bare array is a model of one layer.
+    """
+    if not has_several_models(layers):
+        return read_layers(layers, random_layers, probe, questions)
+    by_model = {
+        model: of_model if has_named_layers(of_model) else {model: of_model}
+        for model, of_model in _by_model(layers).items()
+    }
+    models = Models(
+        {
+            model: read_layers(of_model, None, probe, questions)[0]
+            for model, of_model in by_model.items()
+        }
+    )
+
+    def twins_in(nested: Any) -> Iterator[Models]:
+        """Yield the twins of a mapping from each model to one twin or to several."""
+        given = _by_model(nested) if has_named_layers(nested) else {}
+        if missing := [model for model in by_model if model not in given]:
+            raise ValueError(
+                f"random_layers lacks twins of the models {missing}. Nest them as "
+                "{model: [twin, ...]}. Features that have no twins go in baselines=."
+            )
+        each = []
+        for model, of_model in models.models.items():
+            _, twins = read_layers(by_model[model], given[model], probe, questions)
+            each.append(read_twins(twins, list(of_model)))
+        while any(found := [next(twins, None) for twins in each]):
+            if not all(found):
+                raise ValueError("random_layers needs as many twins for every model.")
+            yield Models(dict(zip(by_model, filter(None, found), strict=True)))
+
+    if random_layers is None:
+        return models, None
+    listed = [random_layers] if has_named_layers(random_layers) else random_layers
+    return models, chain.from_iterable(map(twins_in, listed))
+
+
+def _by_model(nested: Any) -> dict[str, Any]:
+    by_model = {str(model): nested[model] for model in nested.keys()}  # noqa: SIM118
+    if len(by_model) < len(nested) or "" in by_model:
+        raise ValueError("The models need names that differ as text, and none empty.")
+    return by_model
 
 
 def length_baseline(layers: Layers, probe: Any) -> dict[Source, Array]:

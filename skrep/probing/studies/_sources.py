@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +104,10 @@ class ProbeSources:
         yield from network_then_twins(layers, random_layers, self._read_layer)
         for number, seed in enumerate(stand_in_seeds, 1):
             inputs = self.shared[Source("inputs")]
-            made = stand_in_layers(inputs, list(self._widths.values()), seed)
+            made = chain.from_iterable(
+                stand_in_layers(inputs, [self._widths[name] for name in names], seed)
+                for names in layers.by_model.values()
+            )
             for name, layer in zip(layers, made, strict=True):
                 source = Source("twin", name, number)
                 yield (

@@ -30,6 +30,7 @@ from ..._study.inference._linear_test import LinearTest
 from ..._study.inference._verdicts import needs_test
 from ...exceptions import Caution, prefixed
 from .._linear_probe import is_built_in
+from ._moved_monitor import Alarms, alarms_of, is_monitor
 from ._prober import Prober, TaskBatch
 from ._questions import Questions
 from ._words import Words
@@ -90,6 +91,7 @@ class TransferScores(NamedTuple):
     refits: dict[Route, list[float]]
     cautions: set[Caution]
     test: LinearTest  # of the routes that are not plainly above chance
+    alarms: dict[Route, Alarms]  # of the routes that are scored as monitors
     obstacle: Caution | None = None  # to the verdicts of this layer alone
 
 
@@ -176,15 +178,22 @@ class Transfer:
         statistics = LayerStatistics(layer)
         routes = []
         refitted = []
+        moved = []
         for (train, test), prober in probers.items():
             for job in prober.jobs:
                 routes.append(Crossing(train, test, job, job.predictions()))
                 if source.kind == "layer" and train != test:
                     refit = self._without_each_part(job, train)
                     refitted.append(Crossing(train, test, refit, refit.predictions()))
+                for task in filter(is_monitor, job.plan.tasks):
+                    monitor = self._with_home_folds(job, task, train)
+                    moved.append(Crossing(train, test, monitor, monitor.predictions()))
 
         check_memory(
-            sum(crossing.predictions.memory() for crossing in [*routes, *refitted]),
+            sum(
+                crossing.predictions.memory()
+                for crossing in [*routes, *refitted, *moved]
+            ),
             f"Keeping the held-out outputs of {len(probers):,} pairs of domains",
             "Merge domains, use fewer rows or targets",
         )
@@ -192,12 +201,12 @@ class Transfer:
         # Crossings with the same tasks and fitter are fitted in one go, each distinct
         # set of training rows once. A ridge fitter then reads the layer a single time.
         together = defaultdict(list)
-        for crossing in [*routes, *refitted]:
+        for crossing in [*routes, *refitted, *moved]:
             together[tuple(task.name for task in crossing.job.plan.tasks)].append(
                 crossing
             )
         scores = TransferScores(
-            {}, {}, set(), LinearTest(self.study.standard, self.seed)
+            {}, {}, set(), LinearTest(self.study.standard, self.seed), {}
         )
         for crossings in together.values():
             all_predictions = [crossing.predictions for crossing in crossings]
@@ -212,6 +221,10 @@ class Transfer:
         for crossing in refitted:
             for route, task in crossing.tasks():
                 scores.refits[route] = crossing.predictions.fold_scores(task)
+        monitors = {route: c.predictions for c in moved for route, _ in c.tasks()}
+        for route, away in monitors.items():
+            at_home = monitors[route._replace(test=route.train)]
+            scores.alarms[route] = alarms_of(self.tasks[route], at_home, away)
         if source.kind != "layer":
             return scores
         statistics = statistics.of_means()
@@ -232,7 +245,11 @@ class Transfer:
                 if needs_test(prober.study, task, interval):
                     in_doubt[route] = task
             scores.test.add_tasks(
-                layer, prober.plan, in_doubt, is_between=train != test
+                layer,
+                prober.plan,
+                in_doubt,
+                is_between=train != test,
+                is_linear=self.is_linear,
             )
 
     def interval(self, scores: TransferScores, route: Route, tail: float) -> Interval:
@@ -254,6 +271,18 @@ class Transfer:
         # The direction may be all luck, and then the refits show too little of it.
         chance = self.tasks[route].chance
         return Interval(score, min(low, chance), max(high, chance))
+
+    def _with_home_folds(self, job: TaskBatch, task: Task, source: str) -> TaskBatch:
+        """Return one task's job, in which the probes are those of the source's folds.
+
+        A route with several folds has them already.
+        """
+        if len(task.splits) == 1:
+            ((allowed, goal),) = task.splits
+            at_home = self.tasks[Route(task.name, source, source)].splits
+            splits = [(train[np.isin(train, allowed)], goal) for train, _ in at_home]
+            task = replace(task, splits=splits)
+        return job._replace(study=job.study.with_tasks([task]))
 
     def _without_each_part(self, job: TaskBatch, source: str) -> TaskBatch:
         """Return the job whose folds each lack a part of the source domain's rows.

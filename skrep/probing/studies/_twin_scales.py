@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._core._device import as_type
 from ..._core._rows import derive, spread_columns, take_rows, work_dtype
+from ..._core._sparse import SparseRows
 from ..._core._types import Array, Matrix, Rows
 from ..._study._sweep import Source
 from .._linear_probe import is_built_in
@@ -38,6 +39,8 @@ class TwinScales:
         wanted = self._scales.setdefault(source.name, scale)
         if not (scale and wanted) or 1 / SAME_SCALE < wanted / scale < SAME_SCALE:
             return layer
+        if isinstance(layer, SparseRows):
+            return SparseRows(layer.matrix * (wanted / scale))
         rescale = partial(_rescaled, wanted / scale)
         return derive(rescale, [layer], layer.shape[1], work_dtype(layer))
 
