@@ -153,7 +153,7 @@ TABLES = {
         "otherwise.",
         ["Design", "Highest", "Selected"],
         {name: partial(means, of_noise, **each) for name, each in NOISE.items()},
-        n_trials=60,
+        n_trials=30,
     ),
     "The selected score": Table(
         "How often the interval of `selected` covers the chosen layer's score on fresh "
@@ -164,7 +164,7 @@ TABLES = {
             name: partial(means, against_fresh_rows, **each)
             for name, each in FRESH.items()
         },
-        n_trials=200,
+        n_trials=120,
     ),
     "Selected and learned": Table(
         "How often `selected` is `learned`, with six layers and five twins. For "
