@@ -381,13 +381,15 @@ def _plot_cells(
     return ax
 
 
-def mark_undecided(ax: Any, table: Columns, rows: Array, columns: Array) -> None:
-    """Put a cross on each cell of a map whose verdict is withheld."""
-    where = np.asarray(table.get("undecided", False))
-    if where.any():
-        style = {"ls": "", "marker": SYMBOLS["undecided"], "mfc": "k", "mec": "w"}
-        ax.plot(columns[where] + 0.3, rows[where] - 0.3, label="undecided", **style)
-        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize="small")
+def mark_warnings(ax: Any, table: Columns, rows: Array, columns: Array) -> None:
+    """Mark each cell of a map whose verdict is withheld, or whose rate is exceeded."""
+    marks = [("undecided", SYMBOLS["undecided"], 0.3), ("exceeds_rate", "^", -0.3)]
+    for name, marker, shift in marks:
+        if (where := np.asarray(table.get(name, False))).any():
+            style = {"ls": "", "marker": marker, "mfc": "k", "mec": "w"}
+            label = name.replace("_", " ")
+            ax.plot(columns[where] + shift, rows[where] - 0.3, label=label, **style)
+            ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize="small")
 
 
 def _in_order_of_coming(labels: Array) -> tuple[list[str], Array]:

@@ -80,6 +80,11 @@ class UneditedPairs(NamedTuple):
         return not np.isnan(self.outputs[0, 1])
 
     @property
+    def unit(self) -> str:
+        """What a sentence calls a row."""
+        return "pair" if self.has_sources else "input"
+
+    @property
     def gaps(self) -> Array:
         """What each pair's changes are a share of.
 

@@ -9,7 +9,14 @@ from numpy.typing import ArrayLike
 
 from .._core._types import Array, Seed
 from .._inputs._arrays import check_n_rows, check_row_order
-from .._inputs._options import Default, check_flag, check_int, check_real, check_rng
+from .._inputs._options import (
+    Default,
+    check_flag,
+    check_int,
+    check_option,
+    check_real,
+    check_rng,
+)
 from .._results._plots import Curve, Drawing, plot_estimates
 from .._results._readings import conclude
 from .._results._report import Report, single_values
@@ -285,7 +292,9 @@ def patching_test(
     )
     n_pairs = experiment.feed.n_rows
     source_feeds = []
-    if not (isinstance(sources, str) and sources == "mean"):
+    if sources is None or isinstance(sources, str):
+        check_option(sources, "sources, if it is not rows,", ["mean"])
+    else:
         source_feeds = [experiment.feed_of(sources)]
         check_n_rows(source_feeds[0].n_rows, n_pairs, "sources")
     check_row_order(inputs=inputs, sources=sources, groups=groups)
@@ -340,7 +349,8 @@ def patching_test(
         table = columns_of(found.rows)
         of_gap = check_gap(survey, reading.design, confidence)
         late_cautions = [caution for caution in of_gap if caution not in cautions]
-        opening = _describe(survey, n_controls, confidence, reading.design)
+        controls = ("edits" if members is None else "sets") if n_controls else ""
+        opening = _describe(survey, controls, confidence, reading.design)
         input_output, source_output = survey.outputs.mean(axis=0).tolist()
         return PatchingReport(
             table=table if survey.has_sources else _as_changes(table, survey.gaps[0]),
@@ -351,7 +361,7 @@ def patching_test(
             n_pairs=n_pairs,
             n_controls=n_controls,
             confidence=confidence,
-            design=reading.design.describe("pair"),
+            design=reading.design.describe(survey.unit),
             notes=(opening, *found.notes),
             cautions=(*cautions, *unread, *late_cautions, *found.cautions),
         )
@@ -372,7 +382,7 @@ def _as_changes(table: Columns, gap: float) -> dict[str, Array]:
 
 
 def _describe(
-    survey: UneditedPairs, n_controls: int, confidence: float, design: Design
+    survey: UneditedPairs, controls: str, confidence: float, design: Design
 ) -> str:
     """Say what the outputs are without any patch, and what the effect is."""
     of_inputs, of_sources = survey.outputs.mean(axis=0)
@@ -381,11 +391,11 @@ def _describe(
     if survey.has_sources:
         outputs += f" for the inputs and {of_sources:.4g} for the sources"
         effect = "the share of that gap that a patch recovers"
-    if not n_controls:
+    if not controls:
         return f"{outputs}. Without random edits there are no verdicts."
     return (
-        f"{outputs}. The effect is {effect} beyond random edits of its size, with a "
-        f"{100 * confidence:g}% interval over "
-        f"{design.unit_name.replace('rows', 'pairs')}. Each yes is corrected for the "
-        "table."
+        f"{outputs}. The effect is {effect} beyond random {controls} of its size, with "
+        f"a {100 * confidence:g}% interval over "
+        f"{design.unit_name.replace('rows', f'{survey.unit}s')}. Each yes is corrected "
+        "for the table."
     )

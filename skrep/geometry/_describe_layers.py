@@ -12,7 +12,7 @@ from .._core._rows import subsample
 from .._core._types import Array, Seed
 from .._core.search._neighbor_scores import chance_errors
 from .._inputs._arrays import RowOrder, check_enough_rows, check_matrix
-from .._inputs._doubts import refuse_doubtful_labels
+from .._inputs._doubts import FEW_VALUES, look_like_classes, refuse_doubtful_labels
 from .._inputs._labels import check_groups, check_labels, groups_of, is_categorical
 from .._inputs._layers import name_layers
 from .._inputs._options import check_int, check_option, check_real, check_rng
@@ -177,7 +177,8 @@ def describe_layers(
     layers : mapping of str to array-like of shape (n_samples, ...)
         The layers of one network, or one layer of several checkpoints or encoders.
     y : array-like of shape (n_samples,), default=None
-        The class of each row, or a quantity, which is floats that are not all whole.
+        The class of each row, or a quantity as floats. Whole floats are classes if
+        they are few, or look like codes.
     random_layers : mapping, or iterable of mappings, default=None
         The layers of one untrained twin, or of several.
     groups : array-like of shape (n_samples,), default=None
@@ -293,8 +294,10 @@ def describe_layers(
 def _codes_or_quantity(y: ArrayLike, n_rows: int, rows: Array) -> Array:
     """Return the classes of the rows that are used, counted from 0, or their floats."""
     classes, codes = check_labels(y, "y", n_rows)
-    if classes.dtype.kind == "f" and (classes % 1).any() and not is_categorical(y):
-        return check_targets(y, n_rows)[0].values[rows]
+    if classes.dtype.kind == "f" and not is_categorical(y):
+        are_few = len(classes) <= FEW_VALUES and not (classes % 1).any()
+        if not (are_few or look_like_classes(classes[codes])):
+            return check_targets(y, n_rows)[0].values[rows]
     refuse_doubtful_labels({"y": y}, [Target("y", codes, classes)])
     present, codes = np.unique(codes[rows], return_inverse=True)
     require_classes(present)

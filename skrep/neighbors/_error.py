@@ -208,7 +208,8 @@ def nn_error(
     (array([0.01]), array([0.9]))
     """
     row_order = RowOrder(y=y, groups=groups)
-    n_targets = len(named_columns(y))
+    of_targets = named_columns(y)
+    n_targets = len(of_targets)
 
     def measure(data: Any, name: str) -> NNErrorResult:
         row_order.check(data, name)
@@ -216,6 +217,7 @@ def nn_error(
         rows = check_matrix(
             data,
             name,
+            n_rows=None if name == "X" else len(next(iter(of_targets.values()))),
             cost=index_memory,
             keeps=IN_MEMORY,
             sparse_cost=sparse_index_memory,

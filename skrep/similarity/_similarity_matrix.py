@@ -18,7 +18,7 @@ from .._inputs._layers import (
     read_twins,
 )
 from .._inputs._options import check_int, check_option, check_real, check_rng
-from .._results._plots import Scale, mark_undecided, plot_map
+from .._results._plots import Scale, mark_warnings, plot_map
 from .._results._readings import conclude
 from .._results._report import Report
 from .._results._style import literal
@@ -202,7 +202,7 @@ class SimilarityMatrix(Report):
         if show == "values" and self._has_other_values:
             cautious = self.cautious.values
         ax = plot_map(values, below, self.rows, self.columns, scale, ax, cautious)
-        mark_undecided(ax, self.table, *np.indices(values.shape).reshape(2, -1))
+        mark_warnings(ax, self.table, *np.indices(values.shape).reshape(2, -1))
         return ax
 
     @property

@@ -180,6 +180,11 @@ def test_a_mean_that_lowers_the_output_shows_use_in_any_unit(planted, unit):
     assert np.flatnonzero(table["opposes"]).tolist() == [2]
 
 
+def test_another_word_as_sources_is_refused(planted):
+    with pytest.raises(ValueError, match=r"sources.*'mean'"):
+        patching_test(*planted[:2], "zero", output=two_and_one_against)
+
+
 def test_a_set_of_all_cells_is_undecided(planted):
     options = {"output": two_and_one_against, "layout": PLANTED["layout"]}
     report = patching_test(*planted, sets={"all": ["0"]}, **options)

@@ -125,3 +125,14 @@ def test_a_kept_monitor_can_be_calibrated(rng):
     report = skrep.probe_layers(sequences(rng, y), y, **options, **OPTIONS)
     negatives = sequences(rng, np.zeros(99), 2)
     assert report.get_probe("0").calibrate(negatives).predict(negatives).sum() == 4
+
+
+def test_the_interval_of_a_recall_is_not_swamped_by_its_steps(rng):
+    # Each fold has 30 negatives, so any fewer would allow two false alarms, not three.
+    y = rng.permutation(300) % 2
+    options = {"scoring": recall_at_fpr(0.1), "n_controls": 0, "random_state": 0}
+    tables = [
+        skrep.probe_layers(rng.normal(size=300) + 2 * y, y, **options).table
+        for _ in range(9)
+    ]
+    assert np.median([t["score_high"] - t["score_low"] for t in tables]) < 0.45

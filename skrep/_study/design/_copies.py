@@ -21,8 +21,8 @@ from ...exceptions import Caution
 COPIED_ROWS = Caution(
     "copies",
     "Copies of a row lie on both sides of a fold with the same target, so scores may "
-    "be too high and the verdict is undecided. Drop the copies, or use folds that keep "
-    "them together. If rows repeat by nature, as words do, pass types=.",
+    "be too high and the verdict is undecided. Drop the copies, or keep them together "
+    "with groups=. If rows repeat by nature, as words do, give probe_layers types=.",
 )
 
 # A verdict is withheld if this share of the scored rows has a copy in training. Noise

@@ -368,6 +368,11 @@ def _scorable_folds(target: Target, metric: Metric, splits: list[Split]) -> list
     # Dropping the folds in which a quantity is constant would hide their errors.
     if metric.for_classes and any(is_defined):
         return list(compress(splits, is_defined))
+    if not np.ptp(target.values[np.concatenate(tests)], axis=0).any():
+        raise UnscorableTarget(
+            f"Target {target.name!r} is constant in all held-out rows, so "
+            f"{metric.title} is undefined. It needs rows that differ in the target."
+        )
     other = "balanced_accuracy" if metric.for_classes else "pooled_r2"
     raise UnscorableTarget(
         f"Target {target.name!r} is constant in a held-out fold, or has one row "

@@ -301,7 +301,9 @@ class Metric:
                 )
                 moved = np.nan_to_num(score - without) * is_kept.mean()
                 influence[~is_kept] = moved / np.count_nonzero(~is_kept)
-        return score, influence
+        # Any smaller set of rows may score lower, as when it allows fewer false alarms.
+        # That is no unit's doing.
+        return score, influence - influence.mean()
 
     def _is_defined(self, truth: Array) -> bool:
         """Tell whether a fold with these true values has a score."""

@@ -18,6 +18,7 @@ from ..._inputs._arrays import (
     unchanged_on_error,
 )
 from ..._inputs._labels import check_groups, groups_of, require_y
+from ..._inputs._layers import has_named_layers
 from ..._inputs._options import check_option, check_real, check_rng, draw_seed
 from ..._inputs._sequences import check_sequences
 from ..._inputs._targets import check_classes, require_classes
@@ -250,6 +251,8 @@ class SequenceProbe(AccuracyMixin, Versioned, BaseEstimator):
         return labels.index(label)
 
     def _check(self, X: Any, *, reset: bool) -> Sequences:
+        if has_named_layers(X):
+            raise TypeError("A probe takes one layer, but got a mapping of layers.")
         if not holds_sequences(X):
             return _of_single_tokens(check_features(self, X, reset=reset))
         sequences = check_sequences(X, "X")

@@ -66,12 +66,9 @@ def _by_depth(table: Columns) -> dict[str, Array]:
     """Return one target's rows as a line for each model, from depth 0 to depth 1."""
     sizes = [len(rows["layer"]) for rows in split_by(table, "model").values()]
     depths = np.concatenate([np.linspace(1, 0, size)[::-1] for size in sizes])
-    return {
-        **table,
-        "layer": table["model"],
-        "relative depth": depths,
-        "untrained": table["random_score"],
-    }
+    lines = {**table, "layer": table["model"], "relative depth": depths}
+    lines["untrained"] = lines.pop("random_score")
+    return lines
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -272,7 +269,7 @@ class ProbeReport(ByLayer):
         Parameters
         ----------
         first, second : str
-            The names of the two layers.
+            The names of the two layers; with several models, pairs (model, layer).
 
         Returns
         -------
@@ -397,6 +394,8 @@ class ProbeReport(ByLayer):
         return [target for target, metric in self._metrics.items() if metric]
 
     def _key(self, layer: Any, target: Any) -> tuple[str, str]:
+        if target is None:
+            raise ValueError(f"Name the target, one of {list(self._metrics)}.")
         if "model" in self.table and isinstance(layer, tuple) and len(layer) == 2:
             layer = str(layer[0]), layer_name(layer[1])
         return (

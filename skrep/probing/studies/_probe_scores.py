@@ -78,6 +78,8 @@ class ProbeScores:
         selected = select_layers(
             study, self.layers, targets, judged, has_twins=has_twins
         )
+        inputs = dict(zip(table["target"], table["input_score"], strict=True))
+        selected["inputs"] = np.array([inputs[target] for target in selected["target"]])
         return table, selected, list(cautions_about(verdicts))
 
     def _claim(self, name: str, task: Task) -> Claim:

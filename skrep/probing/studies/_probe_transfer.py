@@ -14,7 +14,7 @@ from ..._core._types import Array, Rows, Seed
 from ..._inputs._arrays import RowOrder
 from ..._inputs._layers import Layers, layer_name
 from ..._inputs._options import check_option
-from ..._results._plots import Scale, mark_undecided, plot_map
+from ..._results._plots import Scale, mark_warnings, plot_map
 from ..._results._readings import conclude
 from ..._results._report import ChanceByRow
 from ..._results._style import literal
@@ -130,7 +130,7 @@ class TransferReport(ChanceByRow):
         if has_values(cells, "cautious_score"):
             cautious = cells["cautious_score"].reshape(scores.shape)
         ax = plot_map(scores, chance, names, names, scale, ax, cautious)
-        mark_undecided(ax, cells, *np.divmod(np.arange(scores.size), len(names)))
+        mark_warnings(ax, cells, *np.divmod(np.arange(scores.size), len(names)))
         title = f"{literal(target)} in {literal(layer_name(layer))}"
         ax.set(title=title, xlabel="tested on", ylabel="trained on")
         return ax
@@ -208,6 +208,7 @@ def probe_transfer(
         The targets, as in `probe_layers`.
     domains : array-like of shape (n_samples,)
         The language, data set or topic of each row; from 2 to 100 distinct labels.
+        Each needs rows of more than one class.
     inputs : array-like of shape (n_samples, ...), default=None
         The network's inputs, or texts or chats, as in `probe_layers`. A layer has
         ``learned`` only what carries over better than they do.

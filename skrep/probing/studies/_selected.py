@@ -42,11 +42,12 @@ class SelectedLayers(ChanceByRow):
           fresh rows. ``cautious_score`` and ``chance`` are as in `ProbeReport`.
         - ``untrained``: the mean of the same score over the twins, each of which
           chooses its own layer.
-        - ``gain``: the score less the strongest of that and the other baselines, from
+        - ``inputs``: the score of the inputs.
+        - ``gain``: the score less the strongest of those and the other baselines, from
           ``gain_low`` to ``gain_high``.
         - ``readable``, ``above_twins``, ``learned`` and ``undecided``: as in
           `ProbeReport`, for this score.
-        - ``best``: no other model is clearly better.
+        - ``best``: no other model is clearly better. It is printed only if readable.
     confidence : float
         The level of the intervals and verdicts.
     design : str
@@ -92,7 +93,8 @@ class SelectedLayers(ChanceByRow):
         return headers | {"cautious_score": "cautious"}
 
     def _tables(self) -> list[Table]:
-        return [Table.of("Selected", self.table, self._headers(self.table))]
+        table = self.table | {"best": self.table["best"] & self.table["readable"]}
+        return [Table.of("Selected", table, self._headers(table))]
 
     def _notes(self) -> list[str]:
         return [*self._design_note(), *self._how_to_read()]
@@ -100,7 +102,9 @@ class SelectedLayers(ChanceByRow):
     def _how_to_read(self) -> list[str]:
         notes = [ABOUT_SELECTED]
         if self._has_models:
-            notes.append("Among the selected, best marks the models that none beats.")
+            notes.append(
+                "Among the selected, best marks the readable models that none beats."
+            )
         return notes
 
     def _curves(self) -> list[Curve]:
