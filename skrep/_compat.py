@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-STATE_VERSION = 7
+STATE_VERSION = 8
 VERSION_KEY = "_skrep_version"
 
 # The private modules that pickles name: those of version 1 for everything, and later
@@ -146,8 +146,6 @@ def _upgrade_from_3(class_names: set[str], state: dict[str, Any]) -> None:
         state["cautions"] = type(state["cautions"])(coded)
     if "ProbeReport" in class_names:
         state["correction"] = "fwer"
-    if "ControlTaskProbe" in class_names and "probe_" in state:
-        state["_shuffles_across_groups"] = True
     if "MCR2Embedding" in class_names:
         state["unlabeled"] = None
     if "LayerFeatures" in class_names:
@@ -181,8 +179,8 @@ def _upgrade_from_4(class_names: set[str], state: dict[str, Any]) -> None:
         closed = {"continue_final_message": False}
         state["template_options"] = None if state["tokenizer"] is None else closed
     if "ControlTaskProbe" in class_names and "probe_" in state:
-        is_across = state.pop("_shuffles_across_groups", False)
-        state["_earlier_shuffle"] = "across" if is_across else "within"
+        state.pop("_shuffles_across_groups", None)
+        state["_has_outdated_controls"] = True
 
 
 def _upgrade_from_5(class_names: set[str], state: dict[str, Any]) -> None:
@@ -210,10 +208,19 @@ def _upgrade_from_6(class_names: set[str], state: dict[str, Any]) -> None:
     """Bring the state of an object of these classes from version 6 to version 7."""
     if "RidgeProbeClassifierCV" in class_names:
         state["readout"] = "largest"
+
+
+def _upgrade_from_7(class_names: set[str], state: dict[str, Any]) -> None:
+    """Bring the state of an object of these classes from version 7 to version 8."""
     if "NNErrorResult" in class_names:
         state["layers"] = None
     if "ProbeReport" in class_names:
         state["selected"] = None  # which would need the twins' predictions
+    if "MCR2Embedding" in class_names:
+        state["label_noise"] = False
+    if "ControlTaskProbe" in class_names and "probe_" in state:
+        was_upgraded = state.pop("_earlier_shuffle", None) is not None
+        state.setdefault("_has_outdated_controls", was_upgraded)
 
 
 UPGRADES = [
@@ -223,6 +230,7 @@ UPGRADES = [
     _upgrade_from_4,
     _upgrade_from_5,
     _upgrade_from_6,
+    _upgrade_from_7,
 ]
 
 

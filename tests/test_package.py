@@ -17,8 +17,8 @@ ROOT = Path(skrep.__file__).parent
 LEVELS = [
     {"base", "stored", "datasets"},
     {"report"},
-    {"causal"},
-    {"probing", "similarity", "neighbors", "geometry", "networks"},
+    {"causal", "geometry"},
+    {"probing", "similarity", "neighbors", "networks"},
     {"_results"},
     {"_study"},
     {"_inputs"},

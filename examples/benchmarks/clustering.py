@@ -1,20 +1,26 @@
 """CodingLengthClustering and MCR² with unlabelled rows, beside scikit-learn.
 
-Run: python examples/benchmarks/clustering.py [quality] [speed] [unlabelled]
+Run: python examples/benchmarks/clustering.py [quality] [speed] [unlabelled] [FILE.npz]
 
 KMeans, GaussianMixture and SpectralClustering are told the number of clusters. For
 SpectralClustering and HDBSCAN, each study takes the best of several settings.
+
+The file has an array for each sequence of Hopkins 155 (Tron and Vidal, 2007). A row is
+one tracked point: the label of its motion, and then its x and y in each frame.
 """
 
 import sys
 import time
 import tracemalloc
 import warnings
+from itertools import product
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import HDBSCAN, KMeans, SpectralClustering
 from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics.cluster import contingency_matrix
 from sklearn.mixture import GaussianMixture
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
@@ -113,6 +119,25 @@ def quality():
         )
 
 
+def share_wrong(y, labels):
+    """Return the share of points that are wrong, under the best match of clusters."""
+    counts = contingency_matrix(y, labels)
+    return 1 - counts[linear_sum_assignment(-counts)].sum() / len(y)
+
+
+def motions(path):
+    errors = []
+    for seed, table in product(range(N_WITH_PEERS), np.load(path).values()):
+        y, X = table[:, 0], table[:, 1:]
+        models = (
+            CodingLengthClustering(count, affine=True, random_state=seed)
+            for count in (None, len(set(y)))
+        )
+        errors.append([share_wrong(y, model.fit_predict(X)) for model in models])
+    without, with_count = np.mean(errors, axis=0)
+    print(f"Motions: {without:.1%} wrong, or {with_count:.1%} with the count")
+
+
 def speed():
     for n_rows in (12_500, 50_000):
         X, y = subspaces(np.random.default_rng(0), [8] * 5, 256, [n_rows // 5] * 5)
@@ -177,3 +202,5 @@ if __name__ == "__main__":
     for part in (quality, speed, unlabelled):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()
+    for path in (argument for argument in sys.argv if argument.endswith(".npz")):
+        motions(path)

@@ -1,6 +1,8 @@
 """Held-out accuracy of MCR2Embedding beside other supervised maps, over five splits.
 
 Run: python examples/benchmarks/embeddings.py
+
+For wrong labels, see accuracy/wrong_labels.py.
 """
 
 import warnings
@@ -40,44 +42,6 @@ MODELS = {
         NearestSubspaceClassifier(),
     ],
 }
-
-
-def compare_on_wrong_labels(cv):
-    """Print accuracy on true held-out digits, when some training labels are wrong."""
-    X, y = DATA["Digits"]
-    shares = [0, 0.3, 0.5]
-    print("\n| Wrong labels | 0% | 30% | 50% |\n|---|---|---|---|")
-    for name, steps in {
-        "MCR², nearest subspace of 3": [
-            MCR2Embedding(random_state=0),
-            NearestSubspaceClassifier(3),
-        ],
-        "The same with early stopping": [
-            MCR2Embedding(early_stopping=True, random_state=0),
-            NearestSubspaceClassifier(3),
-        ],
-        "Early stopping, subspaces of the default size": [
-            MCR2Embedding(early_stopping=True, random_state=0),
-            NearestSubspaceClassifier(),
-        ],
-        "MLP of 256 with early stopping": [
-            StandardScaler(),
-            MLPClassifier(256, early_stopping=True, random_state=0),
-        ],
-    }.items():
-        cells = []
-        for share in shares:
-            rng = np.random.default_rng(0)
-            wrong = (y + rng.integers(1, 10, len(y))) % 10
-            given = np.where(rng.random(len(y)) < share, wrong, y)
-            scores = [
-                make_pipeline(*steps)
-                .fit(X[train], given[train])
-                .score(X[test], y[test])
-                for train, test in cv.split(X, y)
-            ]
-            cells.append(f"{np.mean(scores):.3f}")
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def compare_what_is_kept(cv):
@@ -122,5 +86,4 @@ if __name__ == "__main__":
             f"| {name} | {' | '.join(f'{np.mean(s):.3f}' for s in scores)} |",
             flush=True,
         )
-    compare_on_wrong_labels(cv)
     compare_what_is_kept(cv)

@@ -44,12 +44,15 @@ LEAST_FLOOR = 1e-10
 # It is empirical, and was chosen on digits.
 FLOOR_FOR_RESTING = 0.3
 
-# A cluster must pay for its own axes. So with fewer rows than this for each, only the
-# leading principal axes are coded, but at least this many. Wide blobs need that.
-ROWS_PER_AXIS = 10
-MIN_AXES = 8
-# Blobs differ along a few axes, and could not pay for all the others.
-FEWER_AXES = (2, 4, 8, 16)
+# A cluster must pay for its own axes. In too many none can, and in too few any bend
+# pays for a cut. So the search starts from one principal axis for this many rows, but
+# at least a few, and at least many if they are no flat run of noise. They are not if
+# their lengths fall by this factor over the second half of those. All are empirical,
+# for the motions and wide subspaces of examples/benchmarks/clustering.py.
+ROWS_PER_AXIS = 16
+FEW_AXES = 8
+MANY_AXES = 40
+LEAST_FALL = 1.4
 # Clusters are the same if their adjusted Rand index is over this, which allows for a
 # few rows on a border.
 SAME_CLUSTERS = 0.98
@@ -102,9 +105,10 @@ class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
         The axes of each before a sharp drop to noise, or else all that vary by more
         than eps allows.
     n_components_ : int
-        The number of principal axes in which the rows are coded. That is all that they
-        span if there are ten rows for each, and else a tenth of the rows, from 8 up to
-        64. With ``eps="auto"`` it is 2, 4, 8 or 16 if those show better clusters.
+        The number of principal axes in which the rows are coded. The search starts from
+        all if there are 16 rows for each, and else from 8 to 64. It halves them until
+        clusters pay, and goes further only for clusters that lie apart. With a fixed
+        `eps`, it stops at 16 rows for each axis.
     eps_ : float
         The distortion that was used.
     coding_length_ : float
@@ -302,9 +306,7 @@ class Frame(NamedTuple):
         # Smaller axes hold only the rounding of the products that gave them.
         is_kept = sizes > 1e-6 * sizes[0]
         if len(X) < ROWS_PER_AXIS * is_kept.sum():
-            is_kept[np.clip(len(X) // ROWS_PER_AXIS, MIN_AXES, MAX_SEARCHED_AXES) :] = (
-                False
-            )
+            is_kept[_n_leading_axes(len(X), sizes[is_kept]) :] = False
         scale = sizes[0] * np.sqrt(np.square(sizes[is_kept] / sizes[0]).mean() / len(X))
         return cls(is_live, origin, axes[is_kept].T, float(scale))
 
@@ -315,6 +317,21 @@ class Frame(NamedTuple):
             return (block[:, self.is_live] - self.origin) / self.scale @ self.axes
 
         return map_rows(turn, X, self.axes.shape[1])
+
+
+def _n_leading_axes(n_rows: int, lengths: Array) -> int:
+    """Return how many axes are coded at first, if the rows are too few for all."""
+    leading = lengths[:MANY_AXES]
+    is_flat = leading[len(leading) // 2] < LEAST_FALL * leading[-1]
+    least = FEW_AXES if is_flat else MANY_AXES
+    return int(np.clip(n_rows // ROWS_PER_AXIS, least, MAX_SEARCHED_AXES))
+
+
+def _widths(n_axes: int, n_rows: int, has_eps: bool) -> Iterator[int]:
+    """Yield the numbers of axes to try, each about half of the last."""
+    yield (width := n_axes)
+    while width > 2 and not (has_eps and n_rows >= ROWS_PER_AXIS * width):
+        yield (width := min(-(-width // 2), MANY_AXES))
 
 
 class Search(NamedTuple):
@@ -334,17 +351,18 @@ def _best_search(
     n_clusters: int | None,
     rng: np.random.Generator,
 ) -> Search:
-    """Cluster rows along all their axes, or along fewer if that finds better clusters.
+    """Cluster rows along the most axes at which that pays.
 
-    The other axes are then coded as one cloud, so the saved bits can be compared.
+    Fewer axes show more clusters, since they make cuts cheap. Those count only if they
+    lie apart, as blobs do. The other axes are coded as one cloud, so the saved bits can
+    be compared.
     """
     whole = Frame.of(X, is_affine)
     coordinates = whole.apply(X)
     n_axes = coordinates.shape[1]
-    fewer = [width for width in FEWER_AXES if 2 * width <= n_axes and eps is None]
     searches = []
-    savings = []
-    for width in [n_axes, *fewer]:
+    savings: list[float] = []
+    for width in _widths(n_axes, len(X), eps is not None):
         size = float(np.sqrt(np.square(coordinates[:, :width]).mean())) or 1.0
         frame = whole._replace(axes=whole.axes[:, :width], scale=whole.scale * size)
         Z = coordinates[:, :width] / size
@@ -353,7 +371,8 @@ def _best_search(
         found = segment(Z, code, n_clusters, rng)
         # A few axes of rectified units show a bent sheet, which would split anywhere.
         may_be_bent = width < n_axes and resting_share > MAX_RESTING_SHARE
-        counts = not may_be_bent or _lie_apart(Z, found.labels)
+        is_first_to_pay = max(savings, default=0) <= 0 and not may_be_bent
+        counts = is_first_to_pay or _lie_apart(Z, found.labels)
         savings.append(_saved_bits(Z, found.labels, code) if counts else 0.0)
         searches.append(
             Search(frame, Z, code._replace(floor=found.floor), found.labels)
@@ -379,7 +398,7 @@ def _floor_for(eps: float | None, frame: Frame) -> float | None:
 
 def _memory(n_rows: int, width: int) -> float:
     """Estimate the bytes of the rows, of normal ones, and of the clusters' axes."""
-    n_axes = min(max(n_rows // ROWS_PER_AXIS, MIN_AXES), width)
+    n_axes = min(max(n_rows // ROWS_PER_AXIS, MANY_AXES), width)
     of_clusters = N_FIRST_CLUSTERS * n_axes**2 / 4
     return axes_memory(n_rows, width) + float64_bytes(
         n_rows * n_axes + of_clusters, n_copies=4

@@ -26,13 +26,21 @@ from .._core._rows import (
     take_rows,
     unit_rows,
 )
+from .._core._sparse import SparseRows
 from .._core._types import Array, Rows, Seed
 from .._inputs._arrays import check_features, unchanged_on_error
 from .._inputs._labels import check_weights, require_y
-from .._inputs._options import check_flag, check_int, check_real, check_rng
+from .._inputs._options import (
+    check_flag,
+    check_int,
+    check_option,
+    check_real,
+    check_rng,
+)
 from .._inputs._targets import require_classes
 from ..exceptions import Caution, warn_of
 from ._coding import class_rows, rates, reduction_bound
+from ._disputes import judge_labels
 from ._mcr2 import (
     Ascent,
     EarlyStopping,
@@ -49,6 +57,12 @@ from ._spreading import check_partial_classes, refuse_unmarked, spread_labels
 # Training that ends below this share of the bound on ΔR gets a caution. Digits reach
 # nine tenths.
 MIN_BOUND_SHARE = 0.5
+
+# With noise="auto", this share of the judge's smoothing is added to the least variance,
+# up to the most. All are empirical, for examples/benchmarks/accuracy/wrong_labels.py.
+LEAST_NOISE = 0.3
+MOST_NOISE = 0.7
+SMOOTHING_SHARE = 0.5
 
 # Noise is reduced in proportion if the median eigenvalue of the columns' correlations
 # is under this. It is empirical: digits have 0.4 and gain from noise, and spectra have
@@ -67,6 +81,7 @@ class MCR2Embedding(
     """A network that maps rows to the unit sphere, each class to its own subspace.
 
     It maximises ΔR = R(Z) − R_c(Z): all rows spread wide and each class stays narrow.
+    Rows whose labels their neighbours dispute are left out of the training.
     With the id of an instance as y, it learns what augmented copies have in common.
     `extract_layers` and `random_twin` take it as a network, whose last layer is called
     "embedding".
@@ -83,9 +98,14 @@ class MCR2Embedding(
         A factor on R in the objective. Above 1 it spreads the rows more.
     rate_gain : float, default=1.0
         A factor on ZᵀZ inside R, as if eps² were that much smaller for R alone.
-    noise : float, default=0.3
+    label_noise : bool, default=True
+        Whether to leave out the rows whose labels are more likely wrong than right, by
+        a kernel ridge's predictions without them. That needs signs that some labels are
+        random. A class of under 10 rows, or under 1 in 400, is always trusted.
+    noise : float or "auto", default="auto"
         The deviation of the Gaussian noise added to the scaled inputs in training.
-        It is reduced for collinear columns, whose faint directions it would drown.
+        "auto" is from 0.3 to 0.7, by how much that ridge has to smooth the labels.
+        Either is reduced for collinear columns, whose faint directions it would drown.
     weight_decay : float, default=0.5
         AdamW's decay.
     learning_rate : float, default=0.01
@@ -93,11 +113,11 @@ class MCR2Embedding(
     batch_size : int, default=512
         The rows in each step, drawn as runs of 8 from one class.
     max_iter : int, default=600
-        The number of steps.
+        The number of steps, less the share of the rows that are left out.
     early_stopping : bool, default=False
         Whether to hold out some rows, check every ten steps how many of them lie along
-        their own class, and keep the best weights. Without it, the network goes on to
-        fit wrong labels too.
+        their own class, and keep the best weights. Without it, the network fits every
+        label that it is given.
     validation_fraction : float, default=0.1
         The share of each class to hold out, for early stopping.
     n_iter_no_change : int, default=10
@@ -113,8 +133,12 @@ class MCR2Embedding(
 
     Attributes
     ----------
+    trusted_ : ndarray of shape (n_samples,)
+        Whether each row of `fit` kept its label. One that had none is False.
+    noise_ : float
+        The deviation of the noise that was used.
     rate_reduction_ : float
-        The ΔR of the training rows, in bits.
+        The ΔR of the rows that were trained on, in bits.
     bound_share_ : float
         That as a share of `rate_reduction_bound`. Under a half, `fit` warns, unless
         `early_stopping` is on.
@@ -163,7 +187,8 @@ class MCR2Embedding(
         hidden_layer_sizes: Any = (256,),
         rate_weight: float = 1.0,
         rate_gain: float = 1.0,
-        noise: float = 0.3,
+        label_noise: bool = True,
+        noise: float | str = "auto",
         weight_decay: float = 0.5,
         learning_rate: float = 0.01,
         batch_size: int = 512,
@@ -180,6 +205,7 @@ class MCR2Embedding(
         self.hidden_layer_sizes = hidden_layer_sizes
         self.rate_weight = rate_weight
         self.rate_gain = rate_gain
+        self.label_noise = label_noise
         self.noise = noise
         self.weight_decay = weight_decay
         self.learning_rate = learning_rate
@@ -197,7 +223,7 @@ class MCR2Embedding(
 
         Parameters
         ----------
-        X : array-like of shape (n_samples, n_features)
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
             The inputs, in any units.
         y : array-like of shape (n_samples,)
             The classes; at least two.
@@ -215,15 +241,19 @@ class MCR2Embedding(
             if self.unlabeled is None:
                 refuse_unmarked(classes)
             self.mean_, self.scale_ = _scaling(X)
-            if (codes < 0).any():
-                width = int(np.isfinite(self.scale_).sum())
+            widths = self._widths(len(classes))
+            is_labelled = codes >= 0
+            self.trusted_, noise = self._judge(X, codes, widths[0])
+            codes = np.where(self.trusted_, codes, -1)
+            if not is_labelled.all():
                 check_memory(
-                    float64_bytes(len(X) * (width + 3 * len(classes))),
+                    float64_bytes(len(X) * (widths[0] + 3 * len(classes))),
                     "Spreading the labels",
                 )
-                codes = spread_labels(map_rows(self._scale, X, width), codes)
-                X, codes = X[codes >= 0], codes[codes >= 0]
-            self._train(X, codes, self._widths(len(classes)))
+                codes = spread_labels(map_rows(self._scale, X, widths[0]), codes)
+            if (codes < 0).any():
+                X, codes = X[np.flatnonzero(codes >= 0)], codes[codes >= 0]
+            self._train(X, codes, widths, noise, self.trusted_[is_labelled].mean())
             whole, by_class = rates(self._embed(X), codes, self.eps)
             self.rate_reduction_ = whole - by_class
             bound = self.history_.bound
@@ -256,7 +286,32 @@ class MCR2Embedding(
             check_int(last, "n_components"),
         ]
 
-    def _train(self, X: Array, codes: Array, widths: list[int]) -> None:
+    def _judge(self, X: Rows, codes: Array, width: int) -> tuple[Array, float]:
+        """Return which rows keep their labels, and the noise to train with."""
+        is_trusted = codes >= 0
+        leaves_out = check_flag(self.label_noise, "label_noise")
+        is_auto = isinstance(self.noise, str)
+        if is_auto:
+            check_option(self.noise, "noise", ("auto",))
+        else:
+            noise = check_real(self.noise, "noise", allow_zero=True)
+        if not (leaves_out or is_auto):
+            return is_trusted, noise
+
+        rows = np.flatnonzero(is_trusted)
+        labelled = X if is_trusted.all() else X[rows]
+        scaled = derive(self._scale, [labelled], width, np.float32)
+        ruling = judge_labels(scaled, codes[rows], check_rng(self.random_state))
+        if leaves_out:
+            is_trusted[rows] = ruling.is_trusted
+        if is_auto:
+            variance = LEAST_NOISE**2 + SMOOTHING_SHARE * ruling.smoothing
+            noise = min(variance**0.5, MOST_NOISE)
+        return is_trusted, noise
+
+    def _train(
+        self, X: Rows, codes: Array, widths: list[int], noise: float, kept_share: float
+    ) -> None:
         objective = Objective(
             check_real(self.eps, "eps"),
             check_real(self.rate_weight, "rate_weight"),
@@ -266,19 +321,19 @@ class MCR2Embedding(
         decay = check_real(
             self.weight_decay, "weight_decay", allow_zero=True, below=1 / rate
         )
-        noise = check_real(self.noise, "noise", allow_zero=True)
-        n_steps = check_int(self.max_iter, "max_iter")
+        # Each row is then seen as often as if none were left out.
+        n_steps = int(np.ceil(kept_share * check_int(self.max_iter, "max_iter")))
         size = check_int(self.batch_size, "batch_size", 2)
         n_weights = sum(a * b for a, b in pairwise(widths))
-        n_activations = min(size, len(X)) * sum(widths)
+        n_activations = min(size, len(codes)) * sum(widths)
         training = float64_bytes(n_weights + n_activations, n_copies=4)
-        outputs = float64_bytes(len(X) * widths[-1])
+        outputs = float64_bytes(len(codes) * widths[-1])
         check_memory(training + outputs, f"A network of widths {widths}")
 
         rng = check_rng(self.random_state)
         ascent = Ascent(initial_weights(widths, rng), rate, decay, n_steps)
         scaled = derive(self._scale, [X], widths[0], np.float32)
-        noise *= _share_of_noise(scaled)
+        self.noise_ = noise = noise * _share_of_noise(scaled)
         bound = reduction_bound(np.bincount(codes), widths[-1], objective.eps)
         stopping = None
         if check_flag(self.early_stopping, "early_stopping"):
@@ -329,7 +384,9 @@ class MCR2Embedding(
         return np.flatnonzero(~is_held), EarlyStopping(weights, score, patience)
 
     def _scale(self, block: Any) -> Array:
-        return ((block - self.mean_) / self.scale_)[:, np.isfinite(self.scale_)]
+        return ((np.asarray(block) - self.mean_) / self.scale_)[
+            :, np.isfinite(self.scale_)
+        ]
 
     def _embed(self, X: Rows) -> Array:
         def embed(block: Array) -> Array:
@@ -402,6 +459,7 @@ class MCR2Embedding(
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
         tags.target_tags.required = True
         return tags
 
@@ -421,12 +479,15 @@ def _share_of_noise(X: Rows) -> float:
     )
 
 
-def _scaling(X: Array) -> tuple[Array, Array]:
+def _scaling(X: Array | SparseRows) -> tuple[Array, Array]:
     moments = moments_of([X], [], dtype=float)
     mean = moments.means[0]
     inverse = moments.inverse_scale(0)
     if not inverse.any():
         raise ValueError("X has no variance; expected rows that differ.")
-    farthest = np.maximum(X.max(axis=0) - mean, mean - X.min(axis=0))
+    lowest, highest = (
+        X.extremes() if isinstance(X, SparseRows) else (X.min(axis=0), X.max(axis=0))
+    )
+    farthest = np.maximum(highest - mean, mean - lowest)
     deviation = np.divide(1, inverse, out=np.full_like(mean, np.inf), where=inverse > 0)
     return mean, np.maximum(deviation, farthest / 3)

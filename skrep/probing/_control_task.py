@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -180,10 +181,6 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
     __metadata_request__fit = {"types": True, "groups": True}  # noqa: RUF012
     __metadata_request__score = {"types": True, "groups": True}  # noqa: RUF012
 
-    # A probe that an earlier release fitted is scored on the shuffles that it knew.
-    # For a target that varies in groups, those went "across" the groups or "within".
-    _earlier_shuffle: str | None = None
-
     def __init__(
         self,
         probe: Any = None,
@@ -254,7 +251,7 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
             self._control = check_option(self.control, "control", ("shuffle", "type"))
             n_controls = check_int(self.n_controls, "n_controls")
             self._seed = draw_seed(check_rng(self.random_state))
-            self._earlier_shuffle = None
+            self._has_outdated_controls = False
             check_row_order(X=X, y=y, types=types, groups=groups)
             X = unwrap(X)
             labels = as_array(y)
@@ -454,12 +451,12 @@ class ControlTaskProbe(MetaEstimatorMixin, Versioned, BaseEstimator):
     def _held_out_shuffles(self, y: Array, groups: Array | None) -> list[Array]:
         rng = np.random.default_rng((self._seed, 1))
         is_varied = groups is not None and group_leaders(y, groups) is None
-        if is_varied and self._earlier_shuffle == "across":
-            groups = None
-        if is_varied and self._earlier_shuffle == "within" and groups is not None:
-            places = np.argsort(groups, kind="stable").argsort()
-            orders = (np.lexsort((rng.random(len(y)), groups)) for _ in self.controls_)
-            return [y[order[places]] for order in orders]
+        if is_varied and self._has_outdated_controls:
+            raise NotFittedError(
+                "This probe was stored by a release whose control kept a part of any "
+                "target that varies within groups. Fit it again to get a selectivity "
+                "with such groups."
+            )
         return shuffled_targets(
             y, groups, len(self.controls_), rng, has_classes=is_classifier(self.probe_)
         )

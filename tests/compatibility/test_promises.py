@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 
 import skrep
 
@@ -74,6 +75,14 @@ def test_stored_objects_open_whole(fixture, stored_again):
     uses = zip(stored["estimators"], expected["uses"], strict=True)
     for (estimator, metadata), values in uses:
         assert clone(estimator).get_params().keys() == estimator.get_params().keys()
+        if fixture < "v5" and "groups" in metadata and estimator.control == "shuffle":
+            # Its control leaked with such groups, so it predicts and gives no score.
+            with pytest.raises(NotFittedError, match="Fit it again"):
+                estimator.score(stored["X"], stored["y"], **metadata)
+            assert_allclose(estimator.predict(stored["X"][:3]), values[:-1], atol=1e-9)
+            estimator.fit(stored["X"], stored["y"], **metadata)
+            assert np.isfinite(estimator.score(stored["X"], stored["y"], **metadata))
+            continue
         found = STORE["use"](estimator, stored["X"], stored["y"], **metadata)
         assert_allclose(found, values, atol=1e-9)
 

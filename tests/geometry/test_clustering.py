@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.transform import Rotation
 from sklearn.datasets import load_digits, make_blobs
 from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import KNeighborsClassifier
@@ -122,7 +123,7 @@ def test_scale_dead_units_and_copies_change_no_linear_cluster(rng):
 
 @pytest.mark.parametrize(
     ("width", "size", "noise", "n_axes"),
-    [(500, 30, 0.2, 18), (8, 80, 0, 6), (70, 800, 0.05, 70)],
+    [(500, 30, 0.2, 11), (8, 80, 0, 6), (70, 800, 0.05, 70)],
 )
 def test_wide_noiseless_and_long_layers(rng, width, size, noise, n_axes):
     X, y = subspaces(rng, width=width, size=size, noise=noise)
@@ -151,6 +152,26 @@ def test_blobs_are_found_at_any_width(n_rows, width, n_blobs):
         model = fit(layer, affine=True)
         assert adjusted_rand_score(y, model.labels_) > 0.95
         assert_array_equal(model.predict(layer), model.labels_)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_moving_body_is_not_cut_into_its_faces(seed):
+    """Two boxes turn before a near camera, which bends their tracks a little."""
+    rng = np.random.default_rng(seed)
+    tracks = []
+    for n_points in (240, 120):
+        points = rng.uniform(-1, 1, (n_points, 3))
+        points[np.arange(n_points), rng.integers(3, size=n_points)] = 1
+        steps = rng.normal(size=(2, 25, 3)).cumsum(axis=1) / 20
+        frames = [
+            Rotation.from_rotvec(turn).apply(points) + shift
+            for turn, shift in zip(*steps, strict=True)
+        ]
+        seen = np.hstack([frame[:, :2] / (8 + frame[:, 2:]) for frame in frames])
+        drift = rng.normal(size=(n_points, 25, 2)).cumsum(axis=1).reshape(n_points, -1)
+        tracks.append(1000 * seen + drift / 10)
+    labels = fit(np.vstack(tracks), affine=True).labels_
+    assert adjusted_rand_score(np.repeat([0, 1], [240, 120]), labels) > 0.95
 
 
 def test_two_small_blobs_beside_a_large_one_stay_apart():

@@ -150,7 +150,7 @@ def test_a_quantity_is_described_by_its_neighbours_error(rng, groups, pyplot):
     assert result.chance == pytest.approx(own.chance_error[0])
     assert table["shuffled_knn_error"] == pytest.approx(result.chance, rel=0.05)
     assert "rate_reduction" not in table
-    assert "drawn at random errs" in repr(result)
+    assert "A neighbour" in repr(result)
     assert len(result.plot()) == 4
     assert "knn_error" in describe_layers(X, (2 * y).round()).table
     assert "knn_accuracy" in describe_layers(X, 1.0 * (y > 40)).table

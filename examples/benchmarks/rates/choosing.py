@@ -140,6 +140,7 @@ LEARNED = {
 BEST = {
     "Three models of six equal layers": {"models": [[1] * 6] * 3, "data": {}},
     "The same, R² of 30 groups": {"models": [[1] * 6] * 3, "data": QUANTITY | GROUPS},
+    "Four models of one layer": {"models": [[1]] * 4, "data": QUANTITY},
     "20 equal layers, and one": {"models": [[1] * 20, [1]], "data": QUANTITY},
     "One among 19 lesser layers, and one": {
         "models": [[1] + [0.75] * 19, [1]],

@@ -14,7 +14,8 @@ from ..._results._tables import Columns, Table, columns_of
 from ..._study._study import Study
 from ..._study.inference._choice import choose
 from ..._study.inference._corrections import Standard
-from ..._study.inference._effects import is_above, ties_with_best
+from ..._study.inference._effects import is_above, is_ahead
+from ..._study.inference._evidence import Evidence
 from ..._study.inference._verdicts import Claim, Verdict, judge_choices
 from ..._study.metrics._metric import mean_of_defined
 from ...exceptions import Caution
@@ -143,15 +144,18 @@ def select_layers(
         chosen.append(names[place])
         claims.append(claim)
 
-    verdicts = [
-        judged[name, target][1] for name, (target, _) in zip(chosen, cells, strict=True)
+    of_layers = [
+        judged[name, cell[0]] for name, cell in zip(chosen, cells, strict=True)
     ]
+    verdicts = [verdict for _, verdict in of_layers]
     if len(layers) > len(layers.by_model):
         verdicts = judge_choices(study, claims, verdicts, has_twins=has_twins)
     n_models = len(layers.by_model)
     are_best = []
     for start in range(0, len(claims), n_models):
-        are_best += _best_models(claims[start : start + n_models], study.standard)
+        rivals = slice(start, start + n_models)
+        highest = [claim.evidence for claim, _ in of_layers[rivals]]
+        are_best += _best_models(claims[rivals], highest, study.standard.confidence)
 
     for cell, name, claim, verdict, is_best in zip(
         cells, chosen, claims, verdicts, are_best, strict=True
@@ -183,14 +187,22 @@ def _claim_of_choosing(by_layer: Sequence[tuple[Claim, Verdict]]) -> tuple[int, 
     )
 
 
-def _best_models(claims: Sequence[Claim], standard: Standard) -> list[bool]:
-    """Tell which models' choices for one target no other model's clearly beats."""
+def _best_models(
+    claims: Sequence[Claim], of_layers: Sequence[Evidence], confidence: float
+) -> list[bool]:
+    """Tell which models no other beats, given the scores of their chosen layers.
+
+    A selected score errs on the low side, and most for a model of many layers. So it
+    must beat a rival's highest score, and not only its selected one.
+    """
     if len(claims) == 1:
         return [True]
-    scores = [claim.evidence for claim in claims]
+    top = max((claim.evidence for claim in claims), key=lambda each: each.score)
+    standard = Standard(confidence, n_claims=len(claims) * (len(claims) - 1))
+    # A few wild predictions make a score below chance too uncertain to be beaten.
     chance = claims[0].task.chance
-    # Where no model has anything, falling below chance is mere luck.
-    if not any(is_above(score, chance, standard) for score in scores):
-        chance = -np.inf
-    by_model = [[score] for score in scores]
-    return ties_with_best(by_model, standard.confidence, chance=chance)
+    least = chance if is_above(top, chance, standard) else -np.inf
+    return [
+        rival.score >= least and not is_ahead(top, rival, standard)
+        for rival in of_layers
+    ]
