@@ -71,7 +71,7 @@ def problems(X, y):
             yield share, X[train], given, y[train], X[test], y[test]
 
 
-def peers():
+def peers(n_rows):
     def tuned(model, **grid):
         # Standardising blows up pixels that are rarely inked, so each peer may choose.
         scalers = [StandardScaler(), SameScale()]
@@ -79,15 +79,18 @@ def peers():
         grid = {f"{pipeline.steps[1][0]}__{name}": grid[name] for name in grid}
         return GridSearchCV(pipeline, grid | {"standardscaler": scalers}, cv=3)
 
+    mlp = MLPClassifier(
+        256, early_stopping=True, learning_rate_init=0.003, random_state=0
+    )
+    # A small table has too few rows to stop early by, so it may take a penalty instead.
+    of_mlp = (
+        {"early_stopping": [True, False], "alpha": [1e-4, 3]} if n_rows < 500 else {}
+    )
     return {
         "kNN": tuned(KNeighborsClassifier(), n_neighbors=[1, 5, 15, 45]),
         "Logistic": tuned(LogisticRegression(), C=[0.001, 0.01, 0.1, 1]),
         "SVC": tuned(SVC(), C=[0.3, 1, 10]),
-        "MLP": tuned(
-            MLPClassifier(
-                256, early_stopping=True, learning_rate_init=0.003, random_state=0
-            )
-        ),
+        "MLP": tuned(mlp, **of_mlp),
     }
 
 
@@ -103,7 +106,8 @@ class SameScale(StandardScaler):
 def of_peers(X, given, new, answers):
     warnings.simplefilter("ignore")
     return {
-        name: model.fit(X, given).score(new, answers) for name, model in peers().items()
+        name: model.fit(X, given).score(new, answers)
+        for name, model in peers(len(X)).items()
     }
 
 
