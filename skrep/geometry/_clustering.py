@@ -45,13 +45,15 @@ LEAST_FLOOR = 1e-10
 FLOOR_FOR_RESTING = 0.3
 
 # A cluster must pay for its own axes. In too many none can, and in too few any bend
-# pays for a cut. So the search starts from one principal axis for this many rows, but
-# at least a few, and at least many if they are no flat run of noise. They are not if
-# their lengths fall by this factor over the second half of those. All are empirical,
-# for the motions and wide subspaces of examples/benchmarks/clustering.py.
-ROWS_PER_AXIS = 16
+# pays for a cut. So the search starts from one principal axis for this many rows.
+ROWS_PER_AXIS = 10
 FEW_AXES = 8
+# Axes whose lengths keep falling are no flat run of noise, and may all tell clusters
+# apart. The search then starts from at least this many, and each further one takes more
+# rows. The fall is that over their second half. These are empirical, for the motions
+# and wide subspaces of examples/benchmarks/clustering.py.
 MANY_AXES = 40
+ROWS_PER_FURTHER_AXIS = 16
 LEAST_FALL = 1.4
 # Clusters are the same if their adjusted Rand index is over this, which allows for a
 # few rows on a border.
@@ -106,9 +108,9 @@ class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
         than eps allows.
     n_components_ : int
         The number of principal axes in which the rows are coded. The search starts from
-        all if there are 16 rows for each, and else from 8 to 64. It halves them until
-        clusters pay, and goes further only for clusters that lie apart. With a fixed
-        `eps`, it stops at 16 rows for each axis.
+        all if there are 10 to 16 rows for each, and else from 8 to 64. It halves them
+        until clusters pay, and goes further only for clusters that lie apart. With a
+        fixed `eps`, it stops at 10 rows for each axis.
     eps_ : float
         The distortion that was used.
     coding_length_ : float
@@ -293,7 +295,7 @@ class Frame(NamedTuple):
     scale: float
 
     @classmethod
-    def of(cls, X: Array, is_affine: bool) -> "Frame":
+    def of(cls, X: Array, is_affine: bool, are_rectified: bool) -> "Frame":
         """Return the axes about the rows' mean, or else about the origin."""
         is_live = X.max(axis=0) > X.min(axis=0)
         if not is_live.any():  # one point, at the origin of one axis
@@ -305,8 +307,7 @@ class Frame(NamedTuple):
         )
         # Smaller axes hold only the rounding of the products that gave them.
         is_kept = sizes > 1e-6 * sizes[0]
-        if len(X) < ROWS_PER_AXIS * is_kept.sum():
-            is_kept[_n_leading_axes(len(X), sizes[is_kept]) :] = False
+        is_kept[_n_first_axes(len(X), sizes[is_kept], are_rectified) :] = False
         scale = sizes[0] * np.sqrt(np.square(sizes[is_kept] / sizes[0]).mean() / len(X))
         return cls(is_live, origin, axes[is_kept].T, float(scale))
 
@@ -319,12 +320,18 @@ class Frame(NamedTuple):
         return map_rows(turn, X, self.axes.shape[1])
 
 
-def _n_leading_axes(n_rows: int, lengths: Array) -> int:
-    """Return how many axes are coded at first, if the rows are too few for all."""
+def _n_first_axes(n_rows: int, lengths: Array, are_rectified: bool) -> int:
+    """Return how many principal axes the search starts from, given their lengths.
+
+    Those of rectified units keep falling in a single cloud too, which is bent.
+    """
     leading = lengths[:MANY_AXES]
-    is_flat = leading[len(leading) // 2] < LEAST_FALL * leading[-1]
-    least = FEW_AXES if is_flat else MANY_AXES
-    return int(np.clip(n_rows // ROWS_PER_AXIS, least, MAX_SEARCHED_AXES))
+    rows_per_axis, least = ROWS_PER_AXIS, FEW_AXES
+    if leading[len(leading) // 2] >= LEAST_FALL * leading[-1] and not are_rectified:
+        rows_per_axis, least = ROWS_PER_FURTHER_AXIS, MANY_AXES
+    if n_rows >= rows_per_axis * len(lengths):
+        return len(lengths)
+    return int(np.clip(n_rows // rows_per_axis, least, MAX_SEARCHED_AXES))
 
 
 def _widths(n_axes: int, n_rows: int, has_eps: bool) -> Iterator[int]:
@@ -357,7 +364,8 @@ def _best_search(
     lie apart, as blobs do. The other axes are coded as one cloud, so the saved bits can
     be compared.
     """
-    whole = Frame.of(X, is_affine)
+    are_rectified = resting_share > MAX_RESTING_SHARE
+    whole = Frame.of(X, is_affine, are_rectified)
     coordinates = whole.apply(X)
     n_axes = coordinates.shape[1]
     searches = []
@@ -370,7 +378,7 @@ def _best_search(
         code = Code(is_affine, _floor_for(eps, frame), max(least, LEAST_FLOOR))
         found = segment(Z, code, n_clusters, rng)
         # A few axes of rectified units show a bent sheet, which would split anywhere.
-        may_be_bent = width < n_axes and resting_share > MAX_RESTING_SHARE
+        may_be_bent = width < n_axes and are_rectified
         is_first_to_pay = max(savings, default=0) <= 0 and not may_be_bent
         counts = is_first_to_pay or _lie_apart(Z, found.labels)
         savings.append(_saved_bits(Z, found.labels, code) if counts else 0.0)
@@ -475,5 +483,5 @@ def _other_clouds(
         # A Gaussian copula: one normal cloud, bent to have the units' own values.
         ranks = _normal_like(sample, rng).argsort(axis=0).argsort(axis=0)
         bent = np.take_along_axis(np.sort(sample, axis=0), ranks, axis=0)
-        cloud = Frame.of(bent, is_affine).apply(bent)[:, :width]
+        cloud = Frame.of(bent, is_affine, is_sparse).apply(bent)[:, :width]
         yield cloud * np.linalg.norm(Z) / np.linalg.norm(cloud)

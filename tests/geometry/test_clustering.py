@@ -123,7 +123,7 @@ def test_scale_dead_units_and_copies_change_no_linear_cluster(rng):
 
 @pytest.mark.parametrize(
     ("width", "size", "noise", "n_axes"),
-    [(500, 30, 0.2, 11), (8, 80, 0, 6), (70, 800, 0.05, 70)],
+    [(500, 30, 0.2, 18), (8, 80, 0, 6), (70, 800, 0.05, 70)],
 )
 def test_wide_noiseless_and_long_layers(rng, width, size, noise, n_axes):
     X, y = subspaces(rng, width=width, size=size, noise=noise)
@@ -152,6 +152,11 @@ def test_blobs_are_found_at_any_width(n_rows, width, n_blobs):
         model = fit(layer, affine=True)
         assert adjusted_rand_score(y, model.labels_) > 0.95
         assert_array_equal(model.predict(layer), model.labels_)
+
+
+def test_rectified_units_of_few_inputs_stay_whole(rng):
+    X = np.maximum(rng.normal(size=(600, 10)) @ rng.normal(size=(10, 60)), 0)
+    assert fit(X, affine=True).n_clusters_ == 1
 
 
 @pytest.mark.parametrize("seed", range(3))

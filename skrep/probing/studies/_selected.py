@@ -14,7 +14,7 @@ from ..._results._tables import Columns, Table, columns_of
 from ..._study._study import Study
 from ..._study.inference._choice import choose
 from ..._study.inference._corrections import Standard
-from ..._study.inference._effects import is_above, is_ahead
+from ..._study.inference._effects import is_above, ties_with_best
 from ..._study.inference._evidence import Evidence
 from ..._study.inference._verdicts import Claim, Verdict, judge_choices
 from ..._study.metrics._metric import mean_of_defined
@@ -192,17 +192,18 @@ def _best_models(
 ) -> list[bool]:
     """Tell which models no other beats, given the scores of their chosen layers.
 
-    A selected score errs on the low side, and most for a model of many layers. So it
-    must beat a rival's highest score, and not only its selected one.
+    A highest score errs on the high side, and a selected one on the low side, both most
+    for a model of many layers. So a model is left out only if it is beaten by both.
     """
     if len(claims) == 1:
         return [True]
-    top = max((claim.evidence for claim in claims), key=lambda each: each.score)
-    standard = Standard(confidence, n_claims=len(claims) * (len(claims) - 1))
-    # A few wild predictions make a score below chance too uncertain to be beaten.
+    selected = [claim.evidence for claim in claims]
     chance = claims[0].task.chance
-    least = chance if is_above(top, chance, standard) else -np.inf
-    return [
-        rival.score >= least and not is_ahead(top, rival, standard)
-        for rival in of_layers
-    ]
+    # Where no model has anything, falling below chance is mere luck.
+    if not any(is_above(score, chance, Standard(confidence)) for score in selected):
+        chance = -np.inf
+    by_selected, by_highest = (
+        ties_with_best([[score] for score in scores], confidence, chance=chance)
+        for scores in (selected, of_layers)
+    )
+    return np.logical_or(by_selected, by_highest).tolist()
