@@ -2,8 +2,8 @@
 
 The judge is a ridge classifier on random ReLU features, which is close to a kernel
 ridge. It predicts each row without that row. A mixture then explains each label as
-either following those predictions or drawn at random, as in Bootkrajang and Kabán
-(2012). Where labels are right but hard, it finds few drawn at random.
+either following those predictions or drawn at random. Where labels are right but hard,
+it finds few drawn at random.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from ..probing.ridge._left_out import leave_each_row_out
 
 # The judge learns from a sample of rows and has this many features of each kind, so
 # its time grows only with the rows that it is asked about.
-MAX_JUDGE_ROWS = 4000
+MAX_JUDGE_ROWS = 2000
 N_FEATURES = 512
 ALPHAS = np.logspace(-3, 2, 11)
 # The features' bent part has this weight, which gives it the variance of the rest.
@@ -141,7 +141,7 @@ def judge_labels(X: Rows, codes: Array, rng: np.random.Generator) -> Ruling:
     if has_enough.sum() < 2:
         return Ruling(is_trusted, 0.0)
     judged = np.flatnonzero(has_enough[codes])
-    sample = np.intersect1d(sample, judged)
+    sample = sample[has_enough[codes[sample]]]
     codes = (has_enough.cumsum() - 1)[codes]  # which count only the judged classes
 
     features = RandomFeatures.draw(X, rng)
@@ -153,7 +153,9 @@ def judge_labels(X: Rows, codes: Array, rng: np.random.Generator) -> Ruling:
         return Ruling(is_trusted, smoothing)
 
     is_trusted[sample] = ~mixture.disputes(ridge.outputs, codes[sample])
-    others = np.setdiff1d(judged, sample)
+    if is_trusted.all():  # then hardly any other row would be disputed
+        return Ruling(is_trusted, smoothing)
+    others = np.setdiff1d(judged, sample, assume_unique=True)
     for rows in row_blocks(len(codes), X.shape[1] + 2 * N_FEATURES, others):
         outputs = features.of(np.asarray(X[rows])) @ ridge.coef + ridge.intercept
         is_trusted[rows] = ~mixture.disputes(outputs, codes[rows])

@@ -101,7 +101,7 @@ class MCR2Embedding(
     label_noise : bool, default=True
         Whether to leave out the rows whose labels are more likely wrong than right, by
         a kernel ridge's predictions without them. That needs signs that some labels are
-        random. A class of under 10 rows, or under 1 in 400, is always trusted.
+        random. A class of under 10 rows, or under 1 in 200, is always trusted.
     noise : float or "auto", default="auto"
         The deviation of the Gaussian noise added to the scaled inputs in training.
         "auto" is from 0.3 to 0.7, by how much that ridge has to smooth the labels.

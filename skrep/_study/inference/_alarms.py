@@ -66,8 +66,7 @@ def pvalue_of_alarms(home: Scored, away: Scored, threshold: float, fpr: float) -
     """Return how often negatives like those at home would raise so many alarms.
 
     The threshold is an order statistic of the negatives at home. So the number of new
-    ones above it is beta-binomial, which holds the luck of both sides (Gumbel and von
-    Schelling, 1950).
+    ones above it is beta-binomial, which holds the luck of both sides.
     """
     rank = max(int(fpr * ROUNDING * (home.n_rows + 1)), 1)
     weight = home.n_independent(threshold) / home.n_rows
