@@ -55,6 +55,8 @@ FEW_AXES = 8
 MANY_AXES = 40
 ROWS_PER_FURTHER_AXIS = 16
 LEAST_FALL = 1.4
+# Blobs differ along a few axes, and could not pay for all the others.
+FEWER_AXES = (16, 8, 4, 2)
 # Clusters are the same if their adjusted Rand index is over this, which allows for a
 # few rows on a border.
 SAME_CLUSTERS = 0.98
@@ -108,9 +110,9 @@ class CodingLengthClustering(ClusterMixin, Versioned, BaseEstimator):
         than eps allows.
     n_components_ : int
         The number of principal axes in which the rows are coded. The search starts from
-        all if there are 10 to 16 rows for each, and else from 8 to 64. It halves them
-        until clusters pay, and goes further only for clusters that lie apart. With a
-        fixed `eps`, it stops at 10 rows for each axis.
+        all if there are 10 to 16 rows for each, and else from 8 to 64. It takes fewer
+        until clusters pay, and goes further only for clusters that lie apart or are
+        counted by `n_clusters`. With a fixed `eps`, it stops at 10 rows for each axis.
     eps_ : float
         The distortion that was used.
     coding_length_ : float
@@ -335,10 +337,13 @@ def _n_first_axes(n_rows: int, lengths: Array, are_rectified: bool) -> int:
 
 
 def _widths(n_axes: int, n_rows: int, has_eps: bool) -> Iterator[int]:
-    """Yield the numbers of axes to try, each about half of the last."""
+    """Yield the numbers of axes to try: all of them, and then ever fewer."""
     yield (width := n_axes)
-    while width > 2 and not (has_eps and n_rows >= ROWS_PER_AXIS * width):
-        yield (width := min(-(-width // 2), MANY_AXES))
+    for fewer in FEWER_AXES:
+        if has_eps and n_rows >= ROWS_PER_AXIS * width:
+            return
+        if 3 * fewer <= 2 * width:
+            yield (width := fewer)
 
 
 class Search(NamedTuple):
@@ -361,8 +366,8 @@ def _best_search(
     """Cluster rows along the most axes at which that pays.
 
     Fewer axes show more clusters, since they make cuts cheap. Those count only if they
-    lie apart, as blobs do. The other axes are coded as one cloud, so the saved bits can
-    be compared.
+    lie apart, as blobs do, or if their number is given. The other axes are coded as one
+    cloud, so the saved bits can be compared.
     """
     are_rectified = resting_share > MAX_RESTING_SHARE
     whole = Frame.of(X, is_affine, are_rectified)
@@ -379,8 +384,8 @@ def _best_search(
         found = segment(Z, code, n_clusters, rng)
         # A few axes of rectified units show a bent sheet, which would split anywhere.
         may_be_bent = width < n_axes and are_rectified
-        is_first_to_pay = max(savings, default=0) <= 0 and not may_be_bent
-        counts = is_first_to_pay or _lie_apart(Z, found.labels)
+        may_add_cuts = n_clusters is None and max(savings, default=0) > 0
+        counts = not (may_be_bent or may_add_cuts) or _lie_apart(Z, found.labels)
         savings.append(_saved_bits(Z, found.labels, code) if counts else 0.0)
         searches.append(
             Search(frame, Z, code._replace(floor=found.floor), found.labels)

@@ -223,6 +223,7 @@ def make_results(net, layers, X, y, metadata):
         ),
         *read_twice(X),
         skrep.probe_layers({"net": layers, "X": X}, y, keep=True, random_state=0),
+        skrep.probe_layers(layers, y, random_state=0).selected,
         skrep.nn_error(layers, y),
         skrep.describe_layers(layers, X[:, 0], random_state=0),
     ]

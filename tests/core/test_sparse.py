@@ -144,7 +144,7 @@ CALLS = {
         X, y, inputs=X, baselines={"same": X}, random_layers=[X], keep=True
     ),
     "outside probe": lambda X, y: table_of(
-        skrep.probe_layers(X, y, probe=Ridge(), random_state=0), "score"
+        skrep.probe_layers(X, y, probe=Ridge(tol=1e-12), random_state=0), "score"
     ),
     "transfer": lambda X, y: table_of(
         skrep.probe_transfer(X, y, np.arange(len(y)) % 2, random_state=0), "score"

@@ -12,7 +12,6 @@ from sklearn.preprocessing import StandardScaler
 
 from skrep import (
     RandomReLUFeatures,
-    SkrepWarning,
     audit_model,
     config_context,
     extract_layers,
@@ -245,8 +244,8 @@ def test_the_use_of_a_quantity_is_tested_by_erasure():
     model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Tanh())
     y = {"read": X[:, 0], "unread": X[:, 1], "place": X[:, 2:]}
     options = {"layers": "0", "n_twins": 0, "random_state": 0}
-    with pytest.warns(SkrepWarning, match="not tested for place"):
-        result = audit_model(model, X, y, output=lambda out: out[:, 0], **options)
+    result = audit_model(model, X, y, output=lambda out: out[:, 0], **options)
+    assert "Use was not tested for place" in repr(result)
     assert {name: use.table["used"][0] for name, use in result.uses.items()} == {
         "read": True,
         "unread": False,
