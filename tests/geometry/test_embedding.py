@@ -50,7 +50,10 @@ def test_digits_and_raw_wine(seed):
     X_train, X_test, y_train, y_test = split
     embedding = MCR2Embedding(30, random_state=seed).fit(X_train, y_train)
     Z = embedding.transform(X_train)
-    assert embedding.rate_reduction_ == pytest.approx(rate_reduction(Z, y_train))
+    kept = embedding.trusted_
+    assert kept.mean() > 0.995
+    expected = rate_reduction(Z[kept], y_train[kept])
+    assert embedding.rate_reduction_ == pytest.approx(expected)
     assert embedding.rate_reduction_ >= 0.98 * 26.79
     assert embedding.score(X_test, y_test) >= 0.92 * 26.79
     assert one_nn(embedding, *split) >= 0.97
@@ -129,7 +132,9 @@ def test_early_stopping_keeps_the_best_weights_and_fits_fewer_wrong_labels(rng):
     given = np.where(is_wrong, (y + rng.integers(1, 10, 600)) % 10, y)
     fitted = []
     for early_stopping in (False, True):
-        embedding = MCR2Embedding(early_stopping=early_stopping, random_state=0)
+        embedding = MCR2Embedding(
+            early_stopping=early_stopping, label_noise=False, noise=0.3, random_state=0
+        )
         Z = embedding.fit_transform(X, given)
         guesses = NearestSubspaceClassifier(3).fit(Z, given).predict(Z)
         fitted.append((guesses == given)[is_wrong].mean())
