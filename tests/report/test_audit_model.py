@@ -96,11 +96,13 @@ def test_says_where_a_torch_model_uses_a_target(rng, as_loader, pyplot):
     assert [report.table["used"].item() for report in result.uses.values()] == [
         True,
         False,
+        False,
     ]
-    assert result.findings[-3].startswith(
+    assert result.findings[-4].startswith(
         "The model uses used, or what goes with it, in layer “0”."
     )
-    assert "does not clearly change" in result.findings[-2]
+    assert "does not clearly change" in result.findings[-3]
+    assert result.findings[-2].startswith("Erasing size in any one layer does not")
     assert "the 2 columns of output are read as scores" in result.findings[-1]
     assert "Does the model use it?" in result._repr_html_()
     assert np.isnan(result.probes.table["input_score"]).all() == as_loader
